@@ -1,0 +1,60 @@
+"""Checked, explained kernel fusion for unmodified PyTorch language models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from fusewright import ops
+    from fusewright.compiler.backend import Backend
+    from fusewright.compiler.fusion_pass import FusionPass
+    from fusewright.config import Config
+    from fusewright.errors import FusionError, FusionWarning
+    from fusewright.models.explain import explain
+    from fusewright.models.optimize import optimize, report
+    from fusewright.models.prepare import prepare
+    from fusewright.providers.base import Provider
+    from fusewright.reporting.report import Report
+
+__all__ = [
+    "Backend",
+    "Config",
+    "FusionError",
+    "FusionPass",
+    "FusionWarning",
+    "Provider",
+    "Report",
+    "explain",
+    "ops",
+    "optimize",
+    "prepare",
+    "report",
+]
+
+# Loaded on first use, so that reading a report or asking for `--help` does not import torch.
+_HOMES = {
+    "Backend": "compiler.backend",
+    "Config": "config",
+    "FusionError": "errors",
+    "FusionPass": "compiler.fusion_pass",
+    "FusionWarning": "errors",
+    "Provider": "providers.base",
+    "Report": "reporting.report",
+    "explain": "models.explain",
+    "optimize": "models.optimize",
+    "prepare": "models.prepare",
+    "report": "models.optimize",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("fusewright.ops")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"fusewright.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fusewright' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

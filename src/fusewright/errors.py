@@ -1,0 +1,32 @@
+"""The exceptions and warnings that Fusewright raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FusionError(RuntimeError):
+    """A part named in `Config.require` was not fused."""
+
+
+class ConfigError(ValueError):
+    """A configuration that cannot be used."""
+
+
+class ModelError(RuntimeError):
+    """A model that cannot be found, read or fitted into memory."""
+
+
+class FusionWarning(UserWarning):
+    """A replacement failed its check, a setting has no effect, or a slower path was taken."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConfigError:
+    choices = sorted(known)
+    closest = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f"did you mean {closest[0]!r}?" if closest else f"choose from {', '.join(choices)}"
+    return ConfigError(f"unknown {kind} {name!r}; {hint}")
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

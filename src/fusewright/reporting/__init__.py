@@ -1,0 +1,1 @@
+"""What happened at each site, and why. Imports no torch."""
