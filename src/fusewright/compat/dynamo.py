@@ -1,0 +1,63 @@
+"""Dynamo: its frames, its symbolic floats and its cache of compiled code."""
+
+import inspect
+import itertools
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+_TORCH = Path(torch.__file__).parent
+_RESUMED = "torch_dynamo_resume_in"
+_USES_CONSTANTS = ("sqrt", "rms_norm", "sigmoid", "tanh", "erf")
+_serial_numbers = itertools.count()
+
+
+def specialize_kernel_constants(module: GraphModule) -> None:
+    """Under `dynamic=True` a Python float becomes a tensor input. Keep epsilons and limits as constants."""
+    for node in module.graph.nodes:
+        number = node.meta.get("example_value")
+        if isinstance(number, torch.SymFloat) and number.node.hint is not None and _feeds_a_kernel(node, 6):
+            guard_scalar(number)
+
+
+def _feeds_a_kernel(node: Node, steps: int) -> bool:
+    dtype = getattr(node.meta.get("example_value"), "dtype", None)
+    if dtype is not None and dtype.is_floating_point and dtype.itemsize == 1:
+        return True
+    if any(name in str(getattr(node.target, "__name__", node.target)) for name in _USES_CONSTANTS):
+        return True
+    return steps > 0 and any(_feeds_a_kernel(user, steps - 1) for user in node.users)
+
+
+def ends_the_call(module: GraphModule) -> bool:
+    """Whether the graph being compiled is the last fragment of the user's compiled function."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or reason.graph_break:
+        return False
+    running = [TracingContext.get().traced_code[0].co_name]
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        if not any(map(Path(frame.f_code.co_filename).is_relative_to, (_TORCH, Path(__file__).parents[1]))):
+            running.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return all(name.startswith(_RESUMED) for name in running[:-1])
+
+
+def private_caller(label: str) -> Callable[..., Any]:
+    """A new function `(function, args, kwargs)` that makes the call.
+
+    Dynamo keeps compiled code, its recompile limit and what it has seen vary for each code object and its
+    name. Compiling through a function of its own keeps one model from affecting another.
+    """
+
+    def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    code = call.__code__.replace(co_name=f"{label}_{next(_serial_numbers)}")
+    return types.FunctionType(code, call.__globals__)

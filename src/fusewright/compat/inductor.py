@@ -1,0 +1,151 @@
+"""Inductor: hooking in, compiling, and carrying remarks through its cache."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch._dynamo.utils import counters
+from torch._guards import detect_fake_mode
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = ["CustomGraphPass", "stable_topological_sort"]
+
+_HOOK = "post_grad_custom_pre_pass"
+
+
+class CacheRemarks:
+    """Text that travels with a compiled graph through Inductor's cache.
+
+    Inductor stores what a compile added to its counters and adds it again on a hit, so a remark is a
+    counter's name. Only remarks left after this object was made are taken.
+    """
+
+    _PREFIX = "fusewright:"
+
+    def __init__(self) -> None:
+        self._taken = {
+            key: count for key, count in counters["inductor"].items() if key.startswith(self._PREFIX)
+        }
+
+    def leave(self, tag: str, text: str) -> None:
+        counters["inductor"][f"{self._PREFIX}{tag}:{text}"] += 1
+
+    def take(self, tag: str) -> Iterator[str]:
+        prefix = f"{self._PREFIX}{tag}:"
+        for key, count in list(counters["inductor"].items()):
+            if key.startswith(prefix):
+                yield from [key.removeprefix(prefix)] * (count - self._taken.get(key, 0))
+                self._taken[key] = count
+
+
+class _InTurn(CustomGraphPass):
+    def __init__(self, passes: Sequence[Any]) -> None:
+        self._passes = passes
+
+    def __call__(self, graph: Graph) -> None:
+        for graph_pass in self._passes:
+            graph_pass(graph)
+
+    def uuid(self) -> Any:
+        """A pass without an identity turns the cache off, as it would on its own."""
+        parts = [item.uuid() if isinstance(item, CustomGraphPass) else None for item in self._passes]
+        return None if None in parts else tuple(parts)
+
+
+def settings_for(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """`torch.compile`'s `mode` and `options` as Inductor settings."""
+    from_mode = torch._inductor.list_mode_options(mode) if mode and mode != "default" else {}
+    return from_mode | {name.replace("-", "_"): value for name, value in (options or {}).items()}
+
+
+def compile_graph(
+    module: GraphModule, example_inputs: Sequence[Any], graph_pass: CustomGraphPass, settings: dict[str, Any]
+) -> Callable[..., Any]:
+    """Compile with `graph_pass` after any that the user has installed. No global setting is left changed."""
+    from torch._inductor.compile_fx import compile_fx
+
+    installed = settings.get(_HOOK, getattr(inductor_config, _HOOK)) or []
+    earlier = list(installed) if isinstance(installed, list | tuple) else [installed]
+    hook = _InTurn([*earlier, graph_pass]) if earlier else graph_pass
+    compiled: Any = compile_fx(module, example_inputs, config_patches=settings | {_HOOK: hook})
+    return compiled
+
+
+class _PassHasRun(Exception):
+    pass
+
+
+def run_pass_only(
+    module: GraphModule, example_inputs: Sequence[Any], graph_pass: CustomGraphPass, settings: dict[str, Any]
+) -> Callable[..., Any]:
+    """Take a copy of the graph as far as `graph_pass`, past every cache, and return the graph as it was."""
+    from torch._inductor.compile_fx import _recursive_post_grad_passes, compile_fx
+    from torch._inductor.fx_passes.post_grad import view_to_reshape
+    from torch._inductor.virtualized import V
+
+    def stop_after_passes(graph: GraphModule, inputs: Sequence[Any], **options: Any) -> None:
+        view_to_reshape(graph)
+        with V.set_fake_mode(detect_fake_mode(inputs)), torch.no_grad():
+            _recursive_post_grad_passes(graph, is_inference=options.get("is_inference", False))
+        raise _PassHasRun
+
+    patches = settings | {_HOOK: graph_pass, "fx_graph_cache": False, "fx_graph_remote_cache": False}
+    with torch._functorch.config.patch(enable_autograd_cache=False), contextlib.suppress(_PassHasRun):
+        inner_compile: Any = stop_after_passes
+        compile_fx(copy.copy(module), example_inputs, inner_compile, patches)
+    return module.forward
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """The exception inside Dynamo's and Inductor's wrappers."""
+    while (inner := getattr(error, "inner_exception", None)) is not None:
+        error = inner
+    return error
+
+
+def reset_cuda_graphs() -> None:
+    if torch.cuda.is_initialized():
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+def graph_kind(graph: Graph) -> Literal["inference", "training", "backward"]:
+    """From AOTAutograd's names for the inputs, since torch 2.11 does not tell a pass."""
+    names = [node.name for node in graph.find_nodes(op="placeholder")]
+    if any(name.startswith("tangents") for name in names):
+        return "backward"
+    return "training" if any(name.startswith("primals") for name in names) else "inference"
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def is_all_reduce_result(node: Node) -> bool:
+    collectives = torch.ops._c10d_functional
+    if not torch.distributed.is_available() or node.target is not collectives.wait_tensor.default:
+        return False
+    return node.all_input_nodes[0].target is collectives.all_reduce.default
+
+
+@contextlib.contextmanager
+def faking(values: Sequence[Any]) -> Iterator[None]:
+    """The fake mode of `values`. What torch asks about sizes to pick a view's strides adds no guard."""
+    mode = next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
+    with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Run ops for real in the middle of a compile, whatever modes the caller has on."""
+    with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
+        yield

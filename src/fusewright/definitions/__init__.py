@@ -1,0 +1,1 @@
+"""What each op means: its options, the layout of its outputs and a plain-torch reference."""

@@ -1,0 +1,1 @@
+"""Triton kernels, their launchers and launch heuristics. Nothing here knows FX."""

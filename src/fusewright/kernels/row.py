@@ -1,0 +1,122 @@
+"""The launcher of the row kernel."""
+
+import functools
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.definitions.row import RowSpec
+from fusewright.kernels.launch import TRITON_DTYPES, QuantOptions, launch_options, on_device, quant_options
+from fusewright.kernels.jit.row import row_kernel
+from fusewright.kernels.row_tiles import RowTile, choose_tile
+from fusewright.target import Target
+
+
+class _Op(NamedTuple):
+    width: int
+    span: int  # the widest output
+    codes_width: int
+    dtype: tl.dtype
+    has_other: bool
+    per_token: bool
+
+
+class _Norm(NamedTuple):
+    eps: float
+    has_weight: bool
+    weight_offset: float
+    rounding: tl.dtype
+    sum_rounding: tl.dtype | None
+
+
+class _Gate(NamedTuple):
+    activation: str
+    rounding: tl.dtype
+    alpha: float
+    limit: float | None
+    up_offset: float
+
+
+def run_row(
+    spec: RowSpec,
+    target: Target,
+    x: Tensor,
+    other: Tensor | None,
+    weight: Tensor | None,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    *,
+    tile: RowTile | None = None,
+) -> list[Tensor]:
+    outputs = spec.allocate(x)
+    width = x.shape[-1]
+    row_count = x.numel() // width
+    if row_count == 0:
+        return outputs
+    op, norm, gate, quant = _options(spec, width, other is not None, weight is not None)
+    if tile is None:
+        group_size = quant.group_size if quant and quant.scheme == "group" else 1
+        tile = choose_tile(op.span, norm is not None or op.per_token, group_size, target)
+    other = x if other is None else other
+    named = dict(zip(spec.outputs, outputs, strict=True))
+    with on_device(x):
+        row_kernel[-(-row_count // tile.rows), tile.splits](
+            x,
+            other,
+            None if weight is None else weight.contiguous(),
+            scale,
+            zero_point,
+            *map(named.get, ("out", "residual", "padded", "codes", "scales")),
+            row_count,
+            *_row_layout(x, other),
+            x.stride(-1),
+            other.stride(-1),
+            op,
+            norm,
+            gate,
+            quant,
+            tile,
+            **launch_options(target, tile.warps),
+        )
+    return outputs
+
+
+def _row_layout(x: Tensor, other: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    """Sizes and strides of the dimensions that count rows, innermost first, merged where both tensors allow.
+
+    The outermost size follows from the row count and is left out.
+    """
+    dims: list[list[int]] = []
+    for size, x_stride, other_stride in zip(
+        x.shape[-2::-1], x.stride()[-2::-1], other.stride()[-2::-1], strict=True
+    ):
+        if size == 1:
+            continue
+        if dims and (x_stride, other_stride) == (dims[-1][0] * dims[-1][1], dims[-1][0] * dims[-1][2]):
+            dims[-1][0] *= size
+        else:
+            dims.append([size, x_stride, other_stride])
+    sizes, x_strides, other_strides = zip(*(dims or [[1, 0, 0]]), strict=True)
+    return sizes[:-1], x_strides, other_strides
+
+
+@functools.cache
+def _options(
+    spec: RowSpec, width: int, has_other: bool, has_weight: bool
+) -> tuple[_Op, _Norm | None, _Gate | None, QuantOptions | None]:
+    norm, gate, quant = spec.norm, spec.gate, spec.quant
+    per_token = quant is not None and quant.scheme == "token"
+    op = _Op(
+        width, spec.pad_to or width, spec.codes_width(width), TRITON_DTYPES[spec.dtype], has_other, per_token
+    )
+    norm_options = gate_options = None
+    if norm:
+        sum_rounding = TRITON_DTYPES[norm.sum_rounding] if norm.sum_rounding else None
+        norm_options = _Norm(
+            norm.eps, has_weight, norm.weight_offset, TRITON_DTYPES[norm.rounding], sum_rounding
+        )
+    if gate:
+        limit = None if gate.limit is None else float(gate.limit)
+        gate_options = _Gate(gate.activation, TRITON_DTYPES[gate.rounding], gate.alpha, limit, gate.up_offset)
+    return op, norm_options, gate_options, quant_options(quant) if quant else None

@@ -1,0 +1,1 @@
+"""Who can run an op, and why not."""

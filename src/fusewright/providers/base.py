@@ -1,0 +1,76 @@
+"""The interface between the compiler and a kernel library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.definitions.base import Spec
+from fusewright.reporting.site import Reason
+from fusewright.target import Target
+
+Op = Callable[..., list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an op. While compiling, operands are fake tensors whose token count may be symbolic."""
+
+    spec: Spec
+    operands: tuple[Tensor | None, ...]
+    target: Target
+
+    @property
+    def device(self) -> torch.device:
+        return next(operand.device for operand in self.operands if operand is not None)
+
+
+class Provider(ABC):
+    """A value that answers from its arguments alone, so that two models never affect each other."""
+
+    name: str
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Text that changes whenever the kernels do. It goes into the compile cache's key."""
+
+    @abstractmethod
+    def declines(self, call: Call) -> Reason | None:
+        """Why the provider cannot honour `call` on `call.target`, or `None` if it can."""
+
+    @abstractmethod
+    def emit(self, call: Call) -> Op:
+        """The op, made by `define_op`, to put in the graph. It takes the operands, then the encoded spec."""
+
+    def unavailable(self, device: torch.device) -> Reason | None:
+        """Why the provider cannot run on this machine's `device`. It may still plan for a named target."""
+        return None
+
+    @staticmethod
+    def define_op(name: str, kind: type[Spec], run: Callable[..., list[Tensor]]) -> Op:
+        """Register `run(spec, *operands)` as `torch.ops.fusewright.<kind.op>_<name>`.
+
+        Call it at import: cached code uses the op without the pass having run.
+        """
+
+        def implementation(*args: Any) -> list[Tensor]:
+            spec = kind.decode(args[-1])
+            spec.validate(*args[:-1])
+            return run(spec, *args[:-1])
+
+        def fake(*args: Any) -> list[Tensor]:
+            return kind.decode(args[-1]).allocate(*args[:-1])
+
+        op_name = f"{kind.op}_{name}"
+        qualified = f"fusewright::{op_name}"
+        # Every provider takes any strides, so Inductor need not copy an operand to restore them.
+        torch.library.define(
+            qualified, f"({kind.operands}, str spec) -> Tensor[]", tags=torch.Tag.flexible_layout
+        )
+        torch.library.impl(qualified, "CompositeExplicitAutograd", implementation)
+        torch.library.register_fake(qualified, fake)
+        op: Op = getattr(torch.ops.fusewright, op_name).default
+        return op

@@ -1,0 +1,36 @@
+"""Runs each op through its plain-torch definition, on any device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusewright.definitions.base import Spec
+from fusewright.definitions.row import RowSpec
+from fusewright.providers.base import Call, Op, Provider
+
+
+def _run(spec: Spec, *operands: Tensor | None) -> list[Tensor]:
+    """Copying gives the declared strides even to dimensions of size one, and rules out aliasing."""
+    with torch.no_grad():
+        results = spec.reference(*operands)
+        return [
+            output.copy_(result) for output, result in zip(spec.allocate(*operands), results, strict=True)
+        ]
+
+
+_OPS = {kind.op: Provider.define_op("reference", kind, _run) for kind in (RowSpec,)}
+
+
+@dataclass(frozen=True)
+class ReferenceProvider(Provider):
+    name = "reference"
+
+    def fingerprint(self) -> str:
+        return torch.__version__
+
+    def declines(self, call: Call) -> None:
+        return None
+
+    def emit(self, call: Call) -> Op:
+        return _OPS[call.spec.op]

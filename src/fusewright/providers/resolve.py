@@ -1,0 +1,26 @@
+"""From the names in a configuration to providers."""
+
+from collections.abc import Sequence
+
+from fusewright.config import BUILT_IN_PROVIDERS
+from fusewright.errors import unknown_name
+from fusewright.providers.base import Provider
+from fusewright.providers.reference import ReferenceProvider
+from fusewright.providers.triton import TritonProvider
+from fusewright.target import Target
+
+
+def resolve_provider(provider: str | Provider) -> Provider:
+    if not isinstance(provider, str):
+        return provider
+    for built_in in (TritonProvider(), ReferenceProvider()):
+        if built_in.name == provider:
+            return built_in
+    raise unknown_name("provider", provider, BUILT_IN_PROVIDERS)
+
+
+def providers_for(chosen: Sequence[str | Provider] | None, target: Target) -> list[Provider]:
+    """The providers to try, in order. On a CPU nothing here beats Inductor, so the default is none."""
+    if chosen is None:
+        chosen = ("triton",) if target.is_gpu else ()
+    return [resolve_provider(provider) for provider in chosen]

@@ -1,0 +1,38 @@
+"""Providers for tests: the reference with a twist."""
+
+import itertools
+
+import fusewright as fw
+from fusewright.definitions.row import RowSpec
+from fusewright.reporting.site import Reason
+
+_numbers = itertools.count()
+
+
+def run_reference(spec, *operands):
+    return [
+        out.copy_(result)
+        for out, result in zip(spec.allocate(*operands), spec.reference(*operands), strict=True)
+    ]
+
+
+class Custom(fw.Provider):
+    def __init__(self, name, run=run_reference, without=None):
+        self.name, self.without, self.calls = name, without, 0
+
+        def counted(*args):
+            self.calls += 1
+            return run(*args)
+
+        self.op = self.define_op(f"test{next(_numbers)}", RowSpec, counted)
+
+    def fingerprint(self):
+        return str(self.op)
+
+    def declines(self, call):
+        if not isinstance(call.spec, RowSpec):
+            return Reason("unsupported", "only the row op")
+        return Reason("unsupported", f"no {self.without}") if self.without in call.spec.parts else None
+
+    def emit(self, call):
+        return self.op
