@@ -1,0 +1,1 @@
+"""The torch.compile pass: recognize, plan, select, check, commit."""

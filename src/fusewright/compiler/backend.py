@@ -1,0 +1,89 @@
+"""The torch.compile backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from torch.fx import GraphModule
+
+from fusewright.compat import dynamo, inductor
+from fusewright.compiler.fusion_pass import FusionPass
+from fusewright.config import ConfigLike
+from fusewright.errors import FusionError
+from fusewright.reporting.report import Report, require_found, require_fused
+
+
+class Backend:
+    """`torch.compile(fn, backend=Backend(config))`. Inductor compiles the graph, with our pass in front."""
+
+    __name__ = "fusewright"
+
+    def __init__(self, config: ConfigLike = None, *, generate_code: bool = True) -> None:
+        """Without `generate_code`, graphs are planned and checked afresh, and then run as they were."""
+        self._generate_code = generate_code
+        self._pass = FusionPass(config, never_run=not generate_code)
+        self.config = self._pass.config
+        self.journal = self._pass.journal
+
+    @property
+    def report(self) -> Report:
+        return self._pass.collected_report()
+
+    def __call__(
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        compiled = self.compile("graph", module, example_inputs, inductor.settings_for(mode, options))
+        if self.config.require and dynamo.ends_the_call(module):
+            try:
+                require_found(self.journal.sites, self.config.require)
+            except FusionError as error:
+                return _raising(str(error))
+        return compiled
+
+    def compile(
+        self, name: str, module: GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any]
+    ) -> Callable[..., Any]:
+        """Compile one graph, and enter it in the report under `name`."""
+        dynamo.specialize_kernel_constants(module)
+        compile_graph = inductor.compile_graph if self._generate_code else inductor.run_pass_only
+        first_new = len(self.journal.sites)
+        self._pass.skip_remarks()
+        try:
+            try:
+                compiled = compile_graph(module, example_inputs, self._pass, settings)
+            finally:
+                self._pass.collect(name)
+            require_fused(self.journal.sites[first_new:], self.config.require)
+        except Exception as error:
+            cause = inductor.cause_of(error)
+            if not isinstance(cause, FusionError):
+                raise
+            return _raising(str(cause))
+        return compiled
+
+    def reset(self) -> None:
+        inductor.reset_cuda_graphs()
+
+    def __deepcopy__(self, memo: Any) -> "Backend":
+        """Transformers copies its `CompileConfig`, and Dynamo recompiles for every new backend object."""
+        return self
+
+
+def _raising(message: str) -> Callable[..., Any]:
+    """Dynamo wraps, or even suppresses, what a backend raises. What the compiled code raises it passes on."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise FusionError(message)
+
+    return refuse
+
+
+def compile_with_defaults(
+    module: GraphModule, example_inputs: Sequence[Any], **settings: Any
+) -> Callable[..., Any]:
+    """The entry point behind `backend="fusewright"`."""
+    return Backend()(module, example_inputs, **settings)

@@ -1,0 +1,1 @@
+"""Runs a replacement against the nodes that it would replace."""

@@ -1,0 +1,53 @@
+"""Judges one output. Both the original and the replacement are measured against an fp64 run."""
+
+import torch
+from torch import Tensor
+
+from fusewright.compiler.check.execute import WrongResult
+from fusewright.compiler.graph.subgraph import same_strides
+
+# A GPU's fp32 exp, rsqrt and division are approximate, and sums run in any order.
+FP32_NOISE = 1e-5
+_FP8_STEP = 2**-3
+
+
+def compare(name: str, actual: Tensor, original: Tensor, exact: Tensor, rows: int, noise: float) -> None:
+    """Raise `WrongResult` if `actual` is clearly further from `exact` than `original` is.
+
+    `noise` is the relative step of the coarsest rounding in the region, FP8 aside.
+    """
+    if (actual.shape, actual.dtype) != (original.shape, original.dtype) or not same_strides(actual, original):
+        raise WrongResult(f"{name} differs in shape, dtype or strides")
+    info = torch.finfo(actual.dtype)
+    got, source, truth = (tensor.double().reshape(rows, -1) for tensor in (actual, original, exact))
+    defined = source.isfinite() & truth.isfinite()
+    if name == "scales":  # where the original has no floor, ours is positive and its codes are zero, not NaN
+        defined &= (source != 0) | ~((got >= 0) & (got <= 2**-20))
+    got, source, truth = (tensor.where(defined, 0.0) for tensor in (got, source, truth))
+    _require(got.isfinite().all(1), f"{name} holds NaN or infinity")
+
+    error, source_error = (got - truth).abs(), (source - truth).abs()
+    size = truth.norm(dim=1)
+    underflow = info.smallest_normal * info.eps
+    slack = noise * (4 * truth.abs() + (size / truth.shape[1] ** 0.5)[:, None]) + underflow
+    if info.bits == 8:
+        bound = torch.maximum(source_error, truth.abs() * _FP8_STEP / 2) + slack
+        _require((error <= bound).all(1), f"{name} has a wrong value")
+        # FP8's own rounding hides an error of a few percent in each value, but not in their fitted gain.
+        drift = ((got - source) * truth).sum(1).abs()
+        flips = _FP8_STEP * truth.square().norm(dim=1) + underflow * truth.abs().sum(1)
+        _require(drift <= 1.5 * noise * size.square() + flips, f"{name} is off by a common factor")
+    else:
+        _require((error <= 2 * source_error + slack).all(1), f"{name} has a wrong value")
+        bound = 2 * source_error.norm(dim=1) + noise * size + underflow * truth.shape[1] ** 0.5
+        _require(error.norm(dim=1) <= bound, f"{name} is less accurate than the original")
+
+
+def compare_padding(name: str, actual: Tensor, original: Tensor, rows: int, width: int) -> None:
+    got, source = (tensor.double().reshape(rows, -1)[:, width:] for tensor in (actual, original))
+    _require(((got == source) | source.isnan()).all(1), f"the padding of {name} is wrong")
+
+
+def _require(holds: Tensor, fault: str) -> None:
+    if not holds.all():
+        raise WrongResult(f"{fault} in row {int(holds.logical_not().nonzero()[0])}")

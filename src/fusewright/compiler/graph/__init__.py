@@ -1,0 +1,1 @@
+"""Reading and building post-grad FX graphs."""

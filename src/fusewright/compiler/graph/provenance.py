@@ -1,0 +1,33 @@
+"""Where in the user's code a node came from."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)')
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
+_ROOT = re.compile(r"^(getattr\()*[LG]\[.*?\]")
+_CONTAINER = re.compile(r"\._modules|\.?_orig_mod|\.__self__|\[slice\(.*?\)\]|\.slice\(.*?\)")
+_NAME = re.compile(r"\w+")
+
+
+def module_path(nodes: Iterable[Node]) -> str | None:
+    """The innermost module of the first node that has one. Decompositions lose it on about half."""
+    for node in nodes:
+        if stack := node.meta.get("nn_module_stack"):
+            source, _ = list(stack.values())[-1]
+            return ".".join(_NAME.findall(_CONTAINER.sub("", _ROOT.sub("", source)))) or None
+    return None
+
+
+def calling_frame(node: Node) -> tuple[str, str] | None:
+    """`file:line` and the function's name. Every norm shares its own line, so its caller's says more."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, _LIBRARIES))]
+    if not own:
+        return None
+    path, line, function = own[-2] if len(own) > 1 and own[-1] == frames[-1] else own[-1]
+    return f"{Path(path).name}:{line}", re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", function)

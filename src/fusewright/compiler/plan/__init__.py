@@ -1,0 +1,1 @@
+"""Grows a region round each record. Its outputs are whatever is used outside it."""

@@ -1,0 +1,129 @@
+"""Chooses, for one site, the largest region that a provider accepts and that passes its check."""
+
+import warnings
+from dataclasses import dataclass, field
+
+from torch.fx import Graph
+
+from fusewright.compiler.check.checker import Checker, Outcome
+from fusewright.compiler.graph.nodes import describe, value
+from fusewright.compiler.plan.region import Plan, Region
+from fusewright.config import Config
+from fusewright.errors import FusionWarning
+from fusewright.providers.base import Call, Provider
+from fusewright.providers.resolve import providers_for
+from fusewright.reporting.site import Code, DroppedPart, Reason, RejectedProvider, Site, Status, Verdict
+from fusewright.target import Target, detect_target, named_target
+
+
+@dataclass(frozen=True)
+class Choice:
+    site: Site
+    region: Region | None = None
+    replacement: Graph | None = None
+
+
+@dataclass
+class _Search:
+    """What has been learnt so far about one site."""
+
+    plan: Plan
+    obstacles: list[Reason] = field(default_factory=list)
+    rejected: dict[str, Reason] = field(default_factory=dict)
+    failed: set[str] = field(default_factory=set)
+
+    def site(
+        self,
+        status: Status,
+        parts: tuple[str, ...],
+        provider: str | None,
+        check: Verdict,
+        reason: Reason | None,
+    ) -> Site:
+        lost = [DroppedPart(part, self.obstacles[0]) for part in self.plan.parts if part not in parts]
+        rejected = [RejectedProvider(name, why) for name, why in self.rejected.items() if name != provider]
+        return Site(
+            status=status,
+            parts=parts,
+            provider=provider,
+            check=check,
+            reason=reason,
+            dropped_parts=(*self.plan.dropped, *lost),
+            rejected_providers=tuple(rejected),
+        )
+
+    def unfused(self, status: Status, parts: tuple[str, ...], reason: Reason) -> Choice:
+        return Choice(self.site(status, parts, None, "failed" if self.failed else "unchecked", reason))
+
+
+class Selector:
+    def __init__(self, config: Config, *, never_run: bool = False) -> None:
+        """With `never_run`, a provider that cannot run here may still be planned for a named target."""
+        self._config = config
+        self._plans_only = never_run and config.target is not None
+        self._checker = Checker()
+
+    def choose(self, plan: Plan) -> Choice:
+        search = _Search(plan)
+        if plan.declined:
+            return search.unfused("declined", plan.parts, plan.declined)
+        device = value(plan.anchor).device
+        target = named_target(self._config.target) if self._config.target else detect_target(device)
+        providers = providers_for(self._config.providers, target)
+        for region in plan.regions:
+            call = _as_call(region, target)
+            if isinstance(call, Reason):
+                search.obstacles.append(call)
+            elif not providers:
+                reason = Reason(Code.NO_PROVIDER, f"no provider is faster than Inductor on {target.name}")
+                return search.unfused("delegated", region.spec.parts, reason)
+            elif region.no_gain and self._config.providers is None and not search.failed:
+                return search.unfused("delegated", region.spec.parts, region.no_gain)
+            elif choice := self._first_that_passes(search, region, call, providers):
+                return choice
+        failures = [search.rejected[name] for name in search.rejected if name in search.failed]
+        return search.unfused("declined", plan.parts, (failures or search.obstacles)[0])
+
+    def _first_that_passes(
+        self, search: _Search, region: Region, call: Call, providers: list[Provider]
+    ) -> Choice | None:
+        for provider in providers:
+            if provider.name in search.failed:
+                continue
+            unavailable = provider.unavailable(call.device)
+            reason = provider.declines(call) or (None if self._plans_only else unavailable)
+            if reason is None:
+                try:
+                    replacement = region.replacement(provider.emit(call))
+                except LookupError as error:
+                    search.obstacles.append(Reason(Code.UNSUPPORTED, str(error)))
+                    return None
+                if self._plans_only and (unavailable or call.target.arch != detect_target(call.device).arch):
+                    outcome = Outcome("unchecked")
+                else:
+                    outcome = self._checker.check(region, replacement, provider.fingerprint())
+                if outcome.reason is None:
+                    site = search.site("fused", region.spec.parts, provider.name, outcome.verdict, None)
+                    return Choice(site, region, replacement)
+                reason = outcome.reason
+                if outcome.verdict == "failed":
+                    search.failed.add(provider.name)
+                    search.rejected[provider.name] = reason
+                what = " + ".join(region.spec.parts)
+                warnings.warn(
+                    f"not using provider {provider.name!r} for {what}: {reason}", FusionWarning, stacklevel=1
+                )
+            search.rejected.setdefault(provider.name, reason)
+            search.obstacles.append(reason)
+        return None
+
+
+def _as_call(region: Region, target: Target) -> Call | Reason:
+    if region.refusal:
+        return region.refusal
+    operands = region.fake_operands()
+    try:
+        region.spec.validate(*operands)
+    except ValueError as error:
+        return Reason(Code.UNSUPPORTED, f"at {describe(region.inputs[0])}: {error}")
+    return Call(region.spec, operands, target)

@@ -1,0 +1,1 @@
+"""Whole models: preparing their weights, compiling them and explaining them."""
