@@ -35,6 +35,10 @@ class Config:
     fuse_add_norm: bool | None = _switch(1, "add", "rms_norm")
     fuse_act: bool | None = _switch(1, "swiglu|geglu")
     fuse_quant: bool | None = _switch(1, "quant")
+    fuse_linear: bool | None = _switch(1, "linear")
+    merge_projections: bool | None = _switch(1)
+    fuse_attention: bool | None = _switch(1, "attention")
+    fuse_rope: bool | None = _switch(1, "rope")
 
     def __post_init__(self) -> None:
         if type(self.level) is not int or not 0 <= self.level <= 3:
@@ -89,6 +93,7 @@ _BUILT_ON = {
     "fuse_norm": ("fuse_add_norm", *_ON_NORM),
     "fuse_add_norm": _ON_NORM,
     "fuse_act": ("fuse_act_quant",),
+    "fuse_attention": ("fuse_rope",),
     "eliminate_noops": ("fuse_add_norm", "fuse_act_quant", *_ON_NORM),
 }
 

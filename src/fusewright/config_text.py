@@ -13,6 +13,7 @@ from fusewright.errors import ConfigError, FusionWarning, unknown_name
 _OLDER_NAMES = {
     "enable_noop": ("eliminate_noops",),
     "enable_fusion": ("fuse_norm_quant", "fuse_act_quant"),
+    "enable_qk_norm_rope_fusion": ("fuse_rope",),
     "enable_fi_allreduce_fusion": ("fuse_allreduce_rms",),
 }
 _SECTIONS = ("pass_config", "compilation_config")
@@ -23,7 +24,7 @@ _VLLM_ONLY_NAMES = """
     debug_dump_path dynamic_shapes_config fast_moe_cold_start full_cuda_graph inductor_compile_config
     inductor_passes local_cache_dir max_capture_size max_cudagraph_capture_size mode splitting_ops
     use_cudagraph use_inductor use_inductor_graph_partition
-    enable_async_tp enable_attn_fusion enable_qk_norm_rope_fusion enable_sequence_parallelism enable_sp
+    enable_async_tp enable_attn_fusion enable_sequence_parallelism enable_sp
     fi_allreduce_fusion_max_size_mb fi_allreduce_fusion_max_token_num fuse_attn_quant fuse_gemm_comms
     fuse_minimax_qk_norm fuse_mla_dual_rms_norm fuse_rope_kvcache rope_kvcache_fusion_max_token_num
     sp_min_token_num

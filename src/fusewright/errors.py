@@ -16,6 +16,10 @@ class ModelError(RuntimeError):
     """A model that cannot be found, read or fitted into memory."""
 
 
+class BenchmarkError(RuntimeError):
+    """A benchmark that cannot run here, or whose contenders disagree."""
+
+
 class FusionWarning(UserWarning):
     """A replacement failed its check, a setting has no effect, or a slower path was taken."""
 
@@ -27,6 +31,21 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConfigError:
     return ConfigError(f"unknown {kind} {name!r}; {hint}")
 
 
+def cause_of(error: BaseException) -> BaseException:
+    """The exception inside torch.compile's wrappers."""
+    while (inner := getattr(error, "inner_exception", None)) is not None:
+        error = inner
+    return error
+
+
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch raises a plain `RuntimeError` when the host's memory runs out."""
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or any(
+        words in text for words in ("out of memory", "allocate memory")
+    )

@@ -40,6 +40,11 @@ class Target:
         return self.vendor == "nvidia" and int(self.arch.removeprefix("sm_")) >= 90
 
     @property
+    def has_block_matmul(self) -> bool:
+        """Whether the vendor's library multiplies FP8 with a scale for each 128 x 128 block."""
+        return self.arch == "sm_90"
+
+    @property
     def fp8_casts(self) -> tuple[str, ...]:
         """The FP8 types that Triton can produce here, natively or in software."""
         if not self.is_gpu or self.fp8_dtype == "float8_e4m3fnuz":

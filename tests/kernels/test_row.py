@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.compiler.check.poison import PoisonedMemory
 from fusewright.ops import Quant
 from tests.support.environment import DEVICE
 from tests.support.numerics import FP8_TYPES, assert_outputs_match, ones, randn
+from tests.support.targets import TARGETS
 
 FP8 = FP8_TYPES[-1]
 EPILOGUES = {
@@ -28,9 +28,8 @@ both_providers = pytest.mark.parametrize("provider", ["triton", "reference"])
 
 
 @pytest.fixture(autouse=True)
-def poisoned():
-    with PoisonedMemory():
-        yield
+def with_the_tiles_of_a_card(monkeypatch):
+    monkeypatch.setattr("fusewright.providers.triton.detect_target", lambda device: TARGETS[-1])
 
 
 def assert_kernel_matches(op, *args, **kwargs):

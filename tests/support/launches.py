@@ -4,8 +4,14 @@ from functools import partial
 
 import torch
 
+from fusewright.definitions.attention import AttentionSpec
+from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.quant import Quant
+from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.definitions.row import Gate, Norm, RowSpec
+from fusewright.kernels.attention import run_attention
+from fusewright.kernels.linear import run_linear
+from fusewright.kernels.rope import run_rope
 from fusewright.kernels.row import run_row
 
 BF16 = torch.bfloat16
@@ -36,6 +42,61 @@ def row_launches(target, fp8):
     }
 
 
+def linear_launches(target, fp8):
+    def launch(tokens, widths, depth, dtype=fp8, scale=lambda width: (width, 1), bias=False, **options):
+        x, weights = empty(tokens, depth, dtype=dtype), [empty(width, depth, dtype=dtype) for width in widths]
+        x_scale, scales = None, []
+        if dtype == fp8:
+            x_scale = empty(tokens, depth // 128 if options.get("blocks") else 1, dtype=torch.float32)
+            scales = [empty(*scale(width)) for width in widths]
+        biases = [empty(width) for width in widths if bias]
+        return partial(run_linear, LinearSpec(BF16, **options), target, x, x_scale, weights, scales, biases)
+
+    qkv, blocks = (5120, 1024, 1024), {"scale": lambda width: (width // 128, 40), "blocks": True}
+    return {
+        "linear: q, k and v": launch(1, qkv, 5120, bias=True),
+        "linear: down": launch(32, (5120,), 17408),
+        "linear: per tensor": launch(64, (17408, 17408), 5120, scale=lambda width: (1,)),
+        "linear: blocks": launch(32, qkv, 5120, **blocks),
+        "linear: blocks, many tokens": launch(2047, qkv, 5120, **blocks),
+        "linear: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=Gate()),
+        "linear: bf16, odd": launch(17, (576, 192, 192), 576, BF16),
+    }
+
+
+def rope_launches(target):
+    def launch(spec, width, table_width, *cache):
+        q, k, table = empty(2, 40, 1, width), empty(2, 8, 1, width), empty(2, 1, 1, table_width)
+        weight = spec.norm and empty(width)
+        return partial(run_rope, spec, target, q, k, weight, weight, table, table, *cache)
+
+    cache = empty(2, 8, 1, 128), empty(1, dtype=torch.int64), empty(2, 8, 64, 128), empty(2, 8, 64, 128)
+    return {
+        "rope: norm and cache": launch(RopeCacheSpec(Norm(1e-6, 0.0, BF16)), 128, 128, *cache),
+        "rope: alone": launch(RopeSpec(), 96, 48),
+    }
+
+
+def attention_launches(target):
+    def launch(batch, tokens, length, width=128, sinks=None, **options):
+        q, cache = empty(batch, 40, tokens, width), empty(batch, 8, length, width)
+        mask = None if options.get("causal") else empty(batch, 1, tokens, length, dtype=torch.bool)
+        return partial(run_attention, AttentionSpec(0.1, **options), target, q, cache, cache, mask, sinks)
+
+    return {
+        "attention: one sequence": launch(1, 1, 1024),
+        "attention: many sequences": launch(64, 1, 1024),
+        "attention: split": launch(1, 1, 8192, 256, softcap=50.0),
+        "attention: padded prefill": launch(2, 500, 1024),
+        "attention: causal with sinks": launch(1, 2048, 2048, 64, empty(40), causal=True),
+    }
+
+
 def launches(target):
     fp8 = getattr(torch, target.fp8_dtype)
-    return row_launches(target, fp8)
+    return (
+        row_launches(target, fp8)
+        | linear_launches(target, fp8)
+        | rope_launches(target)
+        | attention_launches(target)
+    )

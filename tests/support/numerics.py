@@ -38,3 +38,12 @@ def assert_outputs_match(actual, expected):
         assert (got is None) == (wanted is None)
         if got is not None:
             assert_same_rounding(got, wanted)
+
+
+def assert_close_to_exact(actual, exact, steps=1):
+    """Within `steps` roundings of each value or of its row's RMS, whichever is larger."""
+    assert actual.shape == exact.shape
+    step = max(torch.finfo(actual.dtype).eps, 1e-5)
+    size = exact.abs().maximum(exact.square().mean(-1, keepdim=True).sqrt())
+    excess = (actual.double() - exact).abs() / (step * size + 1e-30)
+    assert (excess <= steps).all(), f"off by up to {excess.max():.2f} steps"

@@ -4,10 +4,15 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["TorchDispatchMode", "argument_schema", "call_kernel", "tree_map"]
+__all__ = ["TorchDispatchMode", "argument_schema", "call_kernel", "tree_leaves", "tree_map"]
+
+
+FUNCTIONALIZED = auto_functionalized
 
 
 def call_kernel(op: Any, args: Any, kwargs: Any) -> Any:
@@ -19,3 +24,13 @@ def call_kernel(op: Any, args: Any, kwargs: Any) -> Any:
 def argument_schema(op: Any) -> tuple[tuple[str, Any], ...]:
     """The name and default of each argument of an op."""
     return tuple((argument.name, argument.default_value) for argument in op._schema.arguments)
+
+
+def mutated_arguments(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_write]
+
+
+def scaled_mm(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, fast: bool, out: Tensor
+) -> None:
+    torch._scaled_mm(a, b, a_scale, b_scale, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out)

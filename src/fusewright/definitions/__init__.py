@@ -1,1 +1,8 @@
 """What each op means: its options, the layout of its outputs and a plain-torch reference."""
+
+from fusewright.definitions.attention import AttentionSpec
+from fusewright.definitions.linear import LinearSpec
+from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
+from fusewright.definitions.row import RowSpec
+
+KINDS = (RowSpec, LinearSpec, RopeSpec, RopeCacheSpec, AttentionSpec)

@@ -6,6 +6,7 @@ import json
 import types
 import typing
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -19,6 +20,19 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def working_dtype(x: Tensor, out_dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes that a reference computes in and returns. An fp64 input asks for an exact result."""
+    return (x.dtype, x.dtype) if x.dtype == torch.float64 else (torch.float32, out_dtype)
+
+
+def on_one_device(**operands: Sequence[Tensor | None]) -> None:
+    placed = [(name, t.device) for name, tensors in operands.items() for t in tensors if t is not None]
+    first, home = placed[0]
+    for name, device in placed:
+        if device != home:
+            raise ValueError(f"{name} is on {device}, but {first} is on {home}")
+
+
 class Spec(ABC):
     """The compile-time options of one op, as a frozen dataclass.
 
@@ -27,6 +41,7 @@ class Spec(ABC):
 
     op: ClassVar[str]
     operands: ClassVar[str]  # the tensor arguments, in torch's schema language
+    mutated: ClassVar[int] = 0  # how many of the last operands are updated; they are the last outputs too
 
     @property
     @abstractmethod
@@ -44,11 +59,18 @@ class Spec(ABC):
 
     @abstractmethod
     def allocate(self, *operands: Any) -> list[Tensor]:
-        """Uninitialised outputs, with the shapes and strides that every provider must return."""
+        """The new outputs, uninitialised, with the shapes and strides that every provider must return."""
 
     @abstractmethod
     def reference(self, *operands: Any) -> list[Tensor]:
         """The definition, rounding points included."""
+
+    def run_reference(self, *operands: Any) -> list[Tensor]:
+        """The definition as the op runs it: mutated operands are updated, and only the rest is returned."""
+        results = self.reference(*operands)
+        for index in range(-self.mutated, 0):
+            operands[index].copy_(results[index])
+        return results[: len(results) - self.mutated]
 
     def encode(self) -> str:
         return json.dumps(_encode(self), separators=(",", ":"))

@@ -10,8 +10,6 @@ from torch import Tensor
 from fusewright.definitions.base import FLOAT_DTYPES, Spec
 from fusewright.definitions.quant import Quant
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-
 
 @dataclass(frozen=True)
 class Norm:
@@ -40,6 +38,10 @@ class Gate:
     alpha: float = 1.0  # SiLU is `gate * sigmoid(alpha * gate)`
     limit: float | None = None
     up_offset: float = 0.0
+
+    @property
+    def part(self) -> str:
+        return "swiglu" if self.activation == "silu" else "geglu"
 
     def reference(self, gate: Tensor, up: Tensor) -> Tensor:
         if self.limit is not None:
@@ -85,8 +87,7 @@ class RowSpec(Spec):
         present = {
             "add": self.norm is not None and self.norm.sum_rounding is not None,
             "rms_norm": self.norm is not None,
-            "swiglu": self.gate is not None and self.gate.activation == "silu",
-            "geglu": self.gate is not None and self.gate.activation != "silu",
+            self.gate.part if self.gate else "": self.gate is not None,
             "quant": self.quant is not None,
             "pad": self.pad_to is not None,
         }

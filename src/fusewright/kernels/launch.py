@@ -1,12 +1,14 @@
 """What every launcher needs."""
 
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
 from fusewright.definitions.quant import Quant
+from fusewright.definitions.row import Gate, Norm
 from fusewright.target import Target
 
 TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -24,7 +26,26 @@ class QuantOptions(NamedTuple):
     zero_scale: float
 
 
-def quant_options(quant: Quant) -> QuantOptions:
+class NormOptions(NamedTuple):
+    eps: float
+    has_weight: bool
+    weight_offset: float
+    rounding: tl.dtype
+    sum_rounding: tl.dtype | None
+
+
+class GateOptions(NamedTuple):
+    activation: str
+    rounding: tl.dtype
+    alpha: float
+    limit: float | None
+    up_offset: float
+
+
+@functools.cache
+def quant_options(quant: Quant | None) -> QuantOptions | None:
+    if quant is None:
+        return None
     return QuantOptions(
         quant.scheme,
         quant.group_size,
@@ -38,9 +59,26 @@ def quant_options(quant: Quant) -> QuantOptions:
     )
 
 
+@functools.cache
+def norm_options(norm: Norm | None, has_weight: bool) -> NormOptions | None:
+    if norm is None:
+        return None
+    sum_rounding = TRITON_DTYPES[norm.sum_rounding] if norm.sum_rounding else None
+    return NormOptions(norm.eps, has_weight, norm.weight_offset, TRITON_DTYPES[norm.rounding], sum_rounding)
+
+
+@functools.cache
+def gate_options(gate: Gate | None) -> GateOptions | None:
+    if gate is None:
+        return None
+    limit = None if gate.limit is None else float(gate.limit)
+    return GateOptions(gate.activation, TRITON_DTYPES[gate.rounding], gate.alpha, limit, gate.up_offset)
+
+
 def launch_options(target: Target, warps: int) -> dict[str, Any]:
     """Kernels launched with these must call `await_inputs(target.overlaps_launches)`."""
-    return {"num_warps": warps, "launch_pdl": True} if target.overlaps_launches else {"num_warps": warps}
+    options = {"num_warps": warps, "enable_fp_fusion": True}
+    return options | {"launch_pdl": True} if target.overlaps_launches else options
 
 
 def on_device(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -48,3 +86,11 @@ def on_device(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
         return torch.cuda.device(tensor.device)
     return contextlib.nullcontext()
+
+
+def dense_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -1,14 +1,20 @@
 """The launcher of the row kernel."""
 
-import functools
 from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
 
 from fusewright.definitions.row import RowSpec
-from fusewright.kernels.launch import TRITON_DTYPES, QuantOptions, launch_options, on_device, quant_options
 from fusewright.kernels.jit.row import row_kernel
+from fusewright.kernels.launch import (
+    TRITON_DTYPES,
+    gate_options,
+    launch_options,
+    norm_options,
+    on_device,
+    quant_options,
+)
 from fusewright.kernels.row_tiles import RowTile, choose_tile
 from fusewright.target import Target
 
@@ -20,22 +26,6 @@ class _Op(NamedTuple):
     dtype: tl.dtype
     has_other: bool
     per_token: bool
-
-
-class _Norm(NamedTuple):
-    eps: float
-    has_weight: bool
-    weight_offset: float
-    rounding: tl.dtype
-    sum_rounding: tl.dtype | None
-
-
-class _Gate(NamedTuple):
-    activation: str
-    rounding: tl.dtype
-    alpha: float
-    limit: float | None
-    up_offset: float
 
 
 def run_row(
@@ -54,7 +44,16 @@ def run_row(
     row_count = x.numel() // width
     if row_count == 0:
         return outputs
-    op, norm, gate, quant = _options(spec, width, other is not None, weight is not None)
+    norm, quant = norm_options(spec.norm, weight is not None), quant_options(spec.quant)
+    per_token = quant is not None and quant.scheme == "token"
+    op = _Op(
+        width,
+        spec.pad_to or width,
+        spec.codes_width(width),
+        TRITON_DTYPES[spec.dtype],
+        other is not None,
+        per_token,
+    )
     if tile is None:
         group_size = quant.group_size if quant and quant.scheme == "group" else 1
         tile = choose_tile(op.span, norm is not None or op.per_token, group_size, target)
@@ -74,7 +73,7 @@ def run_row(
             other.stride(-1),
             op,
             norm,
-            gate,
+            gate_options(spec.gate),
             quant,
             tile,
             **launch_options(target, tile.warps),
@@ -99,24 +98,3 @@ def _row_layout(x: Tensor, other: Tensor) -> tuple[tuple[int, ...], tuple[int, .
             dims.append([size, x_stride, other_stride])
     sizes, x_strides, other_strides = zip(*(dims or [[1, 0, 0]]), strict=True)
     return sizes[:-1], x_strides, other_strides
-
-
-@functools.cache
-def _options(
-    spec: RowSpec, width: int, has_other: bool, has_weight: bool
-) -> tuple[_Op, _Norm | None, _Gate | None, QuantOptions | None]:
-    norm, gate, quant = spec.norm, spec.gate, spec.quant
-    per_token = quant is not None and quant.scheme == "token"
-    op = _Op(
-        width, spec.pad_to or width, spec.codes_width(width), TRITON_DTYPES[spec.dtype], has_other, per_token
-    )
-    norm_options = gate_options = None
-    if norm:
-        sum_rounding = TRITON_DTYPES[norm.sum_rounding] if norm.sum_rounding else None
-        norm_options = _Norm(
-            norm.eps, has_weight, norm.weight_offset, TRITON_DTYPES[norm.rounding], sum_rounding
-        )
-    if gate:
-        limit = None if gate.limit is None else float(gate.limit)
-        gate_options = _Gate(gate.activation, TRITON_DTYPES[gate.rounding], gate.alpha, limit, gate.up_offset)
-    return op, norm_options, gate_options, quant_options(quant) if quant else None

@@ -1,6 +1,8 @@
 """Runs an op that the user calls directly."""
 
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,27 +14,31 @@ from fusewright.providers.resolve import providers_for
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import detect_target
 
+_TRAINING = Reason(Code.TRAINING, "an operand requires gradients; call the op under torch.no_grad()")
 
-def dispatch(
-    spec: Spec, operands: tuple[Tensor | None, ...], provider: str | Provider | None
-) -> list[Tensor]:
+
+def dispatch(spec: Spec, operands: tuple[Any, ...], provider: str | Provider | None) -> list[Tensor]:
     """Under torch.compile the definition is traced, so the backend checks and reports it like any site."""
     spec.validate(*operands)
     if torch.compiler.is_compiling():
-        return spec.reference(*operands)
-    device = next(operand.device for operand in operands if operand is not None)
-    call = Call(spec, operands, detect_target(device))
+        return spec.run_reference(*operands)
+    call = Call(spec, operands, detect_target(operands[0].device))
     for candidate in providers_for(None if provider is None else (provider,), call.target):
-        reason = _needs_gradients(operands) or candidate.unavailable(device) or candidate.declines(call)
+        reason = _TRAINING if needs_gradients(operands) else None
+        reason = reason or candidate.unavailable(call.device) or candidate.declines(call)
         if reason is None:
-            return candidate.emit(call)(*operands, spec.encode())
+            outputs = candidate.emit(call)(*operands, spec.encode())
+            return [outputs] if isinstance(outputs, Tensor) else outputs
         if provider is not None:
             raise ValueError(f"provider {candidate.name!r} cannot run this call: {reason}")
-        warnings.warn(f"using plain torch, not {candidate.name}: {reason}", FusionWarning, stacklevel=4)
-    return spec.reference(*operands)
+        warnings.warn(f"using plain torch, not {candidate.name}: {reason}", FusionWarning, stacklevel=3)
+    return spec.run_reference(*operands)
 
 
-def _needs_gradients(operands: tuple[Tensor | None, ...]) -> Reason | None:
-    if torch.is_grad_enabled() and any(operand is not None and operand.requires_grad for operand in operands):
-        return Reason(Code.TRAINING, "an operand requires gradients; call the op under torch.no_grad()")
-    return None
+def needs_gradients(operands: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(
+        needs_gradients(operand)
+        if isinstance(operand, tuple)
+        else operand is not None and operand.requires_grad
+        for operand in operands
+    )

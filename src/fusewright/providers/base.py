@@ -12,7 +12,7 @@ from fusewright.definitions.base import Spec
 from fusewright.reporting.site import Reason
 from fusewright.target import Target
 
-Op = Callable[..., list[Tensor]]
+Op = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,13 @@ class Call:
     """One use of an op. While compiling, operands are fake tensors whose token count may be symbolic."""
 
     spec: Spec
-    operands: tuple[Tensor | None, ...]
+    operands: tuple[Any, ...]
     target: Target
 
     @property
     def device(self) -> torch.device:
-        return next(operand.device for operand in self.operands if operand is not None)
+        device: torch.device = self.operands[0].device
+        return device
 
 
 class Provider(ABC):
@@ -56,20 +57,23 @@ class Provider(ABC):
         Call it at import: cached code uses the op without the pass having run.
         """
 
-        def implementation(*args: Any) -> list[Tensor]:
+        def returned(outputs: list[Tensor]) -> Tensor | list[Tensor]:
+            """torch cannot functionalise an op that both mutates and returns a list."""
+            return outputs[0] if kind.mutated else outputs
+
+        def implementation(*args: Any) -> Tensor | list[Tensor]:
             spec = kind.decode(args[-1])
             spec.validate(*args[:-1])
-            return run(spec, *args[:-1])
+            return returned(run(spec, *args[:-1]))
 
-        def fake(*args: Any) -> list[Tensor]:
-            return kind.decode(args[-1]).allocate(*args[:-1])
+        def fake(*args: Any) -> Tensor | list[Tensor]:
+            return returned(kind.decode(args[-1]).allocate(*args[:-1]))
 
         op_name = f"{kind.op}_{name}"
         qualified = f"fusewright::{op_name}"
+        schema = f"({kind.operands}, str spec) -> {'Tensor' if kind.mutated else 'Tensor[]'}"
         # Every provider takes any strides, so Inductor need not copy an operand to restore them.
-        torch.library.define(
-            qualified, f"({kind.operands}, str spec) -> Tensor[]", tags=torch.Tag.flexible_layout
-        )
+        torch.library.define(qualified, schema, tags=torch.Tag.flexible_layout)
         torch.library.impl(qualified, "CompositeExplicitAutograd", implementation)
         torch.library.register_fake(qualified, fake)
         op: Op = getattr(torch.ops.fusewright, op_name).default

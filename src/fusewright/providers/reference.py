@@ -5,21 +5,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fusewright.definitions import KINDS
 from fusewright.definitions.base import Spec
-from fusewright.definitions.row import RowSpec
 from fusewright.providers.base import Call, Op, Provider
 
 
 def _run(spec: Spec, *operands: Tensor | None) -> list[Tensor]:
     """Copying gives the declared strides even to dimensions of size one, and rules out aliasing."""
     with torch.no_grad():
-        results = spec.reference(*operands)
+        results = spec.run_reference(*operands)
         return [
             output.copy_(result) for output, result in zip(spec.allocate(*operands), results, strict=True)
         ]
 
 
-_OPS = {kind.op: Provider.define_op("reference", kind, _run) for kind in (RowSpec,)}
+_OPS = {kind.op: Provider.define_op("reference", kind, _run) for kind in KINDS}
 
 
 @dataclass(frozen=True)

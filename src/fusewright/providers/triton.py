@@ -2,24 +2,31 @@
 
 import importlib.util
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusewright.definitions.base import dtype_name
+from fusewright.definitions import KINDS
+from fusewright.definitions.attention import AttentionSpec
+from fusewright.definitions.base import FP8_DTYPES, Spec, dtype_name
+from fusewright.definitions.linear import LinearSpec
+from fusewright.definitions.rope import RopeCacheSpec
 from fusewright.definitions.row import RowSpec
 from fusewright.providers.base import Call, Op, Provider
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import detect_target
 
-
-def _run_row(spec: RowSpec, x: Tensor, *others: Tensor | None) -> list[Tensor]:
-    from fusewright.kernels.row import run_row
-
-    return run_row(spec, detect_target(x.device), x, *others)
+_WIDEST_HEAD = 256
 
 
-_OPS = {RowSpec.op: Provider.define_op("triton", RowSpec, _run_row)}
+def _run(spec: Spec, first: Tensor, *others: Any) -> list[Tensor]:
+    from fusewright.kernels.routes import ROUTES
+
+    return ROUTES[spec.op](spec, detect_target(first.device), first, *others)
+
+
+_OPS = {kind.op: Provider.define_op("triton", kind, _run) for kind in KINDS}
 
 
 @dataclass(frozen=True)
@@ -43,14 +50,32 @@ class TritonProvider(Provider):
         return None
 
     def declines(self, call: Call) -> Reason | None:
-        quant = getattr(call.spec, "quant", None)
-        if quant and dtype_name(quant.dtype) not in call.target.fp8_casts:
-            usable = " or ".join(call.target.fp8_casts) or "no FP8 type"
-            return Reason(
-                Code.UNSUPPORTED,
-                f"quant.dtype is {dtype_name(quant.dtype)}, but {call.target.name} has {usable}",
-            )
-        return None
+        obstacle = _obstacle(call)
+        return Reason(Code.UNSUPPORTED, obstacle) if obstacle else None
 
     def emit(self, call: Call) -> Op:
         return _OPS[call.spec.op]
+
+
+def _obstacle(call: Call) -> str | None:
+    match call.spec, call.operands:
+        case RowSpec(quant=quant), _ if quant:
+            return _missing_fp8("quant.dtype", quant.dtype, call)
+        case LinearSpec(), (x, *_) if x.dtype in FP8_DTYPES:
+            return _missing_fp8("x", x.dtype, call)
+        case RopeCacheSpec(), (*_, k_cache, v_cache) if k_cache.stride(3) != 1 or v_cache.stride(3) != 1:
+            return "the last dimension of the caches is not contiguous"
+        case AttentionSpec(), (q, _, v, _, _) if max(q.shape[3], v.shape[3]) > _WIDEST_HEAD:
+            return f"a head is wider than {_WIDEST_HEAD}"
+        case AttentionSpec(), (_, _, _, Tensor() as mask, _) if (
+            mask.dtype != torch.bool or mask.shape[1] != 1
+        ):
+            return "mask is not boolean, or differs between heads"
+    return None
+
+
+def _missing_fp8(name: str, dtype: torch.dtype, call: Call) -> str | None:
+    if dtype_name(dtype) in call.target.fp8_casts:
+        return None
+    usable = " or ".join(call.target.fp8_casts) or "no FP8 type"
+    return f"{name} is {dtype_name(dtype)}, but {call.target.name} has {usable}"

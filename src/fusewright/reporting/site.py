@@ -15,7 +15,10 @@ PARTS = (
     "linear",
     "moe",
     "rope",
+    "cache_write",
     "attention",
+    "merge",
+    "fp8",
 )
 
 Status = Literal["fused", "delegated", "declined"]
@@ -38,6 +41,9 @@ class Code(StrEnum):
     CHECK_FAILED = "check_failed"
     UNCHECKED = "unchecked"
     NO_MATCH = "no_match"
+    SKIPPED = "skipped"
+    GRAPH_BREAK = "graph_break"
+    SLOW_PATH = "slow_path"
 
 
 @dataclass(frozen=True)

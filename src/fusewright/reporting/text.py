@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from fusewright.reporting.site import Reason, Site
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.|$)")
+_PER_PROJECTION = ("linear", "merge", "fp8")
 _NODE_NUMBER = re.compile(r"(%[a-z_]+?)(_\d+)+\b")
 
 
@@ -14,10 +15,13 @@ def render(heading: str, sites: list[Site], cached_by_graph: dict[str, bool], no
     counts = Counter(site.status for site in sites)
     totals = ", ".join(f"{counts[status]} {status}" for status in ("fused", "delegated", "declined"))
     lines = [f"{heading}: {totals}"]
-    for graph in dict.fromkeys([*cached_by_graph, *(site.graph for site in sites)]):
+    blocks: dict[tuple[str, ...], list[str]] = {}  # graphs that read the same are shown once
+    for graph in dict.fromkeys([*(site.graph for site in sites), *cached_by_graph]):
         own = [site for site in sites if site.graph == graph]
-        lines.append(f"{graph}{' (from the compile cache)' if cached_by_graph.get(graph) else ''}")
-        lines.extend(_graph_lines(own) if own else ["  no sites"])
+        name = f"{graph} (from the compile cache)" if cached_by_graph.get(graph) else graph
+        blocks.setdefault(tuple(_graph_lines(own)) if own else ("  no sites",), []).append(name)
+    for block, names in blocks.items():
+        lines += [", ".join(names) + (", each" if len(names) > 1 else ""), *block]
     lines.extend(f"note: {note}" for note in notes)
     return "\n".join(lines)
 
@@ -32,10 +36,10 @@ def _graph_lines(sites: list[Site]) -> Iterator[str]:
     for alike in outcomes.values():
         layers: dict[tuple[object, ...], list[Site]] = {}
         for site in alike:
-            layers.setdefault((site.parts, site.provider, site.check, _any_layer(site)), []).append(site)
+            layers.setdefault((site.parts, site.provider, site.check, _family(site)), []).append(site)
         for group in layers.values():
             site = group[0]
-            place = _any_layer(site) if len(group) > 1 else _place(site)
+            place = _places(group)
             how = f"  ({site.provider}, check {site.check})" if site.provider else ""
             yield f"  {len(group):>3} x {site.status:<9}  {' + '.join(site.parts):<{width}}  {place}{how}"
         yield from (f"        {line}" for line in _reasons(alike[0]))
@@ -47,6 +51,20 @@ def _place(site: Site) -> str:
 
 def _any_layer(site: Site) -> str:
     return _LAYER_NUMBER.sub("*", _place(site))
+
+
+def _family(site: Site) -> str:
+    """The projections of one module share a line."""
+    return _any_layer(site).rpartition(".")[0] if site.parts[0] in _PER_PROJECTION else _any_layer(site)
+
+
+def _places(group: list[Site]) -> str:
+    if len(group) == 1:
+        return _place(group[0])
+    names = dict.fromkeys(_any_layer(site).removeprefix(_family(site)).lstrip(".") for site in group)
+    return (
+        _any_layer(group[0]) if len(names) == 1 else f"{_family(group[0])}.{{{','.join(names)}}}".lstrip(".")
+    )
 
 
 def _reasons(site: Site) -> Iterator[str]:

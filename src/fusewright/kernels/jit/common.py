@@ -34,3 +34,40 @@ def dynamic_scale(amax, QUANT: tl.constexpr):
 def to_codes(scaled, QUANT: tl.constexpr):
     """A NaN stays a NaN, so that a broken model is not disguised as a saturated one."""
     return tl.clamp(scaled, -QUANT.limit, QUANT.limit, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def prefetch(pointers, BYTES: tl.constexpr):
+    """Start moving `BYTES` from each pointer into L2. It reads no value, so it may precede `await_inputs`."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r",
+        [pointers.to(tl.int64), tl.full(pointers.shape, BYTES, tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def gated(gate, up, GATE: tl.constexpr):
+    if GATE.limit is not None:
+        gate = tl.minimum(gate, GATE.limit, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -GATE.limit, GATE.limit, propagate_nan=tl.PropagateNan.ALL)
+    if GATE.up_offset != 0:
+        up += GATE.up_offset
+    if GATE.activation == "gelu":
+        activated = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476))
+    elif GATE.activation == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
+        activated = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        activated = gate * tl.sigmoid(gate * GATE.alpha)
+    return rounded(activated, GATE.rounding) * up
+
+
+@triton.jit
+def weighted(normalised, gain, NORM: tl.constexpr):
+    gain = gain.to(tl.float32)
+    if NORM.weight_offset != 0:
+        gain += NORM.weight_offset
+    return rounded(normalised, NORM.rounding) * gain

@@ -7,7 +7,7 @@ A program holds `TILE.rows` rows as `TILE.chunks` chunks of `TILE.chunk` columns
 import triton
 import triton.language as tl
 
-from fusewright.kernels.jit.common import await_inputs, dynamic_scale, rounded, to_codes
+from fusewright.kernels.jit.common import await_inputs, dynamic_scale, gated, rounded, to_codes, weighted
 
 
 @triton.jit
@@ -20,17 +20,6 @@ def _row_starts(pointer, rows, inner_sizes, strides):
 
 
 @triton.jit
-def _activate(gate, GATE: tl.constexpr):
-    if GATE.activation == "gelu":
-        activated = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476))
-    elif GATE.activation == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
-        activated = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
-    else:
-        activated = gate * tl.sigmoid(gate * GATE.alpha)
-    return rounded(activated, GATE.rounding)
-
-
-@triton.jit
 def _read(inputs, steps, cols, live, OP: tl.constexpr, NORM: tl.constexpr, GATE: tl.constexpr):
     """What a norm reads, or the result of any other core. Zero beyond the width."""
     mask = live & (cols < OP.width)
@@ -40,12 +29,7 @@ def _read(inputs, steps, cols, live, OP: tl.constexpr, NORM: tl.constexpr, GATE:
         if GATE is None:
             value = rounded(value + other, NORM.sum_rounding)
         else:
-            if GATE.limit is not None:
-                value = tl.minimum(value, GATE.limit, propagate_nan=tl.PropagateNan.ALL)
-                other = tl.clamp(other, -GATE.limit, GATE.limit, propagate_nan=tl.PropagateNan.ALL)
-            if GATE.up_offset != 0:
-                other += GATE.up_offset
-            value = _activate(value, GATE) * other
+            value = gated(value, other, GATE)
     return value
 
 
@@ -63,10 +47,7 @@ def _finish(value, inverse_rms, gain, cols, OP: tl.constexpr, NORM: tl.constexpr
     if NORM is not None:
         value = value * inverse_rms
         if NORM.has_weight:
-            gain = gain.to(tl.float32)
-            if NORM.weight_offset != 0:
-                gain += NORM.weight_offset
-            value = rounded(value, NORM.rounding) * gain
+            value = weighted(value, gain, NORM)
         if OP.span > OP.width:  # a row with a NaN must still be padded with zeros
             value = tl.where(cols < OP.width, value, 0.0)
     return rounded(value, OP.dtype)

@@ -1,0 +1,78 @@
+"""The launcher of the matmul for few tokens."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fusewright.definitions.linear import BLOCK, LinearSpec
+from fusewright.kernels.jit.linear import linear_kernel
+from fusewright.kernels.launch import gate_options, launch_options, on_device
+from fusewright.kernels.linear_tiles import LinearTile, Problem, choose_tile, token_tile
+from fusewright.target import Target
+
+
+class _Op(NamedTuple):
+    depth: int
+    out_width: int
+    weight_stride: int
+    scale_step: int
+    blocks: bool
+
+
+def run_linear(
+    spec: LinearSpec,
+    target: Target,
+    x: Tensor,
+    x_scale: Tensor | None,
+    weights: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    *,
+    tile: LinearTile | None = None,
+) -> list[Tensor]:
+    (out,) = spec.allocate(x, x_scale, weights)
+    depth = x.shape[-1]
+    rows = x.reshape(-1, depth)
+    count = rows.shape[0]
+    if count == 0:
+        return [out]
+    if rows.stride(1) != 1:
+        rows = rows.contiguous()
+    if any(weight.stride() != (weights[0].stride(0), 1) for weight in weights):
+        weights = [weight.contiguous() for weight in weights]
+    widths = tuple(weight.shape[0] for weight in weights)
+    per_channel = not spec.blocks and any(scale.numel() > 1 for scale in scales)
+    if per_channel:
+        scales = [scale.reshape(-1).expand(width) for scale, width in zip(scales, widths, strict=True)]
+    x_scale_strides = (0, 0)
+    if x_scale is not None and (spec.blocks or x_scale.numel() > 1):
+        x_scale = x_scale.reshape(count, depth // BLOCK if spec.blocks else 1)
+        x_scale_strides = (x_scale.stride(0), x_scale.stride(1))
+    op = _Op(depth, out.shape[-1], weights[0].stride(0), int(per_channel), spec.blocks)
+    if tile is None:
+        aligned = op.weight_stride * x.itemsize % 16 == 0 and all(w.data_ptr() % 16 == 0 for w in weights)
+        problem = Problem(
+            token_tile(count), op.out_width, depth, x.itemsize, spec.blocks, bool(spec.gate), aligned
+        )
+        tile = choose_tile(problem, target)
+    programs = sum(-(-width // tile.columns) for width in (widths[:1] if spec.gate else widths))
+    with on_device(x):
+        linear_kernel[programs, -(-count // tile.tokens)](
+            rows,
+            x_scale,
+            tuple(weights),
+            tuple(scale.contiguous() for scale in scales) or None,
+            tuple(bias.contiguous() for bias in biases) or None,
+            out,
+            count,
+            rows.stride(0),
+            *x_scale_strides,
+            widths,
+            op,
+            gate_options(spec.gate),
+            tile,
+            num_stages=tile.stages,
+            **launch_options(target, tile.warps),
+        )
+    return [out]

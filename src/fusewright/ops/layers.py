@@ -1,0 +1,82 @@
+"""Linear layers, rotary embedding and attention."""
+
+import torch
+from torch import Tensor
+
+from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
+from fusewright.definitions.row import Norm
+from fusewright.ops.dispatch import dispatch, needs_gradients
+from fusewright.ops.library import ATTENTION, LINEAR, attention_call, linear_call
+from fusewright.providers.base import Provider
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    x_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    blocks: bool = False,
+    out_dtype: torch.dtype | None = None,
+    provider: str | Provider | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias`. FP8 `x` and `weight` come with their scales, and give bf16 by default.
+
+    `x_scale` is one number or one per token, and `weight_scale` one number or one per output channel.
+    With `blocks` they are one per 128 columns of a token, and one per 128 x 128 block of the weight.
+    """
+    dtype = out_dtype or (x.dtype if x_scale is None else torch.bfloat16)
+    arguments = (x, x_scale, weight, weight_scale, bias, dtype, blocks)
+    if torch.compiler.is_compiling() and not needs_gradients(arguments[:5]):
+        traced: Tensor = LINEAR(*arguments)
+        return traced
+    return dispatch(*linear_call(*arguments), provider)[0]
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    provider: str | Provider | None = None,
+) -> Tensor:
+    """Attention of `[batch, heads, tokens, width]` tensors, as `[batch, tokens, heads, width]`.
+
+    `k` and `v` may have fewer heads. `mask` is true where a query sees a key; under `causal`, query `i` sees
+    keys `0..i`. `softcap` bounds the scores with tanh, and `sinks` holds one valueless score for each head.
+    """
+    arguments = (q, k, v, mask, sinks, q.shape[-1] ** -0.5 if scale is None else scale, causal, softcap)
+    if torch.compiler.is_compiling() and not needs_gradients(arguments[:5]):
+        traced: Tensor = ATTENTION(*arguments)
+        return traced
+    return dispatch(*attention_call(*arguments), provider)[0]
+
+
+def rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    norm_weights: tuple[Tensor, Tensor] | None = None,
+    eps: float = 1e-6,
+    write: tuple[Tensor, Tensor, Tensor, Tensor] | None = None,
+    provider: str | Provider | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`q` and `k` of `[batch, heads, tokens, width]`, rotated by `cos` and `sin`, which have one head.
+
+    With `norm_weights`, each head first goes through RMSNorm. `write` is `(v, positions, k_cache, v_cache)`:
+    both caches are then updated in place, and `k_cache` is returned for `k`.
+    """
+    norm = Norm(eps, rounding=q.dtype) if norm_weights else None
+    operands = (q, k, *(norm_weights or (None, None)), cos, sin)
+    if write is None:
+        q, k = dispatch(RopeSpec(norm), operands, provider)
+        return q, k
+    return dispatch(RopeCacheSpec(norm), (*operands, *write), provider)[0], write[2]

@@ -1,0 +1,103 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusewright.definitions.attention import AttentionSpec
+from fusewright.kernels.attention import run_attention
+from fusewright.kernels.routes import ROUTES
+from tests.support.environment import DEVICE
+from tests.support.numerics import assert_close_to_exact, randn
+
+
+def heads(batch=2, tokens=1, length=200, group=5, width=32, v_width=None, dtype=torch.bfloat16):
+    q = randn(batch, tokens, 2 * group, width, dtype=dtype).transpose(1, 2)
+    return (
+        q,
+        randn(batch, 2, length, width, dtype=dtype),
+        randn(batch, 2, length, v_width or width, dtype=dtype),
+    )
+
+
+def window(batch, tokens, length, live, size):
+    """The last `tokens` of `live` keys ask, under a sliding window and with padding on the left."""
+    keys, queries = (
+        torch.arange(length, device=DEVICE),
+        torch.arange(live - tokens, live, device=DEVICE)[:, None],
+    )
+    padding = 3 * torch.arange(batch, device=DEVICE).view(-1, 1, 1, 1)
+    return (keys <= queries) & (keys > queries - size) & (keys >= padding)
+
+
+def assert_right(target, q, k, v, mask=None, sinks=None, splits=None, **options):
+    spec = AttentionSpec(q.shape[-1] ** -0.5, **options)
+    (actual,) = run_attention(spec, target, q, k, v, mask, sinks, splits=splits)
+    assert_close_to_exact(actual, spec.reference(q.double(), k, v, mask, sinks)[0], steps=2)
+
+
+def test_the_definition_is_sdpa():
+    q, k, v = heads(tokens=4, length=9, dtype=torch.float32)
+    mask = window(2, 4, 9, 8, 5)
+    expected = F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True).transpose(1, 2)
+    torch.testing.assert_close(
+        AttentionSpec(0.3).reference(q, k, v, mask, None)[0], expected, atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 17, 65])
+@pytest.mark.parametrize("size", [8, 1000])
+def test_padding_and_windows(target, tokens, size):
+    assert_right(target, *heads(tokens=tokens, group=2), window(2, tokens, 200, 150, size))
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("options", [{}, {"softcap": 0.7}])
+@pytest.mark.parametrize("sinks", [False, True])
+def test_caps_sinks_and_splits(target, splits, options, sinks):
+    operands = heads(length=300)
+    assert_right(
+        target, *operands, window(2, 1, 300, 290, 250), randn(10) + 3 if sinks else None, splits, **options
+    )
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"width": 80},
+        {"width": 24, "v_width": 8},
+        {"group": 1},
+        {"group": 70},
+        {"width": 256},
+        {"dtype": torch.float16},
+        {"dtype": torch.float32, "width": 128},
+    ],
+)
+def test_head_shapes(target, shape):
+    assert_right(target, *heads(1, length=70, **shape))
+
+
+@pytest.mark.parametrize("length", [40, 100])
+def test_causal_without_a_mask(target, length):
+    q, k, v = heads(1, 40, length, group=3)
+    assert_right(target, q, k, v, causal=True)
+    spec = AttentionSpec(0.2, causal=True)
+    (routed,) = ROUTES["attention"](spec, target, q, k, v, None, None)
+    assert_close_to_exact(routed, spec.reference(q.double(), k, v, None, None)[0], steps=2)
+
+
+@pytest.mark.parametrize("splits", [1, 4])
+def test_the_dead_part_of_the_cache_is_never_read(target, splits):
+    q, k, v = heads(1, length=1500)
+    mask, spec = window(1, 1, 1500, 1200, 300), AttentionSpec(0.2)
+    (expected,) = spec.reference(q.double(), k, v, mask, None)
+    for tensor in (k, v):
+        tensor[:, :, :900], tensor[:, :, 1200:] = float("nan"), float("nan")
+    assert_close_to_exact(
+        run_attention(spec, target, q, k, v, mask, None, splits=splits)[0], expected, steps=2
+    )
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_query_that_sees_nothing_gives_zeros(target, splits):
+    mask = torch.zeros(1, 1, 1, 200, dtype=torch.bool, device=DEVICE)
+    (out,) = run_attention(AttentionSpec(1.0), target, *heads(), mask, None, splits=splits)
+    assert (out == 0).all()

@@ -1,0 +1,109 @@
+import pytest
+import torch
+
+from fusewright.definitions.linear import LinearSpec
+from fusewright.definitions.row import Gate
+from fusewright.kernels.library import joined
+from fusewright.kernels.linear import run_linear
+from fusewright.kernels.routes import ROUTES
+from fusewright.target import detect_target
+from tests.support.environment import DEVICE
+from tests.support.numerics import FP8_TYPES, assert_close_to_exact, randn
+
+BF16 = torch.bfloat16
+
+
+def uneven(*shape, dtype=torch.float32):
+    return (randn(*shape, dtype=torch.float32).exp() / 20).to(dtype)
+
+
+def problem(kind, tokens, widths, depth, *, bias=False, gate=None, together=False):
+    dtype = {"bf16": BF16, "fp16": torch.float16, "fp32": torch.float32, "last fp8": FP8_TYPES[-1]}.get(
+        kind, FP8_TYPES[0]
+    )
+    x, stacked = randn(tokens, depth, dtype=dtype), randn(sum(widths), depth, dtype=dtype)
+    weights = [piece if together else piece.clone() for piece in stacked.split(widths)]
+    x_scale, scales = None, []
+    if kind == "block":
+        x_scale, scales = (
+            uneven(depth // 128, tokens).T,
+            [uneven(-(-width // 128), depth // 128) for width in widths],
+        )
+    elif kind == "tensor":
+        x_scale, scales = uneven(1), [uneven(1) for _ in widths]
+    elif dtype.itemsize == 1:
+        x_scale, scales = uneven(tokens, 1), [uneven(width, 1, dtype=BF16) for width in widths]
+    spec = LinearSpec(BF16 if scales else dtype, kind == "block", gate=gate)
+    return spec, (x, x_scale, weights, scales, [randn(width) for width in widths if bias])
+
+
+def assert_right(run, target, spec, operands):
+    spec.validate(*operands)
+    (actual,) = run(spec, target, *operands)
+    assert actual.dtype == spec.dtype
+    assert_close_to_exact(
+        actual, spec.reference(operands[0].double(), *operands[1:])[0], steps=3 if spec.gate else 1
+    )
+
+
+@pytest.mark.parametrize("kind", ["bf16", "channel"])
+@pytest.mark.parametrize(
+    ("width", "depth", "tokens"), [(576, 960, 1), (200, 2880, 17), (960, 576, 65), (2880, 576, 0), (7, 33, 3)]
+)
+def test_odd_sizes(target, kind, width, depth, tokens):
+    assert_right(run_linear, target, *problem(kind, tokens, [width], depth))
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp16", "fp32", "channel", "last fp8", "tensor", "block"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_siblings(target, kind, bias):
+    assert_right(run_linear, target, *problem(kind, 5, [136, 24, 40], 384, bias=bias))
+
+
+@pytest.mark.parametrize("kind", ["bf16", "channel", "block"])
+@pytest.mark.parametrize("gate", [Gate(rounding=BF16), Gate("gelu_tanh")])
+def test_gates(target, kind, gate):
+    assert_right(run_linear, target, *problem(kind, 3, [136, 136], 256, bias=True, gate=gate))
+
+
+def test_strided_operands(target):
+    spec, (_, _, _, _, biases) = problem("bf16", 3, [32, 32], 64)
+    weights = [randn(64, 32).T, randn(32, 80)[:, 8:72]]
+    for x in (randn(3, 2, 100)[:, 1, :64], randn(64, 3).T):
+        assert_right(run_linear, target, spec, (x, None, weights, [], biases))
+        assert_right(run_linear, target, spec, (x, None, weights[1:], [], biases))
+
+
+@pytest.mark.parametrize("kind", ["bf16", "channel", "tensor", "block"])
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "options"), [(68, {}), (65, {"bias": True}), (132, {"bias": True, "gate": Gate()})]
+)
+def test_many_tokens(kind, together, tokens, options):
+    spec, operands = problem(kind, tokens, [128, 128], 512, together=together, **options)
+    assert (joined(operands[2]) is not None) == together
+    assert_right(ROUTES["linear"], detect_target(DEVICE), spec, operands)
+
+
+def test_weights_in_one_block_but_out_of_order_are_not_joined():
+    first, second, third = randn(6, 8).split(2)
+    assert joined([second, first]) is None
+    assert joined([first, third]) is None
+    assert torch.equal(joined([second, third]), torch.cat([second, third]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["bf16", "channel", "block"])
+@pytest.mark.parametrize("tokens", [1, 32, 64])
+@pytest.mark.parametrize(("widths", "depth"), [([5120, 1024, 1024], 5120), ([5120], 17408)])
+def test_real_sizes(target, kind, tokens, widths, depth):
+    assert_right(run_linear, target, *problem(kind, tokens, widths, depth))
+
+
+def test_offsets_past_int32(target):
+    rows = randn(3, 64)
+    storage = torch.UntypedStorage(2 * (2**31 + 128), device=DEVICE)  # untouched pages cost nothing
+    far_apart = (
+        torch.tensor([], dtype=BF16, device=DEVICE).set_(storage, 0, rows.shape, (2**30, 1)).copy_(rows)
+    )
+    assert_right(run_linear, target, LinearSpec(BF16), (far_apart, None, [far_apart], [], []))
