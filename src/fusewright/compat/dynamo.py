@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +49,30 @@ def ends_the_call(module: GraphModule) -> bool:
     return all(name.startswith(_RESUMED) for name in running[:-1])
 
 
+def graph_break(module: GraphModule) -> str | None:
+    """What cut this graph short, and where."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    frames = [f" at {Path(frame.filename).name}:{frame.lineno}" for frame in reason.user_stack[-1:]]
+    return reason.reason.strip().splitlines()[0] + "".join(frames)
+
+
+def mark_varying(tensor: torch.Tensor, dims: Iterable[int]) -> None:
+    """Compile for any size of these dimensions at once, unless the code itself fixes them."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def private_caller(label: str) -> Callable[..., Any]:
-    """A new function `(function, args, kwargs)` that makes the call.
+    """A new function `(function, args, kwargs)` that returns whether it ran compiled, and the call's result.
 
     Dynamo keeps compiled code, its recompile limit and what it has seen vary for each code object and its
     name. Compiling through a function of its own keeps one model from affecting another.
     """
 
     def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
+        return torch.compiler.is_compiling(), function(*args, **kwargs)
 
     code = call.__code__.replace(co_name=f"{label}_{next(_serial_numbers)}")
     return types.FunctionType(code, call.__globals__)

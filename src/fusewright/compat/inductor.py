@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = ["CustomGraphPass", "stable_topological_sort"]
 
+SCALED_MATMULS = (torch.ops.aten._scaled_mm, torch.ops.aten._scaled_mm_v2)
 _HOOK = "post_grad_custom_pre_pass"
 
 
@@ -101,13 +102,6 @@ def run_pass_only(
         inner_compile: Any = stop_after_passes
         compile_fx(copy.copy(module), example_inputs, inner_compile, patches)
     return module.forward
-
-
-def cause_of(error: BaseException) -> BaseException:
-    """The exception inside Dynamo's and Inductor's wrappers."""
-    while (inner := getattr(error, "inner_exception", None)) is not None:
-        error = inner
-    return error
 
 
 def reset_cuda_graphs() -> None:

@@ -8,8 +8,9 @@ from torch.fx import GraphModule
 from fusewright.compat import dynamo, inductor
 from fusewright.compiler.fusion_pass import FusionPass
 from fusewright.config import ConfigLike
-from fusewright.errors import FusionError
+from fusewright.errors import FusionError, cause_of
 from fusewright.reporting.report import Report, require_found, require_fused
+from fusewright.reporting.site import Code, Reason
 
 
 class Backend:
@@ -49,6 +50,8 @@ class Backend:
     ) -> Callable[..., Any]:
         """Compile one graph, and enter it in the report under `name`."""
         dynamo.specialize_kernel_constants(module)
+        if cause := dynamo.graph_break(module):
+            self.journal.add_note(Reason(Code.GRAPH_BREAK, f"a graph break may hide sites: {cause}"))
         compile_graph = inductor.compile_graph if self._generate_code else inductor.run_pass_only
         first_new = len(self.journal.sites)
         self._pass.skip_remarks()
@@ -59,7 +62,7 @@ class Backend:
                 self._pass.collect(name)
             require_fused(self.journal.sites[first_new:], self.config.require)
         except Exception as error:
-            cause = inductor.cause_of(error)
+            cause = cause_of(error)
             if not isinstance(cause, FusionError):
                 raise
             return _raising(str(cause))

@@ -1,12 +1,16 @@
 """One graph's way through recognize, plan, select, check and commit."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from fusewright.compat.inductor import graph_kind, is_erased, stable_topological_sort
 from fusewright.compiler.graph.provenance import calling_frame, module_path
 from fusewright.compiler.graph.subgraph import splice
+from fusewright.compiler.plan.attention import plan_attention, plan_rope
+from fusewright.compiler.plan.linear import LinearPlanner
 from fusewright.compiler.plan.region import Plan
 from fusewright.compiler.plan.row import RowPlanner
 from fusewright.compiler.select import Selector
@@ -28,25 +32,33 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
         return []
     if kind == "inference" and config.level > 0:
         graph.eliminate_dead_code()  # a dead reader would count as a consumer
-    planner = RowPlanner(config)
-    sites = []
-    for find in (planner.plan_core, planner.plan_quantiser):
+    rows, linears = RowPlanner(config), LinearPlanner(config, graph)
+    rounds: tuple[Callable[[Node], Plan | None], ...] = (
+        partial(plan_rope, config),
+        partial(plan_attention, config),
+        rows.plan_core,
+        rows.plan_quantiser,
+        linears.plan,
+        partial(rows.plan_core, bare_gates=True),
+    )
+    sites: list[Site] = []
+    for find in rounds:
         for node in list(graph.nodes):
             plan = None if is_erased(node) or not node.users else find(node)
             if plan is None:
                 continue
             if kind == "training":
-                plan = Plan(plan.anchor, plan.parts, declined=_TRAINING)
+                plan = Plan(plan.anchors, plan.parts, declined=_TRAINING)
             choice = selector.choose(plan)
-            sites.append(_located(choice.site, plan))
+            sites += [_located(choice.site, anchor) for anchor in plan.anchors]
             if choice.region and choice.replacement:
-                splice(choice.replacement, choice.region.inputs, list(choice.region.results), plan.anchor)
+                splice(choice.replacement, choice.region.inputs, list(choice.region.results), plan.anchors[0])
     if any(site.status == "fused" for site in sites):
         stable_topological_sort(graph)
     return sites
 
 
-def _located(site: Site, plan: Plan) -> Site:
-    module = module_path([plan.anchor, *plan.anchor.all_input_nodes])
-    source, function = calling_frame(plan.anchor) or (None, "unknown")
+def _located(site: Site, anchor: Node) -> Site:
+    module = module_path([anchor, *anchor.all_input_nodes])
+    source, function = calling_frame(anchor) or (None, "unknown")
     return replace(site, id=module or function, module=module, source=source)

@@ -53,6 +53,7 @@ class _Search:
         )
 
     def unfused(self, status: Status, parts: tuple[str, ...], reason: Reason) -> Choice:
+        parts = tuple(part for part in parts if part in self.plan.parts)
         return Choice(self.site(status, parts, None, "failed" if self.failed else "unchecked", reason))
 
 
@@ -67,7 +68,7 @@ class Selector:
         search = _Search(plan)
         if plan.declined:
             return search.unfused("declined", plan.parts, plan.declined)
-        device = value(plan.anchor).device
+        device = value(plan.anchors[0]).device
         target = named_target(self._config.target) if self._config.target else detect_target(device)
         providers = providers_for(self._config.providers, target)
         for region in plan.regions:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from fusewright.compiler.check.execute import WrongResult
-from fusewright.compiler.graph.subgraph import same_strides
 
 # A GPU's fp32 exp, rsqrt and division are approximate, and sums run in any order.
 FP32_NOISE = 1e-5
@@ -16,8 +15,8 @@ def compare(name: str, actual: Tensor, original: Tensor, exact: Tensor, rows: in
 
     `noise` is the relative step of the coarsest rounding in the region, FP8 aside.
     """
-    if (actual.shape, actual.dtype) != (original.shape, original.dtype) or not same_strides(actual, original):
-        raise WrongResult(f"{name} differs in shape, dtype or strides")
+    if (actual.shape, actual.dtype) != (original.shape, original.dtype):
+        raise WrongResult(f"{name} differs in shape or dtype")
     info = torch.finfo(actual.dtype)
     got, source, truth = (tensor.double().reshape(rows, -1) for tensor in (actual, original, exact))
     defined = source.isfinite() & truth.isfinite()

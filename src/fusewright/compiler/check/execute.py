@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from fusewright.compat.dispatch import tree_map
-from fusewright.compiler.graph.nodes import RESHAPES, aten, is_op, operand, shape
+from fusewright.compat.dispatch import FUNCTIONALIZED, mutated_arguments, tree_leaves, tree_map
+from fusewright.compiler.check.exact import exact_product, widened
+from fusewright.compiler.graph.nodes import RESHAPES, aten, is_op, is_our_op, operand, shape
 from fusewright.compiler.graph.subgraph import same_strides, size_hint
 
 
@@ -42,54 +43,57 @@ class Rows:
         return list(sizes)
 
 
-def execute(graph: Graph, inputs: Sequence[Any], rows: Rows, *, exact: bool = False) -> list[Tensor]:
+def execute(graph: Graph, inputs: Sequence[Any], rows: Rows | None, *, exact: bool = False) -> list[Tensor]:
     """With `exact`, every floating type is fp64, FP8 included, so nothing is rounded."""
-    values = dict(
-        zip(graph.find_nodes(op="placeholder"), tree_map(_widen, inputs) if exact else inputs, strict=True)
-    )
+    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.nodes:
         args: Any = map_arg(node.args, values.__getitem__)
         kwargs: Any = map_arg(node.kwargs, values.__getitem__)
         if node.op == "output":
             return list(args[0])
-        if node.op == "call_function":
-            if exact:
-                args, kwargs = tree_map(_widen, (args, dict(kwargs)))
-            values[node] = _call(node, args, kwargs, rows)
+        if node.op != "call_function":
+            continue
+        if exact and (result := exact_product(node, values)) is not None:
+            values[node] = result
+            continue
+        if exact and not is_op(node, aten.permute):  # a weight is too large to widen whole
+            args, kwargs = tree_map(widened, (args, dict(kwargs)))
+        values[node] = _call(node, args, kwargs, rows)
     raise ValueError("the graph has no output")
 
 
-def _widen(item: Any) -> Any:
-    if isinstance(item, torch.dtype) and item.is_floating_point:
-        return torch.float64
-    return item.double() if isinstance(item, Tensor) and item.is_floating_point() else item
-
-
-def _call(node: Node, args: Any, kwargs: Any, rows: Rows) -> Any:
+def _call(node: Node, args: Any, kwargs: Any, rows: Rows | None) -> Any:
     target: Any = node.target
-    if is_op(node, aten.full):
+    if rows and is_op(node, aten.full):
         return target(rows.resize(traced_shape(node)), *args[1:], **kwargs)
-    if is_op(node, *RESHAPES, aten.expand) and list(args[0].shape) != traced_shape(operand(node)):
+    if rows and is_op(node, *RESHAPES, aten.expand) and list(args[0].shape) != traced_shape(operand(node)):
         sizes = rows.resize(traced_shape(node))
         return args[0].expand(sizes) if is_op(node, aten.expand) else args[0].reshape(sizes)
-    result = target(*args, **kwargs)
-    if getattr(target, "namespace", None) == "fusewright":
-        _check_contract(target, args, result)
-    return result
+    if target is FUNCTIONALIZED:
+        copies = {name: kwargs[name].clone() for name in mutated_arguments(args[0])}
+        return _call_ours(args[0], list((dict(kwargs) | copies).values())), *copies.values()
+    return _call_ours(target, args) if is_our_op(node) else target(*args, **kwargs)
 
 
-def _check_contract(op: Any, args: Sequence[Any], outputs: list[Tensor]) -> None:
+def _call_ours(op: Any, args: Sequence[Any]) -> Any:
     """Inductor trusts an op's declared layout, and reuses memory on the promise that nothing aliases."""
-    declared = op(*(torch.empty_like(arg, device="meta") if isinstance(arg, Tensor) else arg for arg in args))
+    result = op(*args)
+    outputs = tree_leaves(result)
+    declared = tree_leaves(op(*tree_map(_without_data, args)))
     if len(outputs) != len(declared):
         raise WrongResult(f"it returns {len(outputs)} outputs, not {len(declared)}")
-    storages = {arg.untyped_storage().data_ptr() for arg in args if isinstance(arg, Tensor)}
+    storages = {arg.untyped_storage().data_ptr() for arg in tree_leaves(args) if isinstance(arg, Tensor)}
     for index, (output, wanted) in enumerate(zip(outputs, declared, strict=True)):
         if (output.shape, output.dtype) != (wanted.shape, wanted.dtype) or not same_strides(output, wanted):
             raise WrongResult(f"output {index} is {_layout(output)}, but is declared as {_layout(wanted)}")
         if output.untyped_storage().data_ptr() in storages:
             raise WrongResult(f"output {index} shares memory with an input or another output")
         storages.add(output.untyped_storage().data_ptr())
+    return result
+
+
+def _without_data(item: Any) -> Any:
+    return torch.empty_like(item, device="meta") if isinstance(item, Tensor) else item
 
 
 def _layout(tensor: Tensor) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusewright.compat.dispatch import argument_schema
+from fusewright.compat.dispatch import FUNCTIONALIZED, argument_schema
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type
@@ -26,6 +26,15 @@ def is_op(node: object, *ops: Any) -> bool:
     if not isinstance(node, Node) or node.op != "call_function":
         return False
     return getattr(node.target, "overloadpacket", node.target) in ops
+
+
+def is_our_op(node: Node) -> bool:
+    op = node.args[0] if node.target is FUNCTIONALIZED else node.target
+    return getattr(op, "namespace", None) == "fusewright"
+
+
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def is_tensor(node: object) -> bool:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)')
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
-_ROOT = re.compile(r"^(getattr\()*[LG]\[.*?\]")
+_ROOT = re.compile(r"^(getattr\()*[LG]\[.*?\](\[0\](?=\.__self__))?")
 _CONTAINER = re.compile(r"\._modules|\.?_orig_mod|\.__self__|\[slice\(.*?\)\]|\.slice\(.*?\)")
 _NAME = re.compile(r"\w+")
 

@@ -66,7 +66,7 @@ class Builder:
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = self.graph.call_function(target, args, kwargs)
         with faking([value(source) for source in self._inputs]):
-            node.meta["val"] = target(*map_arg(args, value), **kwargs)
+            node.meta["val"] = target(*map_arg(args, value), **map_arg(kwargs, value))
         return node
 
     def item(self, node: Node, index: int) -> Node:
@@ -80,12 +80,12 @@ class Builder:
             raise LookupError(f"the sizes {list(sizes)} are not known where the op runs")
         return self.call(aten.reshape.default, node, arguments)
 
-    def conform(self, node: Node, wanted: torch.Tensor) -> Node:
+    def conform(self, node: Node, wanted: torch.Tensor, *, keep_strides: bool) -> Node:
         """`node` with the shape, dtype and strides of the value that it stands in for."""
         node = self.reshape(node, wanted.shape)
         if value(node).dtype != wanted.dtype:
             node = self.call(CAST.default, node, wanted.dtype)
-        if same_strides(value(node), wanted):
+        if not keep_strides or same_strides(value(node), wanted):
             return node
         order = sorted(range(wanted.dim()), key=lambda dim: -size_hint(wanted.stride(dim)))
         node = self.call(aten.permute.default, node, order)
@@ -139,6 +139,7 @@ def splice(replacement: Graph, inputs: Sequence[Node], replaced: Sequence[Node],
         if original.op != "placeholder":
             copy.meta.update(provenance)
     for old, new in zip(replaced, results, strict=True):
+        new.meta.update({key: old.meta[key] for key in _PROVENANCE if key in old.meta})
         old.replace_all_uses_with(new)
     for node in reversed(obsolete):
         if not node.users:

@@ -1,13 +1,15 @@
 """A region of the graph, and the ways of fusing one site."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
-from fusewright.compiler.graph.nodes import REDUCTIONS, describe, is_op, value
+from fusewright.compat.dispatch import FUNCTIONALIZED, argument_schema, tree_leaves
+from fusewright.compiler.graph.nodes import REDUCTIONS, aten, describe, is_op, is_our_op, value
 from fusewright.compiler.graph.subgraph import Builder, between, depends_on
 from fusewright.definitions.base import Spec
 from fusewright.providers.base import Op
@@ -19,25 +21,38 @@ class Region:
     """Nodes that one op can replace."""
 
     spec: Spec
-    operands: tuple[Node | None, ...]
+    operands: tuple[Any, ...]  # each a node, a tuple of nodes or None
     results: Mapping[Node, str]  # each node to replace, and the name of the output that it equals
     parameters: tuple[Node, ...] = ()  # the operands that hold no tokens; the op takes them flat
     refusal: Reason | None = None  # why this region cannot be replaced
     no_gain: Reason | None = None  # why, by default, it is not worth replacing
+    transposed: tuple[Node, ...] = ()  # the operands that the op takes with dimensions 1 and 2 swapped
+    columns: Mapping[Node, tuple[int, int]] = field(
+        default_factory=dict
+    )  # results that are part of an output
+
+    @cached_property
+    def _tensors(self) -> list[Node]:
+        return [node for node in tree_leaves(self.operands) if node is not None]
 
     @cached_property
     def members(self) -> list[Node]:
-        return between([node for node in self.operands if node is not None], self.results)
+        return between(self._tensors, self.results)
 
     @cached_property
     def inputs(self) -> list[Node]:
         """The operands, then the symbolic sizes that the members use."""
         used = [source for node in self.members for source in node.all_input_nodes]
         sizes = [node for node in used if isinstance(value(node), torch.SymInt)]
-        return list(dict.fromkeys([*(node for node in self.operands if node is not None), *sizes]))
+        return list(dict.fromkeys([*self._tensors, *sizes]))
 
-    def fake_operands(self) -> tuple[torch.Tensor | None, ...]:
-        return tuple(node and value(node) for node in self._arguments(Builder(self.inputs)))
+    @cached_property
+    def any_strides(self) -> set[Node]:
+        """The results that need not keep their strides, since only our own ops read them."""
+        return set(filter(_only_our_ops_read, self.results))
+
+    def fake_operands(self) -> Any:
+        return map_arg(self._arguments(Builder(self.inputs)), value)
 
     def original(self) -> Graph:
         builder = Builder(self.inputs)
@@ -46,28 +61,46 @@ class Region:
 
     def replacement(self, op: Op) -> Graph:
         builder = Builder(self.inputs)
-        fused = builder.call(op, *self._arguments(builder), self.spec.encode())
-        names = self.spec.outputs
+        arguments = (*self._arguments(builder), self.spec.encode())
+        if self.spec.mutated:  # Inductor turns this back into an update in place, after our pass
+            named = {name: item for (name, _), item in zip(argument_schema(op), arguments, strict=True)}
+            fused = builder.call(FUNCTIONALIZED, op, **named)
+        else:
+            fused = builder.call(op, *arguments)
         outputs = {
-            name: builder.item(fused, names.index(name)) for name in dict.fromkeys(self.results.values())
+            name: builder.item(fused, self.spec.outputs.index(name))
+            for name in dict.fromkeys(self.results.values())
         }
-        return builder.finish(
-            [builder.conform(outputs[name], value(node)) for node, name in self.results.items()]
-        )
+        results = []
+        for node, name in self.results.items():
+            result = outputs[name]
+            if node in self.columns:
+                result = builder.call(aten.slice.Tensor, result, -1, *self.columns[node])
+            results.append(builder.conform(result, value(node), keep_strides=node not in self.any_strides))
+        return builder.finish(results)
 
-    def _arguments(self, builder: Builder) -> list[Node | None]:
-        flat = {
+    def _arguments(self, builder: Builder) -> Any:
+        adapted = {
             node: builder.reshape(builder.copies[node], [value(node).numel()]) for node in self.parameters
         }
-        return [node and flat.get(node, builder.copies[node]) for node in self.operands]
+        for node in self.transposed:
+            adapted[node] = builder.call(aten.permute.default, builder.copies[node], [0, 2, 1, 3])
+        return map_arg(self.operands, (builder.copies | adapted).__getitem__)
+
+
+def _only_our_ops_read(node: Node) -> bool:
+    return all(
+        is_our_op(user) or (is_op(user, aten.reshape, aten.permute) and _only_our_ops_read(user))
+        for user in node.users
+    )
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One site. `regions` runs from the largest to the smallest, and is empty if `declined` says why."""
+    """`regions` runs from the largest to the smallest, and is empty if `declined` says why."""
 
-    anchor: Node
-    parts: tuple[str, ...]
+    anchors: tuple[Node, ...]  # each is a site in the report
+    parts: tuple[str, ...]  # a region may add others, which are planned anew if it is not used
     regions: tuple[Region, ...] = ()
     dropped: tuple[DroppedPart, ...] = ()
     declined: Reason | None = None

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
 from torch.fx import Node
 
 from fusewright.compat.inductor import is_all_reduce_result
@@ -14,6 +13,7 @@ from fusewright.compiler.graph.nodes import (
     describe,
     is_glue,
     is_op,
+    is_pointwise,
     is_view,
     keeps_rows,
     keeps_values,
@@ -65,10 +65,14 @@ class RowPlanner:
         self._config = config
         self._owned: set[Node] = set()
 
-    def plan_core(self, anchor: Node) -> Plan | None:
+    def plan_core(self, anchor: Node, *, bare_gates: bool = False) -> Plan | None:
+        """Gates with no epilogue have a round of their own, after linear layers have taken theirs."""
+        if anchor in self._owned:
+            return None
         core = recognize_norm(anchor) if is_norm_anchor(anchor) else recognize_gate(anchor)
         if isinstance(core, Reason):
-            return Plan(anchor, ("rms_norm",), declined=core)
+            self._owned.add(anchor)
+            return Plan((anchor,), ("rms_norm",), declined=core)
         if core is None:
             return None
         add = recognize_add(core.x) if isinstance(core, NormMatch) else None
@@ -76,6 +80,9 @@ class RowPlanner:
             add = None
         pads, dropped = _equal_pads(core.out)
         quantisers, misses = self._equal_quantisers((core.out, *pads))
+        if isinstance(core, GateMatch) and not (pads or quantisers or bare_gates):
+            return None
+        self._owned.add(anchor)
         parts = _Parts(core, add, pads, quantisers)
         if add:
             self._owned.add(add.total)
@@ -88,7 +95,7 @@ class RowPlanner:
             return None
         match = recognize_quant(anchor)
         if isinstance(match, Reason):
-            return Plan(anchor, ("quant",), declined=match)
+            return Plan((anchor,), ("quant",), declined=match)
         quantisers, _ = self._equal_quantisers((match.source,), match)
         return self._plan(anchor, _Parts(None, quantisers=quantisers), [], "fuse_quant")
 
@@ -119,7 +126,7 @@ class RowPlanner:
     def _plan(self, anchor: Node, found: _Parts, dropped: list[DroppedPart], switch: str) -> Plan:
         largest = _region(found)
         if not self._config.enabled(switch):
-            return Plan(anchor, largest.spec.parts, dropped=tuple(dropped), declined=switched_off(switch))
+            return Plan((anchor,), largest.spec.parts, dropped=tuple(dropped), declined=switched_off(switch))
         parts = found
         if found.core is not None:
             for part in ("add", "pad", "quant"):
@@ -130,7 +137,7 @@ class RowPlanner:
                     )
                     dropped += [DroppedPart(name, switched_off(off)) for name in sorted(lost)]
         regions = tuple(largest if subset is found else _region(subset) for subset in _shrinking(parts))
-        return Plan(anchor, regions[0].spec.parts, regions, tuple(dropped))
+        return Plan((anchor,), regions[0].spec.parts, regions, tuple(dropped))
 
     def _blocking_switch(self, parts: _Parts, part: str) -> str | None:
         assert parts.core is not None
@@ -203,7 +210,8 @@ def _region(parts: _Parts) -> Region:
     if add:
         rows = (add.x, add.residual)
         roles |= dict.fromkeys((add.total, *add.narrowed), "residual")
-    constants = (*(_weights(parts) or [None]), first and first.static_scale, first and first.zero_point)
+    weight = core.weight if isinstance(core, NormMatch) else None
+    constants = (weight, *((first.static_scale, first.zero_point) if first else (None, None)))
     parameters = tuple(node for node in constants if node is not None)
     operands = (*rows, *constants)
     outputs, refusal = used_outside([node for node in operands if node is not None], roles)
@@ -237,7 +245,7 @@ def _no_gain(spec: RowSpec, core: NormMatch | GateMatch | None) -> Reason | None
         return None
     views = list(ahead(core.out, lambda node: keeps_values(node) or is_op(node, aten.permute, aten.slice)))
     readers = [user for view in views for user in view.users if user not in views and not is_glue(user)]
-    if readers and all(torch.Tag.pointwise in getattr(reader.target, "tags", ()) for reader in readers):
+    if readers and all(map(is_pointwise, readers)):
         return Reason(
             Code.NO_GAIN, f"Inductor fuses this norm into {describe(readers[0])}, which saves a kernel"
         )

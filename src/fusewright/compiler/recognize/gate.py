@@ -9,8 +9,10 @@ from torch.fx import Node
 from fusewright.compiler.graph.nodes import (
     aten,
     is_float_cast,
+    is_glue,
     is_narrowing,
     is_op,
+    is_pointwise,
     is_tensor,
     narrowest,
     only_user,
@@ -22,6 +24,7 @@ from fusewright.compiler.graph.pattern import Num, Pattern, Var, at_least, at_mo
 from fusewright.definitions.row import Gate
 
 X = Var("x")
+_LONGEST_ACTIVATION = 8
 
 
 def _gelu(cdf: Pattern) -> Pattern:
@@ -66,6 +69,18 @@ def recognize_gate(product: Node) -> GateMatch | None:
             user = only_user(product)
             return GateMatch(gate, up, user if user and is_narrowing(user) else product, core)
     return None
+
+
+def gates_after(source: Node) -> list[GateMatch]:
+    """The gates within a few elementwise steps of `source`."""
+    found, level = [], [source]
+    for _ in range(_LONGEST_ACTIVATION):
+        users = dict.fromkeys(user for node in level for user in node.users)
+        level = [user for user in users if is_glue(user) or is_pointwise(user)]
+        found += [gate for gate in map(recognize_gate, level) if gate]
+        if found:
+            break
+    return found
 
 
 def _without_clamps(gate: Node, up: Node) -> tuple[Node, Node, float | None]:

@@ -1,83 +1,53 @@
-"""Inputs on which wrong kernels go wrong. Unit-scale noise alone passes a wrong epsilon."""
+"""Inputs on which wrong row kernels go wrong. Unit-scale noise alone passes a wrong epsilon."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch.fx import Node
 
 from fusewright.compiler.check.execute import Rows, traced_shape
+from fusewright.compiler.check.trials.base import ROW_KINDS, Noise, Trial, has_symbolic_rows, in_layout_of
 from fusewright.compiler.graph.nodes import is_tensor, value
-from fusewright.compiler.graph.subgraph import size_hint
 from fusewright.compiler.plan.region import Region
 from fusewright.definitions.row import RowSpec
 
-ROW_KINDS = 5
-_LARGEST_SPAN = 2**23  # elements, gaps included
+# Compiling may happen after a KV cache has filled the card, so a check stays small.
+_MOST_ROWS = 64
+_MOST_ELEMENTS = 2**19
 
 
-def sample_inputs(region: Region, rows: Rows, first_kind: int) -> list[Any]:
-    """One value for each of `region.inputs`. Rows take turns at each kind, from `first_kind`."""
+def row_trials(region: Region) -> Iterator[Trial]:
+    return (_trial(region, rows, first_kind) for rows, first_kind in _row_counts(region.inputs[0]))
+
+
+def _row_counts(x: Node) -> Iterator[tuple[Rows, int]]:
+    """Row counts, each with the kind of its first row, such that every kind of row is tried."""
+    *leading, width = traced_shape(x)
+    traced = math.prod(leading)
+    if 0 < traced <= _MOST_ROWS and (traced * width <= _MOST_ELEMENTS or traced <= ROW_KINDS):
+        yield from ((Rows(traced, traced), kind) for kind in range(0, ROW_KINDS, traced))
+    else:
+        yield Rows(traced, 7), 0
+    if has_symbolic_rows(x):
+        yield Rows(traced, 1), 0
+        yield Rows(traced, 11), 1
+
+
+def _trial(region: Region, rows: Rows, first_kind: int) -> Trial:
     assert isinstance(region.spec, RowSpec)
-    generator = torch.Generator().manual_seed(first_kind)
+    noise, norm = Noise(first_kind), region.spec.norm
     _, _, weight, scale, zero_point = region.operands
-    samples: list[Any] = []
-    for node in region.inputs:
-        if not is_tensor(node):
-            samples.append(size_hint(value(node)))
-            continue
-        sizes = traced_shape(node) if node in region.parameters else rows.resize(traced_shape(node))
-        noise = torch.randn(sizes, generator=generator, dtype=torch.float32, device="cpu")
+    tensors = {}
+    for node in filter(is_tensor, region.inputs):
+        sizes = traced_shape(node)
         if node is weight:
-            data = noise * 0.5 + 0.75
-        elif node is scale:
-            data = torch.full_like(noise, 0.0061)  # saturates beyond about 2.7
-        elif node is zero_point:
-            data = torch.full_like(noise, 3.0)
+            data = noise.weight(sizes)
+        elif node is scale or node is zero_point:  # this scale saturates beyond about 2.7
+            data = torch.full(sizes, 0.0061 if node is scale else 3.0, device="cpu")
         else:
-            data = _hard_rows(noise, region.spec, first_kind)
-        samples.append(in_layout_of(value(node), data))
-    return samples
-
-
-def _hard_rows(noise: Tensor, spec: RowSpec, first_kind: int) -> Tensor:
-    """Unit scale; near the root of epsilon; with outliers; all zero; and with a scale for each group."""
-    rows = noise.view(-1, noise.shape[-1])
-    columns = torch.arange(rows.shape[1], device="cpu")
-    faint = math.sqrt(spec.norm.eps or 1e-6) if spec.norm else 2**-4
-    kinds: list[Any] = [1.0, faint, torch.where(columns % 61 == 7, 24.0, 1.0), 0.0, 0.25 + columns // 32 % 7]
-    for index, factor in enumerate(kinds):
-        rows[(index - first_kind) % ROW_KINDS :: ROW_KINDS] *= factor
-    return noise
-
-
-def in_layout_of(fake: Tensor, data: Tensor) -> Tensor:
-    """`data` with the dtype, device and strides of `fake`. The gaps between elements hold NaN."""
-    traced = [size_hint(size) for size in fake.shape]
-    strides = [size_hint(stride) for stride in fake.stride()]
-    if list(data.shape) != traced or _span(traced, strides) > _LARGEST_SPAN:
-        strides = _similar_strides(data.shape, traced, strides)
-    for dim, stride in enumerate(strides):
-        if stride == 0:
-            data = data.narrow(dim, 0, 1)
-    sizes = [
-        max(a, b if stride == 0 else 1) for a, b, stride in zip(data.shape, traced, strides, strict=True)
-    ]
-    storage = torch.full([_span(sizes, strides)], math.nan, dtype=fake.dtype, device=fake.device)
-    storage.as_strided(data.shape, strides).copy_(data)
-    return storage.as_strided(sizes, strides)
-
-
-def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
-
-
-def _similar_strides(sizes: Sequence[int], traced: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """The same order of dimensions, with a small gap wherever the traced layout has one."""
-    similar, step, traced_step = [0] * len(sizes), 1, 1
-    for dim in sorted(range(len(sizes)), key=lambda dim: (strides[dim], -dim)):
-        gap = strides[dim] > traced_step
-        similar[dim] = (step + 16 if step > 1 else min(strides[dim], 3)) if gap else step
-        step, traced_step = similar[dim] * sizes[dim], strides[dim] * traced[dim]
-    return similar
+            data = noise.hard_rows(
+                rows.resize(sizes), math.sqrt(norm.eps or 1e-6) if norm else 2**-4, first_kind
+            )
+        tensors[node] = in_layout_of(value(node), data)
+    return Trial.of(region, tensors, first_kind, rows)

@@ -1,0 +1,104 @@
+"""Transformers: its configurations, caches and the steps of its generation loop."""
+
+import contextlib
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers.generation import GenerationMixin
+
+# Renamed during 5.x.
+CACHE_ARGUMENT = (
+    "cache"
+    if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
+
+
+def give_own_config(model: PreTrainedModel) -> None:
+    """Models built from one configuration object share it, so it is copied before it is changed."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    for holder in (*model.modules(), getattr(model, "hf_quantizer", None)):
+        if id(config := getattr(holder, "config", None)) in copies and config is not None:
+            holder.config = copies[id(config)]  # type: ignore[union-attr]
+
+
+def attention_implementation(model: PreTrainedModel) -> str | None:
+    name: str | None = model.config.get_text_config()._attn_implementation
+    return name
+
+
+def takes_any_attention(model: PreTrainedModel) -> bool:
+    """Whether the model promises to pass all that its attention needs through the hook."""
+    return bool(model._supports_attention_backend and model._can_set_attn_implementation())
+
+
+def use_attention(model: PreTrainedModel, name: str) -> None:
+    give_own_config(model)
+    text = model.config.get_text_config()
+    parts = [key for key in model.config.sub_configs if getattr(model.config, key) is text]
+    model.set_attn_implementation(dict.fromkeys(parts, name) if parts else name)
+
+
+def is_plain_layer(layer: Any) -> bool:
+    """A cache layer that holds keys and values, and nothing else."""
+    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.is_initialized
+
+
+def static_length(cache: Cache) -> int | None:
+    """The length of a cache whose tensors never move."""
+    layers = getattr(cache, "layers", None)
+    if not layers or getattr(cache, "offloading", False):
+        return None
+    if not all(isinstance(layer, StaticLayer) and layer.is_initialized for layer in layers):
+        return None
+    return max(int(layer.max_cache_len) for layer in layers)
+
+
+class FixedLayer(StaticLayer):
+    """A static layer that a compiled graph can use at any batch size and length."""
+
+    # True would have `generate` build the mask outside the graph, at every step.
+    is_compileable = False
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__(keys.shape[2])
+        self.keys, self.values, self.device, self.is_initialized = keys, values, keys.device, True
+        self.cumulative_length = torch.zeros((), dtype=torch.int64, device=keys.device)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.keys.shape[2], 0
+
+
+class Generation:
+    """The private steps of `generate`, so that a model's own overrides of them still apply."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+
+    def settings(self, given: Any, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The merged generation configuration, and the arguments that are left for the model."""
+        config, rest = self._model._prepare_generation_config(given, **overrides)
+        return config, rest
+
+    def prefill(self, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
+        return self._model._prefill(input_ids, config, model_kwargs, is_first_iteration=True)
+
+    def advance(self, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+        updated: dict[str, Any] = self._model._update_model_kwargs_for_generation(outputs, model_kwargs)
+        return updated
+
+    def decoding(self) -> contextlib.AbstractContextManager[Any]:
+        context: contextlib.AbstractContextManager[Any]
+        context = getattr(self._model, "_optimize_model_for_decode", contextlib.nullcontext)()
+        return context
+
+    @staticmethod
+    def pad_token(config: Any) -> Tensor | None:
+        token: Tensor | None = config._pad_token_tensor
+        return token

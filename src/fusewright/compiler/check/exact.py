@@ -1,0 +1,39 @@
+"""Nodes in fp64, as the truth that both the original and the replacement are measured against."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from fusewright.compat.inductor import SCALED_MATMULS
+from fusewright.compiler.graph.nodes import argument, aten, is_op
+from fusewright.definitions.linear import product
+from fusewright.ops.library import ATTENTION, LINEAR, attention_call, linear_call
+
+
+def widened(item: Any) -> Any:
+    if isinstance(item, torch.dtype) and item.is_floating_point:
+        return torch.float64
+    return item.double() if isinstance(item, Tensor) and item.is_floating_point() else item
+
+
+def exact_product(node: Node, values: Mapping[Node, Any]) -> Tensor | None:
+    """The result of a node that has no fp64 form, or whose weight must be widened piece by piece."""
+    args: Any = map_arg(node.args, values.__getitem__)
+    if node.target is LINEAR or node.target is ATTENTION:
+        spec, (first, *others) = (linear_call if node.target is LINEAR else attention_call)(*args)
+        return spec.reference(first.double(), *others)[0]
+    if is_op(node, aten.mm):
+        return product(args[0].double(), args[1].T)
+    if is_op(node, aten.addmm):
+        return product(args[1].double(), args[2].T) + args[0]
+    if not is_op(node, *SCALED_MATMULS):
+        return None
+    given: Any = map_arg(
+        [argument(node, name) for name in ("scale_a", "scale_b", "bias")], values.__getitem__
+    )
+    x_scale, scale = (item[0] if isinstance(item, list | tuple) else item for item in given[:2])
+    result = product(args[0].double() * x_scale.reshape(-1, 1), args[1].T, scale)
+    return result if given[2] is None else result + given[2]

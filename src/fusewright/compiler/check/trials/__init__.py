@@ -1,0 +1,17 @@
+"""Hard inputs for each kind of op."""
+
+from collections.abc import Callable, Iterator
+
+from fusewright.compiler.check.trials.base import Trial
+from fusewright.compiler.check.trials.heads import attention_trials, rope_trials
+from fusewright.compiler.check.trials.linear import linear_trials
+from fusewright.compiler.check.trials.row import row_trials
+from fusewright.compiler.plan.region import Region
+
+TRIALS: dict[str, Callable[[Region], Iterator[Trial]]] = {
+    "row": row_trials,
+    "linear": linear_trials,
+    "rope": rope_trials,
+    "rope_cache": rope_trials,
+    "attention": attention_trials,
+}

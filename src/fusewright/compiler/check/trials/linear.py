@@ -1,0 +1,58 @@
+"""Inputs for linear layers: a token count for each kernel that the op may choose, and uneven scales."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fusewright.compiler.check.execute import Rows, traced_shape
+from fusewright.compiler.check.trials.base import Noise, Trial, has_symbolic_rows, in_layout_of
+from fusewright.compiler.graph.nodes import value
+from fusewright.compiler.plan.region import Region
+from fusewright.definitions.linear import FEW_TOKENS
+
+_MANY_TOKENS = FEW_TOKENS + 4
+_ROWS_AT_ONCE = 1024
+
+
+def linear_trials(region: Region) -> Iterator[Trial]:
+    x, x_scale, weights, scales, biases = region.operands
+    *leading, depth = traced_shape(x)
+    traced, noise = math.prod(leading), Noise(0, value(x).device)
+    fixed = dict(zip(weights, _weights(weights, noise), strict=True))
+    factor = depth**-0.5 if scales else 1.0
+    fixed |= {node: in_layout_of(value(node), _uneven(noise, traced_shape(node)) * factor) for node in scales}
+    fixed |= {node: in_layout_of(value(node), noise.normal(traced_shape(node))) for node in biases}
+    counts = (5, 24, 40, _MANY_TOKENS) if has_symbolic_rows(x) else (min(traced, _MANY_TOKENS) or 5,)
+    for count in counts:
+        rows = Rows(traced, count)
+        tensors = fixed | {x: in_layout_of(value(x), noise.hard_rows(rows.resize(traced_shape(x)), 2**-4, 0))}
+        if x_scale is not None:
+            sizes = traced_shape(x_scale)
+            per_token = math.prod(sizes) > 1 or traced == 1
+            tensors[x_scale] = in_layout_of(
+                value(x_scale), _uneven(noise, rows.resize(sizes) if per_token else sizes)
+            )
+        yield Trial.of(region, tensors, 0, rows)
+
+
+def _uneven(noise: Noise, sizes: Sequence[int]) -> Tensor:
+    return noise.normal(sizes).clamp(-1.5, 1.5).exp2()
+
+
+def _weights(nodes: Sequence[Node], noise: Noise) -> Sequence[Tensor]:
+    """At their real sizes, since those choose the tile, and side by side in memory if they were traced so."""
+    fake, depth = value(nodes[0]), traced_shape(nodes[0])[1]
+    widths = [traced_shape(node)[0] for node in nodes]
+
+    def matrix(rows: int) -> Tensor:
+        result = torch.empty(rows, depth, dtype=fake.dtype, device=fake.device)
+        for piece in result.split(_ROWS_AT_ONCE):
+            piece.copy_(noise.normal(piece.shape) * (1.0 if fake.itemsize == 1 else depth**-0.5))
+        return result
+
+    if len(nodes) > 1 and all(value(node).untyped_storage() is fake.untyped_storage() for node in nodes):
+        return matrix(sum(widths)).split(widths)
+    return [matrix(width) for width in widths]

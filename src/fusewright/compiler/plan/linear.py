@@ -1,0 +1,105 @@
+"""Regions of the linear op: all the layers that read one input, and the gate that joins two of them."""
+
+from dataclasses import replace
+
+import torch
+from torch.fx import Graph, Node
+
+from fusewright.compiler.graph.nodes import ahead, behind, is_row_view, static_size, value, width
+from fusewright.compiler.graph.subgraph import between
+from fusewright.compiler.plan.region import Plan, Region, cycle_through, switched_off
+from fusewright.compiler.recognize.gate import GateMatch, gates_after
+from fusewright.compiler.recognize.linear import LinearMatch, recognize_linear
+from fusewright.config import Config
+from fusewright.definitions.linear import FEW_TOKENS
+from fusewright.ops.library import LINEAR
+from fusewright.reporting.site import Code, Reason
+
+_LARGEST_GAINING = 2**27  # elements of a 16-bit weight
+
+
+class LinearPlanner:
+    """Runs after the quantisers have been merged, since only then do FP8 layers share an input."""
+
+    def __init__(self, config: Config, graph: Graph) -> None:
+        self._config = config
+        self._owned: set[Node] = set()
+        # Inputs are in the order of their first use, which is how `prepare` lays weights out.
+        self._order = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
+
+    def plan(self, anchor: Node) -> Plan | None:
+        match = None if anchor in self._owned else recognize_linear(anchor)
+        if match is None:
+            return None
+        if isinstance(match, Reason):
+            return Plan((anchor,), ("linear",), declined=match)
+        if not self._config.enabled("fuse_linear"):
+            return Plan((anchor,), ("linear",), declined=switched_off("fuse_linear"))
+        group = self._siblings(match) if self._config.enabled("merge_projections") else [match]
+        anchors = tuple(sibling.out for sibling in group)
+        self._owned.update(anchors)
+        regions = [_region(group)]
+        if self._config.enabled("fuse_act") and (gate := _joining_gate(group)):
+            regions.insert(
+                0, _region(sorted(group, key=lambda m: m.out is not behind(gate.gate, is_row_view)), gate)
+            )
+        return Plan(anchors, ("linear",), tuple(regions))
+
+    def _siblings(self, match: LinearMatch) -> list[LinearMatch]:
+        readers = {user: None for view in ahead(match.x, is_row_view) for user in view.users}
+        found = [recognize_linear(reader) for reader in readers if reader not in self._owned]
+        group = [
+            other for other in found if isinstance(other, LinearMatch) and match.shares_launch_with(other)
+        ]
+        if cycle_through(
+            [node for operands in _operands(group) for node in operands], [m.out for m in group]
+        ):
+            return [match]
+        return sorted(group, key=lambda sibling: self._order.get(sibling.weight, 0))
+
+
+def _operands(group: list[LinearMatch]) -> tuple[tuple[Node, ...], ...]:
+    """The weights, their scales and their biases."""
+    columns = zip(*((match.weight, match.scale, match.bias) for match in group), strict=True)
+    return tuple(tuple(node for node in column if node is not None) for column in columns)
+
+
+def _joining_gate(group: list[LinearMatch]) -> GateMatch | None:
+    """The gate that is the only reader of both results."""
+    results = [match.out for match in group]
+    for gate in gates_after(results[0]) if len(group) == 2 else ():
+        if {behind(gate.gate, is_row_view), behind(gate.up, is_row_view)} == set(results):
+            inside = {*results, *between(results, [gate.out])}
+            closed = all(user in inside for node in inside - {gate.out} for user in node.users)
+            return gate if closed and value(gate.out).dtype == group[0].spec.dtype else None
+    return None
+
+
+def _region(group: list[LinearMatch], gate: GateMatch | None = None) -> Region:
+    first = group[0]
+    operands = (first.x, first.x_scale, *_operands(group))
+    if gate:
+        return Region(
+            replace(first.spec, gate=gate.core), operands, {gate.out: "out"}, no_gain=_no_gain(group)
+        )
+    columns, start = {}, 0
+    for match in group if len(group) > 1 else ():
+        size = static_size(width(match.out))
+        if size is None:
+            refusal = Reason(Code.UNSUPPORTED, "a weight's size is symbolic; mark the weights static")
+            return Region(first.spec, operands, {}, refusal=refusal)
+        columns[match.out], start = (start, start + size), start + size
+    results = dict.fromkeys((match.out for match in group), "out")
+    return Region(first.spec, operands, results, columns=columns, no_gain=_no_gain(group))
+
+
+def _no_gain(group: list[LinearMatch]) -> Reason | None:
+    x = value(group[0].x)
+    if x.dtype == torch.float32:
+        return Reason(Code.NO_GAIN, "the vendor's library is as fast in fp32")
+    if len(group) == 1 and x.itemsize == 2 and value(group[0].weight).numel() > _LARGEST_GAINING:
+        return Reason(Code.NO_GAIN, "the vendor's library reads a weight this large at the speed of memory")
+    tokens = static_size(x.numel() // x.shape[-1])
+    if len(group) == 1 and group[0].out.target is not LINEAR and tokens is not None and tokens > FEW_TOKENS:
+        return Reason(Code.NO_GAIN, f"the vendor's library is faster above {FEW_TOKENS} tokens")
+    return None
