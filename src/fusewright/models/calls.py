@@ -1,0 +1,122 @@
+"""Shapes one call of a language model, so that few compiled graphs serve all calls."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache, PreTrainedModel, StaticLayer
+
+from fusewright.compat.dynamo import mark_varying
+from fusewright.compat.transformers import attention_implementation, static_length
+from fusewright.models import attention
+from fusewright.models.replay import is_capturing
+
+_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "position_ids", "attention_mask", "labels", "token_type_ids")
+_MOST_BUFFERS = 64
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Calls that differ in any of this are compiled apart, each with its own allowance of recompiles."""
+
+    phase: str
+    replayed: bool = False
+    traits: tuple[Any, ...] = ()
+
+
+class CallShaper:
+    def __init__(self) -> None:
+        self._buffers: OrderedDict[Any, Tensor] = OrderedDict()
+
+    def shape(self, model: PreTrainedModel, kwargs: dict[str, Any]) -> tuple[Variant, dict[str, Any]]:
+        """An equivalent call. The caller's own tensors are left unmarked."""
+        kwargs = {
+            name: item for name, item in kwargs.items() if item is not None or name not in _TOKEN_INPUTS
+        }
+        tokens = kwargs.get("input_ids", kwargs.get("inputs_embeds"))
+        if not isinstance(tokens, Tensor) or tokens.dim() < 2:
+            return Variant("graph"), kwargs
+        batch, count = tokens.shape[:2]
+        cache = next((item for item in kwargs.values() if isinstance(item, Cache)), None)
+        length = None if cache is None else static_length(cache)
+        mask = kwargs.get("attention_mask")
+        unpadded = count > 1 and _starts_unpadded(model, kwargs, cache, count)
+        if unpadded:
+            kwargs["attention_mask"] = attention.unpadded_mask(batch, count, tokens.device)
+        elif length and isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape[1] < length:
+            kwargs["attention_mask"] = F.pad(mask, (0, length - mask.shape[1]))
+        replayed = count == 1 and length is not None and tokens.is_cuda and not torch.is_grad_enabled()
+        staged = replayed and not is_capturing()
+        kwargs = {
+            name: self._adapted(name, name in _TOKEN_INPUTS, item, staged) for name, item in kwargs.items()
+        }
+        for layer in getattr(cache, "layers", ()) if length is None else ():
+            if getattr(layer, "is_initialized", False) and not hasattr(layer, "max_cache_len"):
+                mark_cache_varying(layer.keys, layer.values)
+        traits = (batch == 1, unpadded, type(cache), torch.is_grad_enabled(), frozenset(kwargs))
+        return Variant("decode" if count == 1 else "prefill", replayed, traits), kwargs
+
+    def _adapted(self, name: Any, varies: bool, item: Any, staged: bool) -> Any:
+        if varies and isinstance(item, dict):  # a mask for each kind of layer
+            return {key: self._adapted((name, key), varies, mask, staged) for key, mask in item.items()}
+        if not isinstance(item, Tensor) or item.requires_grad:
+            return item
+        tensor = self._staged(name, item) if staged and item.is_cuda else item.detach()
+        if varies:
+            mark_varying(tensor, (0, 2, 3) if tensor.dim() == 4 else range(min(tensor.dim(), 2)))
+        return tensor
+
+    def _staged(self, name: Any, tensor: Tensor) -> Tensor:
+        """A copy at an address that stays the same from step to step."""
+        key = (name, tensor.shape, tensor.dtype, tensor.device, torch.is_inference_mode_enabled())
+        if key not in self._buffers:
+            self._buffers[key] = tensor.new_empty(tensor.shape)
+            if len(self._buffers) > _MOST_BUFFERS:
+                self._buffers.popitem(last=False)
+        self._buffers.move_to_end(key)
+        return self._buffers[key].copy_(tensor)
+
+
+def call_with_tied_sizes(forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    """Traced. Comparing two varying sizes that are equal makes them one symbol, which compiles sooner.
+
+    It also proves the mask's indices in range, a test that torch 2.11 miscompiles on a CPU.
+    """
+    caches = [item for item in kwargs.values() if isinstance(item, Cache)]
+    layers = [
+        layer for cache in caches for layer in getattr(cache, "layers", ()) if isinstance(layer, StaticLayer)
+    ]
+    stored = [tensor for layer in layers if layer.is_initialized for tensor in (layer.keys, layer.values)]
+    given = [kwargs[name] for name in _TOKEN_INPUTS if isinstance(kwargs.get(name), Tensor)]
+    _tie([tensor.shape[0] for tensor in given + stored])
+    _tie(
+        [tensor.shape[2] for tensor in stored]
+        + [t.shape[-1] for t in given if stored and t is kwargs.get("attention_mask")]
+    )
+    return forward(**kwargs)
+
+
+def _tie(sizes: list[int]) -> list[int]:
+    return [size for size in sizes[1:] if size == sizes[0]]
+
+
+def mark_cache_varying(*tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.dim() == 4:
+            mark_varying(tensor, (0, 2))
+
+
+def _starts_unpadded(model: PreTrainedModel, kwargs: dict[str, Any], cache: Cache | None, count: int) -> bool:
+    """Whether plain causal attention will do. A graph cannot ask, since that takes reading the mask."""
+    if attention_implementation(model) != attention.NAME:
+        return False
+    mask = kwargs.get("attention_mask")
+    if mask is None and cache is None:
+        return kwargs.get("position_ids") is None  # positions may mark packed sequences
+    if is_capturing() or (cache is not None and cache.get_seq_length() != 0):
+        return False
+    return mask is None or (isinstance(mask, Tensor) and mask.shape[1:] == (count,) and bool(mask.all()))

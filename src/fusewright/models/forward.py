@@ -1,0 +1,97 @@
+"""The compiled `forward` of an optimised model."""
+
+import inspect
+import threading
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+from transformers import PreTrainedModel
+
+from fusewright.compat import dynamo
+from fusewright.compiler.backend import Backend
+from fusewright.config import Config
+from fusewright.models.calls import CallShaper, Variant, call_with_tied_sizes
+from fusewright.models.replay import Replayed, on_one_card
+from fusewright.reporting.report import require_found
+from fusewright.reporting.site import Code, Reason
+
+_INDUCTOR_SETTINGS = {
+    # torchao turns this on for the process, and Inductor then dissolves one-token matmuls before our pass.
+    "coordinate_descent_tuning": False,
+}
+# The few small kernels that are left, such as each layer's cache counter, then share launches.
+_ON_A_CARD = {"aggressive_fusion": True, "combo_kernels": True}
+_GAVE_UP = Reason(
+    Code.SLOW_PATH, "torch.compile ran a call uncompiled; TORCH_LOGS=recompiles,graph_breaks says why"
+)
+
+
+class CompiledForward:
+    def __init__(
+        self, model: nn.Module, replaced: Callable[..., Any] | None, config: Config, generate_code: bool
+    ) -> None:
+        """`replaced` is a `forward` that was set on the model itself, as accelerate does."""
+        self.replaced = replaced
+        self.__uncompiled__ = replaced or types.MethodType(type(model).forward, model)
+        self.__signature__ = inspect.signature(self.__uncompiled__)  # `generate` reads it
+        self.backend = Backend(config, generate_code=generate_code)
+        self._model, self._generates_code = model, generate_code
+        self._shaper = CallShaper()
+        self._callers: dict[Variant, Callable[..., Any]] = {}
+        self._lock = threading.RLock()  # staged inputs and captured graphs are shared between threads
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copied or pickled model compiles anew."""
+        return self._model, self.replaced, self.backend.config, self._generates_code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        CompiledForward.__init__(self, *state)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.__uncompiled__(*args, **kwargs)
+        with self._lock:
+            variant, function = Variant("graph"), self.__uncompiled__
+            if (
+                isinstance(self._model, PreTrainedModel)
+                and (named := self._by_name(args, kwargs)) is not None
+            ):
+                variant, named = self._shaper.shape(self._model, named)
+                function, args, kwargs = call_with_tied_sizes, (function, named), {}
+            if variant not in self._callers:
+                self._callers[variant] = self._new_caller(variant)
+            was_compiled, result = self._callers[variant](function, args, kwargs)
+        if not was_compiled:
+            self.backend.journal.add_note(_GAVE_UP)
+        if required := [part for part in self.backend.config.require if part not in ("merge", "fp8")]:
+            require_found(self.backend.journal.sites, required)
+        return result
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        parameters = list(self.__signature__.parameters.values())[: len(args)]
+        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name not in kwargs]
+        return dict(zip(names, args, strict=True)) | kwargs if len(names) == len(args) else None
+
+    def _new_caller(self, variant: Variant) -> Callable[..., Any]:
+        def without_graphs(why: str) -> None:
+            self.backend.journal.add_note(Reason(Code.SLOW_PATH, f"decode runs without CUDA graphs: {why}"))
+
+        def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            on_card = on_one_card(module)
+            settings = _INDUCTOR_SETTINGS | (_ON_A_CARD if on_card else {})
+            compiled = self.backend.compile(variant.phase, module, inputs, settings)
+            if variant.phase != "decode" or not self._generates_code:
+                return compiled
+            if variant.replayed and on_card:
+                return Replayed(compiled, without_graphs)
+            if variant.replayed or on_card:
+                without_graphs(
+                    "it also works on the host" if variant.replayed else "it needs a StaticCache and no_grad"
+                )
+            return compiled
+
+        return torch.compile(dynamo.private_caller(variant.phase), backend=compile_graph)

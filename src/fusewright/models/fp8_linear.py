@@ -1,0 +1,52 @@
+"""A linear layer that multiplies in FP8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright import ops
+from fusewright.compat.modules import Fp8Layout, drop_library_forward
+from fusewright.definitions.quant import Quant
+
+
+class Fp8Linear(nn.Linear):
+    """Made from a layer in place, so its parameters keep the names that its checkpoint gave them."""
+
+    layout: Fp8Layout
+    quant: Quant
+
+    @classmethod
+    def take_over(cls, module: nn.Linear, layout: Fp8Layout) -> None:
+        module.__class__ = cls
+        drop_library_forward(module)
+        module.requires_grad_(False)
+        vars(module).update(
+            layout=layout, quant=Quant(layout.scheme, column_major_scales=layout.scheme == "group")
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight.itemsize > 1:
+            raise ValueError(
+                f"an FP8 layer was cast to {self.weight.dtype}; load or quantise the model again"
+            )
+        static = getattr(self, self.layout.input_scale) if self.layout.scheme == "static" else None
+        if torch.compiler.is_compiling():  # the same nodes as the op gives, for less tracing
+            codes, *scales = self.quant.reference(input, static)
+        else:
+            _, _, _, codes, *scales = ops.quantize(input, self.quant, scale=static)  # type: ignore[assignment]
+        return ops.linear(
+            codes,
+            self.weight,
+            self.bias,
+            x_scale=scales[0] if static is None else static,
+            weight_scale=getattr(self, self.layout.weight_scale),
+            blocks=self.layout.scheme == "group",
+            out_dtype=input.dtype,
+        )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Siblings may share their input scale, and a checkpoint may not hold one tensor twice."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (name := prefix + self.layout.input_scale) in destination and not keep_vars:
+            destination[name] = destination[name].clone()

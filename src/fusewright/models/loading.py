@@ -1,0 +1,95 @@
+"""Loads a model by its hub name, folder or `config.json`, with one clear message for each failure."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from fusewright.errors import ModelError, first_line, is_out_of_memory
+
+_WEIGHT_FILES = ("*.safetensors", "*.bin")
+
+
+@contextlib.contextmanager
+def _explained(name: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise ModelError(f"a weights file of {name} is damaged or cut off: {first_line(error)}") from error
+    except Exception as error:  # Transformers, the hub and each file format have their own
+        if is_out_of_memory(error):
+            raise ModelError(f"{name} does not fit in memory: {first_line(error)}") from error
+        raise ModelError(f"cannot load the {what} of {name}: {first_line(error)}") from error
+
+
+def has_weights(name: str) -> bool:
+    path = Path(name)
+    if path.is_dir():
+        return any(any(path.glob(pattern)) for pattern in _WEIGHT_FILES)
+    return not path.is_file()
+
+
+def load_config(name: str) -> Any:
+    if name.startswith((".", "/", "~")) and not Path(name).exists():
+        raise ModelError(f"there is no model at {name}")
+    try:
+        with _explained(name, "configuration"):
+            return AutoConfig.from_pretrained(name)
+    except ModelError as error:
+        if Path(name).exists() or not isinstance(error.__cause__, OSError):
+            raise
+        cause = first_line(error.__cause__)
+        raise ModelError(f"{name} is neither a folder nor a model that the hub gives us: {cause}") from error
+
+
+def resized(config: Any, layers: int | None, vocabulary: int | None) -> Any:
+    text = config.get_text_config()
+    if layers:
+        for name, value in list(vars(text).items()):
+            if isinstance(value, list) and len(value) == text.num_hidden_layers and "layer" in name:
+                setattr(text, name, list(itertools.islice(itertools.cycle(value), layers)))
+        text.num_hidden_layers = layers
+    if vocabulary:
+        text.vocab_size, text.pad_token_id, text.bos_token_id, text.eos_token_id = (
+            vocabulary,
+            None,
+            None,
+            None,
+        )
+    return config
+
+
+def load_model(name: str, device: torch.device, dtype: str = "auto") -> Any:
+    """FP8 weights stay as they are stored, wherever their library allows it."""
+    config = load_config(name)
+    if not has_weights(name):
+        raise ModelError(f"{name} holds no weights")
+    with _explained(name, "weights"):
+        model, info = AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=dtype, device_map=device, output_loading_info=True
+        )
+    if missing := sorted(key for key in info["missing_keys"] if not key.endswith("zero_point")):
+        raise ModelError(f"{name} lacks {len(missing)} weights, first {missing[0]}")
+    return model.eval()
+
+
+def random_model(config: Any, device: torch.device, dtype: str = "auto") -> Any:
+    """The same weights at every call."""
+    if getattr(config, "quantization_config", None):
+        raise ModelError(
+            "random weights need a configuration without quantization_config; use --quantize fp8"
+        )
+    chosen = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
+    with _explained(config.name_or_path, "layers"), torch.random.fork_rng(), device:
+        torch.manual_seed(0)
+        return AutoModelForCausalLM.from_config(config, dtype=chosen).eval()
+
+
+def load_tokenizer(name: str) -> Any:
+    with _explained(name, "tokenizer"):
+        return AutoTokenizer.from_pretrained(name)

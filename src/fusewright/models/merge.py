@@ -1,0 +1,50 @@
+"""Lays the weights of sibling layers side by side, so that one matmul can serve them all.
+
+Each layer keeps its own parameter, now a slice of one block. So eager code, `state_dict()` and loading work
+as before, and the compiled op finds out at each call whether the weights are still together.
+"""
+
+import torch
+
+from fusewright.kernels.library import joined
+from fusewright.models.record import Record
+from fusewright.models.survey import Layer
+from fusewright.reporting.site import Code, Reason
+
+_ALONE = Reason(Code.SKIPPED, "no other layer that reads its input has a weight of the same kind")
+_NO_MEMORY = Reason(Code.SKIPPED, "there was too little memory to copy the group")
+
+
+def merge_group(group: list[Layer], record: Record) -> None:
+    kinds: dict[object, list[Layer]] = {}
+    for layer in group if len(group) > 1 else ():
+        if layer.obstacle:
+            record.enter("merge", layer.name, layer.obstacle)
+        else:
+            kinds.setdefault((layer.stored.dtype, layer.stored.device), []).append(layer)
+    for alike in kinds.values():
+        declined = _ALONE if len(alike) == 1 else _move_together([layer.stored for layer in alike])
+        if declined is _NO_MEMORY:
+            record.note(
+                Reason(Code.SKIPPED, f"some projections are not merged: {declined.message}"), warn=True
+            )
+        for layer in alike:
+            record.enter("merge", layer.name, declined)
+
+
+def _move_together(weights: list[torch.Tensor]) -> Reason | None:
+    values = [weight.detach() for weight in weights]
+    if joined(values) is not None:
+        return None
+    try:
+        pieces = torch.cat(values).split([len(value) for value in values])
+    except (torch.OutOfMemoryError, MemoryError):
+        return _NO_MEMORY
+    if not all(
+        torch.equal(*(t.contiguous().view(torch.uint8) for t in pair))
+        for pair in zip(pieces, values, strict=True)
+    ):
+        return Reason(Code.CHECK_FAILED, "the copy differs from the weight")
+    for weight, piece in zip(weights, pieces, strict=True):
+        weight.data = piece
+    return None

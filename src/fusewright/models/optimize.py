@@ -1,0 +1,55 @@
+"""Prepare and compile a model in place, and report on it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from fusewright.config import Config, ConfigLike, as_config
+from fusewright.models.forward import CompiledForward
+from fusewright.models.generate import FastGenerate
+from fusewright.models.prepare import Model, prepare, target_of, unwrapped
+from fusewright.models.record import record_of
+from fusewright.reporting.report import Report
+
+
+def optimize(
+    model: Model,
+    config: ConfigLike = None,
+    quantize: str | None = None,
+    *,
+    example_inputs: Sequence[Any] | None = None,
+) -> Model:
+    """`prepare` the model, and compile `forward()` and `generate()` at their first calls. In place."""
+    settings = as_config(config)
+    prepare(model, settings, quantize, example_inputs=example_inputs)
+    install(unwrapped(model), settings)
+    return model
+
+
+def install(model: nn.Module, config: Config, *, generate_code: bool = True) -> None:
+    """Optimising again replaces what the last call installed."""
+    own = vars(model)
+    forward, generate = own.get("forward"), own.get("generate")
+    forward = forward.replaced if isinstance(forward, CompiledForward) else forward
+    own["forward"] = CompiledForward(model, forward, config, generate_code)
+    if isinstance(model, PreTrainedModel) and model.can_generate():
+        own["generate"] = FastGenerate(
+            model, generate.replaced if isinstance(generate, FastGenerate) else generate
+        )
+
+
+def report(model: nn.Module) -> Report:
+    """All that has been prepared and compiled for this model so far."""
+    inner = unwrapped(model)
+    record = record_of(inner)
+    if record is None:
+        raise ValueError("this model has not been through fusewright.optimize or fusewright.prepare")
+    compiled = Report(target_of(inner, record.config).name, record.config.to_dict())
+    if isinstance(inner.forward, CompiledForward):
+        compiled = replace(inner.forward.backend.report, target=compiled.target)
+    return replace(
+        compiled, sites=[*record.sites.values(), *compiled.sites], notes=[*record.notes, *compiled.notes]
+    )

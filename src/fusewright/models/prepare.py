@@ -1,0 +1,108 @@
+"""The weight step: FP8, merged projections and the attention hook."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from fusewright.compat.modules import expands_on_first_call
+from fusewright.compat.transformers import give_own_config
+from fusewright.config import Config, ConfigLike, as_config
+from fusewright.errors import first_line, unknown_name
+from fusewright.models import fp8
+from fusewright.models.attention import swap_attention
+from fusewright.models.merge import merge_group
+from fusewright.models.record import Record, open_record
+from fusewright.models.survey import Layer, linear_layers, sample_tokens, sibling_groups
+from fusewright.providers.resolve import providers_for
+from fusewright.reporting.site import Code, Reason
+from fusewright.target import Target, detect_target, named_target
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(
+    model: Model,
+    config: ConfigLike = None,
+    quantize: str | None = None,
+    *,
+    example_inputs: Sequence[Any] | None = None,
+) -> Model:
+    """Change the weights' layout in place, and with `quantize="fp8"` their precision. Idempotent.
+
+    The model runs once, on two tokens or on `example_inputs`, to show which layers read one input.
+    Each layer is changed whole or not at all, so the model still works if this is interrupted.
+    """
+    settings, inner = as_config(config), unwrapped(model)
+    if quantize not in (None, "fp8"):
+        raise unknown_name("quantize", quantize, ["fp8"])
+    record, target = open_record(inner, settings), target_of(inner, settings)
+    with torch.inference_mode(False), torch.no_grad():
+        if settings.level > 0 or quantize:
+            fp8.adopt_checkpoint(inner, target, record)
+        quantises = quantize is not None and _may_quantise(inner, target, record)
+        if quantises or settings.enabled("merge_projections"):
+            _prepare_layers(inner, _groups(inner, example_inputs, record), quantises, record)
+    wanted = settings.enabled("fuse_attention") and providers_for(settings.providers, target)
+    if wanted and isinstance(inner, PreTrainedModel) and (kept := swap_attention(inner)):
+        record.note(kept)
+    return model
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The model that does the work, which for a PEFT model lies inside it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"expected a torch.nn.Module, not {type(model).__name__}; for a function use torch.compile"
+        )
+    inner: nn.Module = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    return inner
+
+
+def target_of(model: nn.Module, config: Config) -> Target:
+    if config.target:
+        return named_target(config.target)
+    targets = [detect_target(device) for device in {weight.device for weight in model.parameters()}]
+    return max(targets, key=lambda target: target.is_gpu, default=named_target("cpu"))
+
+
+def _may_quantise(model: Any, target: Target, record: Record) -> bool:
+    obstacle = fp8.missing_fp8(target)
+    if getattr(model, "hf_quantizer", None) is not None:
+        obstacle = "the checkpoint is quantised already"
+    if obstacle:
+        record.note(Reason(Code.UNSUPPORTED, f"quantize='fp8' has no effect: {obstacle}"), warn=True)
+    return obstacle is None
+
+
+def _groups(model: nn.Module, inputs: Sequence[Any] | None, record: Record) -> list[list[Layer]]:
+    layers = linear_layers(model)
+    if inputs is None and (tokens := sample_tokens(model)) is not None:
+        inputs = (tokens,)
+    obstacle = "no input is known for it; give example_inputs"
+    if expands_on_first_call(model):
+        obstacle = "running it would expand its weights"
+    elif inputs is not None:
+        try:
+            return sibling_groups(model, layers, inputs)
+        except Exception as error:  # any model may refuse the made-up input
+            obstacle = f"a trial run raised {first_line(error)!r}; give example_inputs"
+    if len(layers) > 1:
+        record.note(Reason(Code.SKIPPED, f"the model's projections are not merged: {obstacle}"))
+    return [[layer] for layer in layers.values()]
+
+
+def _prepare_layers(model: nn.Module, groups: list[list[Layer]], quantises: bool, record: Record) -> None:
+    try:
+        for group in groups:
+            for layer in group if quantises else ():
+                fp8.quantise_layer(model, layer, record)
+            fp8.share_input_scales(group)
+            if record.config.enabled("merge_projections"):
+                merge_group(group, record)
+    finally:
+        if quantises and isinstance(model, PreTrainedModel) and (stored := fp8.checkpoint_description(model)):
+            give_own_config(model)
+            model.config.quantization_config = stored

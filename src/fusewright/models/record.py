@@ -1,0 +1,49 @@
+"""What Fusewright remembers about a model. It lives on the model, so that two never affect each other."""
+
+import warnings
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from fusewright.config import Config
+from fusewright.errors import FusionWarning
+from fusewright.reporting.site import Reason, Site
+
+_ATTRIBUTE = "_fusewright"
+
+
+@dataclass
+class Record:
+    config: Config
+    sites: dict[str, Site] = field(default_factory=dict)  # what `prepare` did, by id
+    notes: list[Reason] = field(default_factory=list)
+
+    def enter(self, part: str, module: str, declined: Reason | None = None) -> None:
+        """A step that was taken has been compared with the weights that it replaced."""
+        name = f"prepare/{module}/{part}"
+        self.sites[name] = Site(
+            id=name,
+            graph="prepare",
+            status="declined" if declined else "fused",
+            parts=(part,),
+            check="unchecked" if declined else "passed",
+            reason=declined,
+            module=module,
+        )
+
+    def note(self, reason: Reason, *, warn: bool = False) -> None:
+        if reason not in self.notes:
+            self.notes.append(reason)
+            if warn:
+                warnings.warn(reason.message, FusionWarning, stacklevel=4)
+
+
+def record_of(model: nn.Module) -> Record | None:
+    record: Record | None = vars(model).get(_ATTRIBUTE)
+    return record
+
+
+def open_record(model: nn.Module, config: Config) -> Record:
+    record: Record = vars(model).setdefault(_ATTRIBUTE, Record(config))
+    record.config = config
+    return record

@@ -1,0 +1,97 @@
+"""CUDA graphs for a compiled graph that is called again and again on the same memory."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fusewright.compat.dispatch import tree_leaves
+from fusewright.errors import first_line
+
+_MOST_KEPT = 16
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def on_one_card(module: GraphModule) -> bool:
+    """Work on the host, or on a second card, would be left out of a replay."""
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    devices = {value.device for value in values if isinstance(value, Tensor)}
+    return len(devices) == 1 and devices.pop().type == "cuda"
+
+
+@dataclass(frozen=True)
+class _Capture:
+    graph: torch.cuda.CUDAGraph
+    outputs: list[Any]
+    passed_through: dict[int, int]  # outputs that are inputs; holding them would keep a cache alive
+
+
+class Replayed:
+    """Sits behind Dynamo's guards, which vouch for everything but addresses and symbolic sizes.
+
+    Those are the key. A call is captured the second time that its key is seen, and replayed from then on.
+    """
+
+    def __init__(self, compiled: Callable[..., Sequence[Any]], on_slow_path: Callable[[str], None]) -> None:
+        self._compiled, self._on_slow_path = compiled, on_slow_path
+        self._captures: OrderedDict[Hashable, _Capture | None] = OrderedDict()
+        self._misses = 0
+        self._given_up = False
+        self._stream: torch.cuda.Stream | None = None
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        if self._given_up or is_capturing():
+            return self._compiled(*args)
+        key = tuple([arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
+        if key not in self._captures:
+            self._remember(key)
+            return self._compiled(*args)
+        self._misses = 0
+        self._captures.move_to_end(key)
+        capture = self._captures[key] = self._captures[key] or self._capture(args)
+        if capture is None:
+            return self._compiled(*args)
+        capture.graph.replay()
+        outputs = [output.clone() if isinstance(output, Tensor) else output for output in capture.outputs]
+        for position, source in capture.passed_through.items():
+            outputs[position] = args[source]
+        return outputs
+
+    def _remember(self, key: Hashable) -> None:
+        self._captures[key] = None
+        if len(self._captures) > _MOST_KEPT:
+            self._captures.popitem(last=False)
+        self._misses += 1
+        if self._misses == _MOST_KEPT:
+            self._on_slow_path("its inputs move or change size at every step")
+
+    def _capture(self, args: tuple[Any, ...]) -> _Capture | None:
+        positions = {id(arg): index for index, arg in enumerate(args) if isinstance(arg, Tensor)}
+        self._stream = self._stream or torch.cuda.Stream(args[next(iter(positions.values()))].device)
+        earlier = next((capture for capture in self._captures.values() if capture), None)
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.stream(self._stream):
+                # Outputs are copied straight after a replay, so all captures can share their memory.
+                graph.capture_begin(
+                    pool=earlier.graph.pool() if earlier else None, capture_error_mode="thread_local"
+                )
+                try:
+                    outputs = list(self._compiled(*args))
+                finally:
+                    graph.capture_end()
+        except RuntimeError as error:
+            self._given_up = True
+            self._on_slow_path(f"capturing raised {first_line(error.__context__ or error)!r}")
+            return None
+        passed = {index: positions[id(item)] for index, item in enumerate(outputs) if id(item) in positions}
+        return _Capture(
+            graph, [None if index in passed else item for index, item in enumerate(outputs)], passed
+        )

@@ -1,0 +1,95 @@
+"""Greedy and sampled decoding in which the GPU never waits for the host.
+
+Transformers' loop reads each token before it starts the next step. This one starts the step first. Only
+that last `forward` can be in vain: processors, criteria and streamers see exactly the calls they did before.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from fusewright.compat.transformers import CACHE_ARGUMENT, Generation
+from fusewright.models.cache import GrowingCache, first_capacity
+
+
+def sample(
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    new_cache: Callable[[int, int], GrowingCache],
+    model_kwargs: dict[str, Any],
+) -> Any:
+    steps, device, batch = Generation(model), input_ids.device, len(input_ids)
+    embeds = model_kwargs.get("inputs_embeds")
+    length = (input_ids if embeds is None else embeds).shape[1]  # of all tokens so far
+    longest = length + config.max_length - input_ids.shape[1]
+    cache = model_kwargs[CACHE_ARGUMENT] = new_cache(batch, first_capacity(length, longest - length))
+    if model_kwargs.get("attention_mask") is None:
+        model_kwargs["attention_mask"] = input_ids.new_ones(batch, length)
+    pad = steps.pad_token(config) if any(hasattr(item, "eos_token_id") for item in criteria) else None
+    # A step past a table of positions would fail, where stopping first would not have.
+    safe = min(longest, getattr(model.config.get_text_config(), "max_position_embeddings", None) or longest)
+    running = torch.ones(batch, dtype=torch.bool, device=device)
+    scores, logits = (
+        () if config.return_dict_in_generate and kept else None
+        for kept in (config.output_scores, config.output_logits)
+    )
+
+    def forward() -> Any:
+        cache.make_room(length, longest)
+        inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **model_kwargs)
+        return model(**inputs, return_dict=True)
+
+    outputs = steps.prefill(input_ids, config, model_kwargs)
+    with steps.decoding():
+        while True:
+            model_kwargs = steps.advance(outputs, model_kwargs)
+            raw = outputs.logits[:, -1].to(device, torch.float32, copy=True)
+            processed = processors(input_ids, raw)
+            scores = None if scores is None else (*scores, processed)
+            logits = None if logits is None else (*logits, raw)
+            tokens = (
+                torch.multinomial(processed.softmax(-1), 1)[:, 0]
+                if config.do_sample
+                else processed.argmax(-1)
+            )
+            if pad is not None:
+                tokens = torch.where(running, tokens, pad)
+            input_ids, length = torch.cat([input_ids, tokens[:, None]], -1), length + 1
+            running = running & ~criteria(input_ids, scores)
+            on_host = _start_copy(tokens, running)
+            outputs = forward() if input_ids.is_cuda and length < safe else None
+            host_tokens, host_running = on_host()
+            if streamer is not None:
+                streamer.put(host_tokens)
+            if not host_running.any():
+                break
+            outputs = forward() if outputs is None else outputs
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return input_ids
+    final = model_kwargs[CACHE_ARGUMENT]
+    returned = {CACHE_ARGUMENT: cache.as_dynamic(model.config, length - 1) if final is cache else final}
+    return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=logits, **returned)
+
+
+def _start_copy(*tensors: Tensor) -> Callable[[], list[Tensor]]:
+    """The result waits for these copies alone, and not for the work that is queued after them."""
+    if not tensors[0].is_cuda:
+        return lambda: [tensor.cpu() for tensor in tensors]
+    copies, done = [tensor.to("cpu", non_blocking=True) for tensor in tensors], torch.cuda.Event()
+    done.record(torch.cuda.current_stream(tensors[0].device))
+
+    def finish() -> list[Tensor]:
+        done.synchronize()
+        return [copy.clone() for copy in copies]  # out of pinned memory, since a streamer may keep them
+
+    return finish
