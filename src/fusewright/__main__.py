@@ -1,0 +1,3 @@
+from fusewright.cli.main import main
+
+main()

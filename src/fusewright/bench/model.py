@@ -1,0 +1,124 @@
+"""A whole model: eager, stock `torch.compile`, Fusewright and the memory floor."""
+
+import gc
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.bench import timing
+from fusewright.bench.kernels import PEER_OPTIONS
+from fusewright.bench.workloads import Generate, Runner, Started, Workload
+from fusewright.config import Config
+from fusewright.errors import BenchmarkError
+from fusewright.models.cache import layer_templates
+from fusewright.models.optimize import optimize, report
+
+
+def run(
+    build: Callable[[], Any],
+    work: Workload,
+    config: Config,
+    quantize: str | None,
+    peers: Sequence[str],
+    bandwidth: float,
+) -> Iterator[dict[str, Any]]:
+    """One row for each contender. Errors are measured against the eager model without `quantize`."""
+    with torch.no_grad():
+        model = build()
+        truth = work.start(model, Runner(graphs=False)).logits
+        if quantize:
+            _quantise_with_torchao(model)
+        rows = [_measure("eager", model, work, Runner(graphs=False), truth)]
+        yield rows[-1]
+        for name in peers:
+            rows.append(
+                _measure(f"torch.compile, {name}", model, work, Runner(options=PEER_OPTIONS[name]), truth)
+            )
+            yield rows[-1]
+        del model
+        _release()
+        model = optimize(build(), config, quantize)
+        ours = _measure("fusewright", model, work, Runner(), truth)
+        if not ours["logit_error"] <= 2 * max(row["logit_error"] for row in rows) + 0.02:
+            raise BenchmarkError(f"the optimised model's logits are off by {ours['logit_error']:.1%}")
+        yield ours | {"report": report(model).to_dict()}
+        if (moved := _floor_bytes(model, work)) is not None:
+            yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)
+
+
+def _quantise_with_torchao(model: Any) -> None:
+    try:
+        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+    except ImportError as error:
+        raise BenchmarkError("the FP8 peer is torchao; install it with `pip install torchao`") from error
+    scheme = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+    head = model.get_output_embeddings()
+    quantize_(model, scheme, filter_fn=lambda module, _: isinstance(module, nn.Linear) and module is not head)
+
+
+def _release() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _layer_count(model: Any) -> int:
+    count: int = model.config.get_text_config().num_hidden_layers
+    return count
+
+
+def _rates(seconds: float, model: Any, work: Workload) -> dict[str, float]:
+    return {
+        "step_us": seconds * 1e6,
+        "layer_us": seconds * 1e6 / _layer_count(model),
+        "tokens_per_second": work.tokens_per_step / seconds,
+    }
+
+
+def _measure(name: str, model: Any, work: Workload, runner: Runner, truth: Tensor) -> dict[str, Any]:
+    _release()
+    torch.cuda.reset_peak_memory_stats()
+    began = time.perf_counter()
+    started = work.start(model, runner)
+    torch.cuda.synchronize()
+    first_run = time.perf_counter() - began
+    peak_with_compile = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    row = {"name": name, **_rates(started.time(), model, work)}
+    kernels = _kernels(started)
+    return row | {
+        "peak_bytes": torch.cuda.max_memory_allocated(),
+        "peak_bytes_with_compile": peak_with_compile,
+        "compile_seconds": first_run if runner.graphs else None,
+        "kernels_per_layer": sum(kernels.values()) / _layer_count(model) if kernels else None,
+        "kernels": kernels,
+        "logit_error": timing.relative_error(started.logits, truth),
+    }
+
+
+def _kernels(started: Started) -> dict[str, int]:
+    """How often each kernel runs in one step, copies and fills included."""
+    if started.step is None:
+        return {}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        started.step()
+        torch.cuda.synchronize()
+    return Counter(
+        event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
+    )
+
+
+def _floor_bytes(model: Any, work: Workload) -> int | None:
+    """The layers' weights and the live cache, and for `generate()` the output head. `None` with experts."""
+    tables = {id(module.weight) for module in (model.get_input_embeddings(), model.get_output_embeddings())}
+    weights = [getattr(weight, "qdata", weight) for weight in model.parameters() if id(weight) not in tables]
+    templates = layer_templates(model)
+    if templates is None or any(weight.dim() > 2 for weight in weights):
+        return None
+    per_token = sum(t.shape[1] * t.shape[3] * t.itemsize for pair in templates for t in pair)
+    head = model.get_output_embeddings().weight.nbytes if isinstance(work, Generate) else 0
+    return int(sum(weight.nbytes for weight in weights) + head + per_token * work.cached_tokens)

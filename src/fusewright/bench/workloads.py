@@ -1,0 +1,147 @@
+"""What `bench model` times: a decode step, a prefill, or a whole `generate()`."""
+
+import statistics
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import CompileConfig, StaticCache
+
+from fusewright.bench import timing
+from fusewright.compat.transformers import CACHE_ARGUMENT
+
+_STEPS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Runner:
+    """How a contender runs its model."""
+
+    graphs: bool = True
+    options: dict[str, Any] | None = None  # Inductor's, for stock `torch.compile`
+
+    def callable(self, model: Any) -> Any:
+        return (
+            model
+            if self.options is None
+            else torch.compile(model.forward, dynamic=False, options=self.options)
+        )
+
+
+@dataclass(frozen=True)
+class Started:
+    logits: Tensor
+    time: Callable[[], float]  # seconds for one step
+    step: Callable[[], object] | None  # for counting kernels
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    batch: int
+    context: int
+    new_tokens: int
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.batch * self.context
+
+    @abstractmethod
+    def start(self, model: Any, runner: Runner) -> Started:
+        """Compile, and run once."""
+
+    def prompt(self, model: Any, length: int) -> Tensor:
+        generator = torch.Generator().manual_seed(length)
+        vocabulary = model.get_input_embeddings().num_embeddings
+        return torch.randint(vocabulary, (self.batch, length), generator=generator).to(model.device)
+
+
+def _timed(step: Callable[[], Tensor], runner: Runner, repeats: int, rewind: Callable[[], object]) -> Started:
+    logits = step()[:, -1].clone()
+    rewind()
+    step()
+    work = timing.captured(step) if runner.graphs else step
+    return Started(logits, lambda: timing.seconds(work, repeats, rewind), work)
+
+
+class Decode(Workload):
+    """One step, with `context` tokens in a static cache of twice that."""
+
+    def start(self, model: Any, runner: Runner) -> Started:
+        cache = StaticCache(model.config, max_cache_len=2 * self.context + (self.context < 16) * 16)
+        inputs = {CACHE_ARGUMENT: cache, "use_cache": True}
+        getattr(model.forward, "__uncompiled__", model)(
+            self.prompt(model, self.context), logits_to_keep=1, **inputs
+        )
+        forward, token = runner.callable(model), self.prompt(model, 1)
+
+        def rewind() -> None:
+            for layer in cache.layers:
+                layer.cumulative_length.fill_(self.context)
+                if hasattr(layer, "cumulative_length_int"):
+                    layer.cumulative_length_int = self.context
+
+        return _timed(lambda: forward(input_ids=token, **inputs).logits, runner, _STEPS_AT_ONCE, rewind)
+
+
+class Prefill(Workload):
+    """`context` tokens, with no cache."""
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch * self.context
+
+    @property
+    def cached_tokens(self) -> int:
+        return 0
+
+    def start(self, model: Any, runner: Runner) -> Started:
+        forward, prompt = runner.callable(model), self.prompt(model, self.context)
+        return _timed(
+            lambda: forward(input_ids=prompt, use_cache=False, logits_to_keep=1).logits,
+            runner,
+            2,
+            lambda: None,
+        )
+
+
+class Generate(Workload):
+    """Wall-clock `generate()` of `new_tokens` after a prompt of `context`, prefill included."""
+
+    def start(self, model: Any, runner: Runner) -> Started:
+        prompt = self.prompt(model, self.context)
+        settings = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
+        settings |= {"min_new_tokens": self.new_tokens, "max_new_tokens": self.new_tokens}
+        if runner.options is not None:
+            options = runner.options | {"triton.cudagraphs": True}
+            settings |= {
+                "cache_implementation": "static",
+                "compile_config": CompileConfig(mode=None, options=options),
+            }
+        logits = model.generate(prompt, **settings, return_dict_in_generate=True, output_logits=True).logits[
+            0
+        ]
+
+        def once() -> float:
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            model.generate(prompt, **settings).cpu()
+            return (time.perf_counter() - began) / self.new_tokens
+
+        return Started(
+            logits, lambda: statistics.median(once() for _ in range(3 if runner.graphs else 1)), None
+        )
+
+
+WORKLOADS: dict[str, Callable[[int, int, int], Workload]] = {
+    "decode": Decode,
+    "prefill": Prefill,
+    "generate": Generate,
+}

@@ -1,0 +1,168 @@
+"""`fusewright bench`"""
+
+import json
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from fusewright.cli.options import (
+    AsJson,
+    Dtype,
+    DtypeOption,
+    Level,
+    Quantize,
+    Settings,
+    configuration,
+    progress,
+)
+from fusewright.errors import ConfigError
+
+app = typer.Typer(help="Measure against stock torch.compile and the memory floor.", no_args_is_help=True)
+
+
+class Peer(StrEnum):
+    best = "best"
+    default = "default"
+    tuned = "tuned"
+
+    @property
+    def variants(self) -> list[str]:
+        return ["default", "tuned"] if self is Peer.best else [self.value]
+
+
+class Work(StrEnum):
+    decode = "decode"
+    prefill = "prefill"
+    generate = "generate"
+
+
+PeerOption = Annotated[Peer, typer.Option(help="Inductor as it comes, with coordinate descent, or both.")]
+Output = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the JSON to this file.")]
+Columns = dict[str, Callable[[dict[str, Any]], str]]
+
+
+@app.command()
+def kernels(
+    tokens: Annotated[list[int] | None, typer.Option(min=1, help="A token count. May be repeated.")] = None,
+    peer: PeerOption = Peer.best,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Time add + RMSNorm + FP8 or pad."""
+    from fusewright.bench import kernels, timing
+
+    device = timing.require_gpu()
+    bandwidth = timing.memory_bandwidth(device)
+    columns: Columns = {
+        "case": lambda row: row["case"],
+        "tokens": lambda row: str(row["tokens"]),
+        "Inductor us": lambda row: f"{min(row['inductor_us'].values()):.2f}",
+        "Fusewright us": _number("fusewright_us", ".2f"),
+        "floor us": _number("floor_us", ".2f"),
+        "speed-up": _number("speedup", ".2f"),
+        "of bandwidth": lambda row: f"{row['floor_us'] / row['fusewright_us']:.0%}",
+    }
+    rows = _collect(kernels.run(device, bandwidth, tokens or kernels.TOKEN_COUNTS, peer.variants), columns)
+    mean = kernels.geometric_mean(rows)
+    result = timing.heading(bandwidth) | {"geometric_mean_speedup": mean, "rows": rows}
+    _show(result, columns, f"{mean:.2f} times Inductor's speed in geometric mean", as_json, output)
+
+
+@app.command()
+def model(
+    name: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub name, a folder, or a config.json alone.")
+    ],
+    work: Work = Work.decode,
+    batch: Annotated[int, typer.Option(min=1)] = 1,
+    context: Annotated[int, typer.Option(min=1, help="Tokens in the cache, or in the prompt.")] = 512,
+    new_tokens: Annotated[int, typer.Option(min=1, help="For --work generate.")] = 256,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="Use this many layers, with random weights.")
+    ] = None,
+    vocab: Annotated[
+        int | None, typer.Option(min=2, help="Use this vocabulary, with random weights.")
+    ] = None,
+    quantize: Quantize = None,
+    dtype: DtypeOption = Dtype.auto,
+    peer: PeerOption = Peer.best,
+    level: Level = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Time eager, stock torch.compile and Fusewright on one model."""
+    config = configuration(level, settings)
+    if config.target:
+        raise ConfigError("a benchmark runs on the card that is present; leave target out")
+    from fusewright.bench import model, timing, workloads
+    from fusewright.models import loading
+
+    device, shape = timing.require_gpu(), loading.resized(loading.load_config(name), layers, vocab)
+    is_random = bool(layers or vocab) or not loading.has_weights(name)
+
+    def build() -> Any:
+        return (
+            loading.random_model(shape, device, dtype.value)
+            if is_random
+            else loading.load_model(name, device, dtype.value)
+        )
+
+    bandwidth = timing.memory_bandwidth(device)
+    columns: Columns = {
+        "": lambda row: row["name"],
+        "step us": _number("step_us", ",.0f"),
+        "layer us": _number("layer_us", ",.1f"),
+        "tokens/s": _number("tokens_per_second", ",.1f"),
+        "peak GiB": _number("peak_bytes", ".2f", 2**-30),
+        "compile s": _number("compile_seconds", ".0f"),
+        "kernels/layer": _number("kernels_per_layer", ".1f"),
+    }
+    workload = workloads.WORKLOADS[work.value](batch, context, new_tokens)
+    rows = _collect(
+        model.run(build, workload, config, quantize and quantize.value, peer.variants, bandwidth), columns
+    )
+    times = {row["name"]: row["step_us"] for row in rows}
+    speedup = (
+        min(time for key, time in times.items() if key.startswith("torch.compile")) / times["fusewright"]
+    )
+    case = {"model": name, "work": work, "batch": batch, "context": context, "layers": layers, "vocab": vocab}
+    case |= {"new_tokens": new_tokens, "quantize": quantize, "random_weights": is_random}
+    result = timing.heading(bandwidth) | case | {"speedup": speedup, "rows": rows}
+    _show(result, columns, f"{speedup:.2f} times the speed of stock torch.compile", as_json, output)
+
+
+def _number(key: str, style: str, factor: float = 1) -> Callable[[dict[str, Any]], str]:
+    return lambda row: "" if row.get(key) is None else format(row[key] * factor, style)
+
+
+def _collect(rows: Iterable[dict[str, Any]], columns: Columns) -> list[dict[str, Any]]:
+    """Rows take minutes, so each is shown as it comes."""
+    collected = []
+    with progress.status("Measuring"):
+        for row in rows:
+            progress.print(
+                ", ".join(f"{name} {cell(row)}".strip() for name, cell in columns.items() if cell(row))
+            )
+            collected.append(row)
+    return collected
+
+
+def _show(result: dict[str, Any], columns: Columns, summary: str, as_json: bool, output: Path | None) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        table = Table(*columns, box=None)
+        for column in table.columns[1:]:
+            column.justify = "right"
+        for row in result["rows"]:
+            table.add_row(*(cell(row) for cell in columns.values()))
+        Console(width=120).print(table)
+        print(f"{result['card']}, {result['bytes_per_second'] / 1e12:.2f} TB/s: {summary}")
+    if output:
+        output.write_text(json.dumps(result, indent=2) + "\n")

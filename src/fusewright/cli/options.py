@@ -1,0 +1,78 @@
+"""The options that several commands share."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from fusewright.config import Config
+
+
+class Dtype(StrEnum):
+    auto = "auto"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+
+class Quantization(StrEnum):
+    fp8 = "fp8"
+
+
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)
+]
+Level = Annotated[
+    int | None, typer.Option("-O", "--level", min=0, max=3, help="0 fuses nothing; the default is 2.")
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--config", "--compilation-config", help="JSON, a JSON file or key=value. May be repeated."),
+]
+Quantize = Annotated[Quantization | None, typer.Option(help="Quantise the linear layers. This is lossy.")]
+DtypeOption = Annotated[Dtype, typer.Option("--dtype", help="auto keeps the checkpoint's.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+# Progress and remarks go to stderr, so that stdout holds only the result.
+progress = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+_DOTTED = (
+    "--pass_config.",
+    "--pass-config.",
+    "--config.",
+    "--compilation-config.",
+    "--compilation_config.",
+    "-cc.",
+)
+
+
+def configuration(level: int | None, settings: list[str] | None, **explicit: object) -> Config:
+    given = {name: value for name, value in ({"level": level} | explicit).items() if value is not None}
+    return Config.parse(*(settings or ()), given)
+
+
+def with_dotted_settings(arguments: Sequence[str]) -> list[str]:
+    """Rewrite vLLM's `-cc.pass_config.x=1` and `--pass_config.x 1` as `--config`."""
+    rewritten, rest = [], iter(arguments)
+    for argument in rest:
+        if argument.startswith(_DOTTED):
+            setting = argument.split(".", 1)[1]
+            rewritten += ["--config", setting if "=" in setting else f"{setting}={next(rest, '')}"]
+        else:
+            rewritten.append(argument)
+    return rewritten
+
+
+@contextlib.contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Say what is going on, with a spinner on a terminal, and then how long it took."""
+    began = time.perf_counter()
+    if not progress.is_terminal:
+        progress.print(f"{name} ...")
+    with progress.status(name):
+        yield
+    progress.print(f"{name}: {time.perf_counter() - began:.1f} s")
