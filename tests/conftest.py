@@ -16,3 +16,12 @@ def fresh_inference_state():
     torch.compiler.reset()
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def without_cpp(monkeypatch):
+    """On a CPU, run rewritten graphs node by node. The kernels still run; only the C++ between them is saved."""
+    if DEVICE.type == "cpu":
+        from tests.support.graphs import run_node_by_node
+
+        monkeypatch.setattr("fusewright.compat.inductor.compile_graph", run_node_by_node)

@@ -1,6 +1,7 @@
 """Spellings of norms and quantisers, and a way to run the real pass without generating code."""
 
 import torch
+from functorch.compile import make_boxed_func
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.post_grad import view_to_reshape
@@ -39,8 +40,25 @@ def static(x, scale):
     return (x.float() / scale).clamp(-LIMIT, LIMIT).to(FP8)
 
 
+def run_node_by_node(module, inputs, graph_pass, settings=None):
+    """Stands in for Inductor: applies the pass to the post-grad graph, and generates no code."""
+
+    def interpret(post_grad, *_, **__):
+        view_to_reshape(post_grad)
+        graph_pass(post_grad.graph)
+        post_grad.graph.lint()
+        post_grad.recompile()
+        return make_boxed_func(post_grad)
+
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        inductor_config.patch(fx_graph_cache=False),
+    ):
+        return compile_fx(module, inputs, inner_compile=interpret)
+
+
 class Rewriter:
-    """A backend that runs the rewritten post-grad graph node by node."""
+    """A backend that keeps the rewritten graphs, and any guards that the pass added."""
 
     def __init__(self, config=TRITON):
         self.fusion_pass = fw.FusionPass(config)
@@ -49,27 +67,14 @@ class Rewriter:
 
     def __call__(self, module, inputs):
         specialize_kernel_constants(module)
-        with (
-            torch._functorch.config.patch(enable_autograd_cache=False),
-            inductor_config.patch(fx_graph_cache=False),
-        ):
-            return compile_fx(module, inputs, inner_compile=self._rewrite)
+        return run_node_by_node(module, inputs, self._rewrite)
 
-    def _rewrite(self, module, inputs, **_):
-        view_to_reshape(module)
+    def _rewrite(self, graph):
         guards = torch._guards.TracingContext.get().fake_mode.shape_env.guards
         known = len(guards)
-        self.fusion_pass(module.graph)
+        self.fusion_pass(graph)
         self.new_guards += guards[known:]
-        module.graph.lint()
-        module.recompile()
-        self.graphs.append(module.graph)
-
-        def run(args):
-            return module(*args)
-
-        run._boxed_call = True
-        return run
+        self.graphs.append(graph)
 
     @property
     def sites(self):

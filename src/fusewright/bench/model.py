@@ -31,7 +31,7 @@ def run(
         model = build()
         truth = work.start(model, Runner(graphs=False)).logits
         if quantize:
-            _quantise_with_torchao(model)
+            quantise_with_torchao(model)
         rows = [_measure("eager", model, work, Runner(graphs=False), truth)]
         yield rows[-1]
         for name in peers:
@@ -50,14 +50,24 @@ def run(
             yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)
 
 
-def _quantise_with_torchao(model: Any) -> None:
+def quantise_with_torchao(model: Any) -> None:
+    """Per-row dynamic FP8, as `quantize_` makes it. That function refuses a CPU, where accuracy is measured too."""
     try:
-        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+        from torchao.float8.inference import Float8MMConfig
+        from torchao.quantization import Float8Tensor, PerRow
+        from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
     except ImportError as error:
         raise BenchmarkError("the FP8 peer is torchao; install it with `pip install torchao`") from error
-    scheme = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
-    head = model.get_output_embeddings()
-    quantize_(model, scheme, filter_fn=lambda module, _: isinstance(module, nn.Linear) and module is not head)
+    inputs = QuantizeTensorToFloat8Kwargs(granularity=PerRow())
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module is not model.get_output_embeddings():
+            weight = Float8Tensor.from_hp(
+                module.weight,
+                granularity=PerRow(),
+                mm_config=Float8MMConfig(use_fast_accum=True),
+                act_quant_kwargs=inputs,
+            )
+            module.weight = nn.Parameter(weight, requires_grad=False)
 
 
 def _release() -> None:

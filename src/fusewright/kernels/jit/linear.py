@@ -11,30 +11,6 @@ from fusewright.kernels.jit.common import await_inputs, gated, prefetch, rounded
 
 
 @triton.jit
-def _read(pointers, depths, live, OP: tl.constexpr, TILE: tl.constexpr):
-    if OP.depth % TILE.depth != 0:
-        values = tl.load(pointers + depths, live & (depths < OP.depth), other=0.0)
-    else:
-        values = tl.load(pointers + depths, live, other=0.0)
-    return values
-
-
-@triton.jit
-def _accumulate(total, x, rows, scales, x_scales, step, OP: tl.constexpr, TILE: tl.constexpr):
-    depths = step * TILE.depth + tl.arange(0, TILE.depth)[None, :]
-    if OP.depth % TILE.depth != 0:
-        weight = tl.load(rows + depths, depths < OP.depth, other=0.0, eviction_policy="evict_first")
-    else:
-        weight = tl.load(rows + depths, eviction_policy="evict_first")
-    if OP.blocks:
-        factor = tl.load(scales + step).to(tl.float32) * x_scales
-        total += tl.dot(weight, x) * factor
-    else:
-        total = tl.dot(weight, x, total, input_precision="ieee", max_num_imprecise_acc=TILE.imprecise_depth)
-    return total
-
-
-@triton.jit
 def _prefetch(weight, first, width, OP: tl.constexpr, TILE: tl.constexpr):
     """Weights do not depend on the kernel before, so memory need not idle while that one runs."""
     PIECES: tl.constexpr = TILE.warps * 32 // TILE.columns
@@ -45,11 +21,26 @@ def _prefetch(weight, first, width, OP: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _finish(total, factor, scale, bias, channels, OP: tl.constexpr):
+def _channel_terms(scale, bias, channels, OP: tl.constexpr):
+    """Read before the loop, so that their latency does not follow it."""
+    gain, shift = 1.0, 0.0
     if scale is not None and not OP.blocks:
-        total *= tl.load(scale + channels * OP.scale_step).to(tl.float32) * factor
+        gain = tl.load(scale + channels * OP.scale_step)
     if bias is not None:
-        total += tl.load(bias + channels).to(tl.float32)
+        shift = tl.load(bias + channels)
+    return gain, shift
+
+
+@triton.jit
+def _accumulate(total, rows, x, scale, block, x_factor, depths, OP: tl.constexpr, TILE: tl.constexpr):
+    if OP.depth % TILE.depth != 0:
+        weight = tl.load(rows + depths, depths < OP.depth, other=0.0)
+    else:
+        weight = tl.load(rows + depths)
+    if OP.blocks:
+        total += tl.dot(weight, x) * (tl.load(scale + block).to(tl.float32) * x_factor)
+    else:
+        total = tl.dot(weight, x, total, input_precision="ieee", max_num_imprecise_acc=TILE.imprecise_depth)
     return total
 
 
@@ -60,6 +51,8 @@ def linear_kernel(
 ):  # fmt: skip
     COLUMNS: tl.constexpr = TILE.columns
     TOKENS: tl.constexpr = TILE.tokens
+    STEPS: tl.constexpr = (OP.depth + TILE.depth - 1) // TILE.depth
+    DTYPE: tl.constexpr = out.dtype.element_ty
     first = tl.program_id(0) * COLUMNS
     weight, width, offset = weights[0], tl.full((), WIDTHS[0], tl.int32), tl.zeros((), tl.int32)
     scale = None if scales is None else scales[0]
@@ -78,59 +71,34 @@ def linear_kernel(
         _prefetch(weight, first, width, OP, TILE)
         if GATE is not None:
             _prefetch(weights[1], first, width, OP, TILE)
-    await_inputs(TILE.overlap)
-
     wanted = first + tl.arange(0, COLUMNS)[:, None]
     channels = tl.minimum(wanted, width - 1)
     starts = channels.to(tl.int64) * OP.weight_stride
     tokens = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
     live = tokens < token_count
-    STEPS: tl.constexpr = (OP.depth + TILE.depth - 1) // TILE.depth
-    total = tl.zeros((COLUMNS, TOKENS), tl.float32)
-    up = tl.zeros((COLUMNS, TOKENS), tl.float32)
-    for step in tl.range(0, STEPS, num_stages=TILE.stages):
-        values = _read(
-            x + tokens * x_stride, step * TILE.depth + tl.arange(0, TILE.depth)[:, None], live, OP, TILE
-        )
-        x_scales = _block_x_scales(x_scale, tokens * x_scale_stride + step * x_scale_step, live, OP)
-        row = first // 128 * STEPS
-        total = _accumulate(
-            total, values, weight + starts, scale + row if OP.blocks else None, x_scales, step, OP, TILE
-        )
-        if GATE is not None:
-            up = _accumulate(
-                up,
-                values,
-                weights[1] + starts,
-                scales[1] + row if OP.blocks else None,
-                x_scales,
-                step,
-                OP,
-                TILE,
-            )
+    await_inputs(TILE.overlap)
 
-    factor = 1.0
+    token_gain = 1.0
     if x_scale is not None and not OP.blocks:
-        factor = tl.load(x_scale + tokens * x_scale_stride, live, other=0.0).to(tl.float32)
-    total = _finish(total, factor, scale, bias, channels, OP)
-    DTYPE: tl.constexpr = out.dtype.element_ty
+        token_gain = tl.load(x_scale + tokens * x_scale_stride, live, other=0.0)
+    gain, shift = _channel_terms(scale, bias, channels, OP)
+    total = tl.zeros((COLUMNS, TOKENS), tl.float32)
     if GATE is not None:
-        up = _finish(
-            up,
-            factor,
-            None if scales is None else scales[1],
-            None if biases is None else biases[1],
-            channels,
-            OP,
-        )
-        total = gated(rounded(total, DTYPE), rounded(up, DTYPE), GATE)
+        up_scale = None if scales is None else scales[1]
+        up_gain, up_shift = _channel_terms(up_scale, None if biases is None else biases[1], channels, OP)
+        up = tl.zeros((COLUMNS, TOKENS), tl.float32)
+    for step in tl.range(0, STEPS, num_stages=TILE.stages):
+        depths = step * TILE.depth + tl.arange(0, TILE.depth)
+        inside = live & (depths[:, None] < OP.depth) if OP.depth % TILE.depth != 0 else live
+        values = tl.load(x + tokens * x_stride + depths[:, None], inside, other=0.0)
+        block, factor = first // 128 * STEPS + step, 1.0
+        if OP.blocks:
+            factor = tl.load(x_scale + tokens * x_scale_stride + step * x_scale_step, live, other=0.0)
+        total = _accumulate(total, weight + starts, values, scale, block, factor, depths[None, :], OP, TILE)
+        if GATE is not None:
+            up = _accumulate(up, weights[1] + starts, values, up_scale, block, factor, depths[None, :], OP, TILE)
+
+    total = total * gain * token_gain + shift
+    if GATE is not None:
+        total = gated(rounded(total, DTYPE), rounded(up * up_gain * token_gain + up_shift, DTYPE), GATE)
     tl.store(out + tokens * OP.out_width + offset + wanted, total.to(DTYPE), live & (wanted < width))
-
-
-@triton.jit
-def _block_x_scales(x_scale, offsets, live, OP: tl.constexpr):
-    if OP.blocks:
-        factor = tl.load(x_scale + offsets, live, other=0.0).to(tl.float32)
-    else:
-        factor = 1.0
-    return factor

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+import fusewright as fw
+from tests.support import smollm
+from tests.support.graphs import TRITON
+from tests.support.models import sites_with
+from tests.support.numerics import relative_error
+
+
+@pytest.mark.usefixtures("without_cpp")
+def test_logits_are_as_accurate_as_the_unmodified_model_s():
+    ids = smollm.encode("Tom has 3 apples and buys 4 more. How many does he have?")
+    exact, model = smollm.load(torch.float32)(ids).logits, smollm.load()
+    unmodified = relative_error(model(ids).logits, exact)
+    optimised = relative_error(fw.optimize(model, TRITON)(ids, use_cache=False).logits, exact)
+    print(f"error against fp32: unmodified {unmodified:.5f}, optimised {optimised:.5f}")
+
+    report, layers = fw.report(model), model.config.num_hidden_layers
+    for part, count in {
+        "rms_norm": 2 * layers + 1,
+        "linear": 7 * layers + 1,
+        "rope": layers,
+        "attention": layers,
+    }.items():
+        outcomes = [(site.status, site.provider, site.check) for site in sites_with(report, part)]
+        assert outcomes == [("fused", "triton", "passed")] * count
+    assert optimised <= 1.5 * unmodified
