@@ -20,7 +20,7 @@ def fresh_inference_state():
 
 @pytest.fixture
 def without_cpp(monkeypatch):
-    """On a CPU, run rewritten graphs node by node. The kernels still run; only the C++ between them is saved."""
+    """On a CPU, run rewritten graphs node by node. The kernels still run, with no C++ between them."""
     if DEVICE.type == "cpu":
         from tests.support.graphs import run_node_by_node
 

@@ -51,7 +51,7 @@ def run(
 
 
 def quantise_with_torchao(model: Any) -> None:
-    """Per-row dynamic FP8, as `quantize_` makes it. That function refuses a CPU, where accuracy is measured too."""
+    """Per-row dynamic FP8, as `quantize_` makes it. That refuses a CPU, where accuracy is measured too."""
     try:
         from torchao.float8.inference import Float8MMConfig
         from torchao.quantization import Float8Tensor, PerRow

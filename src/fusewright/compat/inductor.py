@@ -60,6 +60,19 @@ class _InTurn(CustomGraphPass):
         return None if None in parts else tuple(parts)
 
 
+class _OuterProductsAsMul(CustomGraphPass):
+    """A backport of torch 2.13's decomposition. As a matmul, a rotary table costs three launches."""
+
+    def __call__(self, graph: Graph) -> None:
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default):
+            depth = node.all_input_nodes[0].meta["val"].shape[2]
+            if isinstance(depth, int) and depth == 1:
+                node.target = torch.ops.aten.mul.Tensor
+
+    def uuid(self) -> Any:
+        return "outer products as mul"
+
+
 def settings_for(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     """`torch.compile`'s `mode` and `options` as Inductor settings."""
     from_mode = torch._inductor.list_mode_options(mode) if mode and mode != "default" else {}
@@ -74,6 +87,8 @@ def compile_graph(
 
     installed = settings.get(_HOOK, getattr(inductor_config, _HOOK)) or []
     earlier = list(installed) if isinstance(installed, list | tuple) else [installed]
+    if torch.__version__ < "2.13":
+        earlier.append(_OuterProductsAsMul())
     hook = _InTurn([*earlier, graph_pass]) if earlier else graph_pass
     compiled: Any = compile_fx(module, example_inputs, config_patches=settings | {_HOOK: hook})
     return compiled

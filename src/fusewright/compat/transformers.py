@@ -3,13 +3,16 @@
 import contextlib
 import copy
 import inspect
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 from transformers.generation import GenerationMixin
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 # Renamed during 5.x.
 CACHE_ARGUMENT = (
@@ -43,6 +46,20 @@ def use_attention(model: PreTrainedModel, name: str) -> None:
     text = model.config.get_text_config()
     parts = [key for key in model.config.sub_configs if getattr(model.config, key) is text]
     model.set_attn_implementation(dict.fromkeys(parts, name) if parts else name)
+
+
+@contextlib.contextmanager
+def block_scales_kept(config: Any, device: torch.device) -> Iterator[None]:
+    """Without a GPU, Transformers expands a block-scaled checkpoint, as it has no kernel for one.
+
+    We have, but for linear layers only, so a model with experts is still expanded.
+    """
+    has_experts = any("expert" in name and value for name, value in vars(config.get_text_config()).items())
+    if device.type != "cpu" or has_experts:
+        yield
+        return
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        yield
 
 
 def is_plain_layer(layer: Any) -> bool:

@@ -10,7 +10,6 @@ from fusewright.definitions.base import FLOAT_DTYPES, FP8_DTYPES, Spec, on_one_d
 from fusewright.definitions.row import Gate
 
 BLOCK = 128
-FEW_TOKENS = 64  # above this the vendor's library is faster than a kernel that streams the weights
 _ROWS_AT_ONCE = 8 * BLOCK  # a weight is widened in pieces, so that the reference needs little memory
 
 
@@ -62,6 +61,10 @@ class LinearSpec(Spec):
     @property
     def parts(self) -> tuple[str, ...]:
         return ("linear", self.gate.part) if self.gate else ("linear",)
+
+    def crossover(self, x: Tensor) -> int:
+        """The token count above which the vendor's library beats a kernel that streams the weights."""
+        return 64 if x.dtype in FP8_DTYPES and not self.blocks else 32
 
     def validate(
         self,

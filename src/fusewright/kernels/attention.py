@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusewright.definitions.attention import AttentionSpec
-from fusewright.kernels.attention_tiles import MOST_SPLITS, AttentionTile, choose_tile, split_count
+from fusewright.kernels.attention_tiles import AttentionTile, choose_tile, split_count
 from fusewright.kernels.jit.attention import attention_kernel, join_kernel
 from fusewright.kernels.launch import dense_rows, launch_options, on_device, power_of_two
 from fusewright.target import Target
@@ -49,7 +49,9 @@ def run_attention(
         kv_heads, group, width, span, v_width, v_span, tokens == 1, spec.scale, spec.causal, spec.softcap
     )
     crowded = batch * kv_heads > target.cores
-    tile = tile or choose_tile(group, op.one_token, (span + v_span) * q.itemsize, crowded, target)
+    tile = tile or choose_tile(
+        group, op.one_token, mask is not None, (span + v_span) * q.itemsize, crowded, target
+    )
     blocks = -(-tokens * group // tile.rows)
     splits = splits or split_count(batch * kv_heads * blocks, length, target)
     partials, log_sums = out, None
@@ -81,6 +83,13 @@ def run_attention(
         )
         if splits > 1:
             join_kernel[(batch * tokens * heads,)](
-                partials, log_sums, out, splits, op, MOST_SPLITS, tile.overlap, **launch_options(target, 4)
+                partials,
+                log_sums,
+                out,
+                splits,
+                op,
+                power_of_two(splits),
+                tile.overlap,
+                **launch_options(target, 4),
             )
     return [out]

@@ -1,4 +1,4 @@
-"""Launch heuristics of the attention kernel."""
+"""Launch heuristics of the attention kernel, from sweeps of whole layers on an H100."""
 
 import functools
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 from fusewright.kernels.launch import power_of_two
 from fusewright.target import Target
 
-MOST_SPLITS = 32
-_LONGEST_UNSPLIT = 1024  # up to here, joining the parts costs as much as splitting saves
+_MOST_SPLITS = 32
+_SHORTEST_SPLIT = 64
 
 
 class AttentionTile(NamedTuple):
@@ -20,18 +20,22 @@ class AttentionTile(NamedTuple):
 
 
 @functools.cache
-def choose_tile(group: int, one_token: bool, key_bytes: int, crowded: bool, target: Target) -> AttentionTile:
-    """`key_bytes` is one key and its value. With `crowded`, several programs should share a core."""
-    rows = min(max(power_of_two(group), 16), 64) if one_token else 64
-    keys = 128 if one_token and not crowded else 64
-    room = target.shared_memory // 2 if crowded or not one_token else target.shared_memory * 7 // 8
+def choose_tile(
+    group: int, one_token: bool, masked: bool, key_bytes: int, crowded: bool, target: Target
+) -> AttentionTile:
+    """`key_bytes` is one key and its value. With `crowded`, there are more programs than cores."""
+    if one_token:
+        rows, scan, stages, warps = min(max(power_of_two(group), 16), 64), 1024, 2 if crowded else 3, 4
+    else:
+        wide = masked and key_bytes <= 512 and target.shared_memory > 2**17
+        rows, scan, stages, warps = 128 if wide else 64, 64, 3, 8 if wide else 4
+    keys, room = 64, target.shared_memory // 2
     while keys > 16 and 2 * keys * key_bytes > room:
         keys //= 2
-    stages = max(1, min(4, room // (keys * key_bytes)))
-    return AttentionTile(rows, keys, 1024 if one_token else 64, stages, 4, target.overlaps_launches)
+    stages = max(1, min(stages, room // (keys * key_bytes)))
+    return AttentionTile(rows, keys, scan, stages, warps, target.overlaps_launches)
 
 
 def split_count(programs: int, length: int, target: Target) -> int:
-    if length <= _LONGEST_UNSPLIT:
-        return 1
-    return max(1, min(target.cores // programs, length // 128, MOST_SPLITS))
+    """One core reads too slowly, so the keys are split while cores are idle."""
+    return max(1, min(target.cores // programs, length // _SHORTEST_SPLIT, _MOST_SPLITS))

@@ -19,6 +19,8 @@ def joined(weights: Sequence[Tensor]) -> Tensor | None:
     Asked at every call, since nothing guards a compiled graph against a weight that moves.
     """
     first = weights[0]
+    if len(weights) == 1:
+        return first
     storage, end = first.untyped_storage().data_ptr(), first.data_ptr()
     for weight in weights:
         if not weight.is_contiguous() or (weight.untyped_storage().data_ptr(), weight.data_ptr()) != (
@@ -27,7 +29,7 @@ def joined(weights: Sequence[Tensor]) -> Tensor | None:
         ):
             return None
         end += weight.nbytes
-    return first.as_strided((sum(len(weight) for weight in weights), first.shape[1]), (first.shape[1], 1))
+    return first.as_strided((sum(weight.numel() for weight in weights),), (1,)).view(-1, *first.shape[1:])
 
 
 def has_matmul(spec: LinearSpec, target: Target, x: Tensor, weights: Sequence[Tensor]) -> bool:
@@ -102,7 +104,8 @@ def _fp8_matmul(
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+    together = joined(tensors)
+    return torch.cat(list(tensors)) if together is None else together
 
 
 def has_attention(spec: AttentionSpec, sinks: Tensor | None) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from fusewright.definitions.attention import AttentionSpec
-from fusewright.definitions.linear import FEW_TOKENS, LinearSpec
+from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.row import RowSpec
 from fusewright.kernels.attention import run_attention
 from fusewright.kernels.library import has_attention, has_matmul, library_attention, library_linear
@@ -24,7 +24,7 @@ def _linear(
     weights: Sequence[Tensor],
     *others: Sequence[Tensor],
 ) -> list[Tensor]:
-    if x.numel() <= FEW_TOKENS * x.shape[-1] or not has_matmul(spec, target, x, weights):
+    if x.numel() <= spec.crossover(x) * x.shape[-1] or not has_matmul(spec, target, x, weights):
         return run_linear(spec, target, x, x_scale, weights, *others)
     outputs = library_linear(replace(spec, gate=None), target, x, x_scale, weights, *others)
     if spec.gate is None:
@@ -42,10 +42,15 @@ def _attention(
     mask: Tensor | None,
     sinks: Tensor | None,
 ) -> list[Tensor]:
-    """Outside these conditions SDPA has no fused kernel for shared KV heads, and would copy them."""
-    has_flash = target.is_gpu and q.itemsize == 2 and q.shape[3] == v.shape[3] and q.shape[3] % 8 == 0
-    plain = spec.causal and k.shape[2] >= q.shape[2] and has_attention(spec, sinks)
-    return (library_attention if has_flash and plain else run_attention)(spec, target, q, k, v, mask, sinks)
+    """SDPA is faster on plain causal prefill, but cuDNN takes 50 ms to plan for each new length."""
+    tokens, width = q.shape[2:]
+    fused = (
+        target.is_gpu and q.itemsize == 2 and width == v.shape[3] and width % 8 == 0
+    )  # else it copies K and V
+    plain = spec.causal and k.shape[2] >= tokens and has_attention(spec, sinks)
+    repays_planning = tokens % 256 == 0 or tokens > 8192
+    run = library_attention if fused and plain and repays_planning else run_attention
+    return run(spec, target, q, k, v, mask, sinks)
 
 
 ROUTES: dict[str, Callable[..., list[Tensor]]] = {

@@ -1,13 +1,15 @@
-"""Launch heuristics of the row kernel."""
+"""Launch heuristics of the row kernel, from sweeps on an H100."""
 
 import functools
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
+from fusewright.kernels.launch import power_of_two
 from fusewright.target import Target
 
-_PER_LOAD = 8  # 16 bytes of bf16
+_CHUNK = 1024
+_WIDEST_FOR_FEW_THREADS = 8192
 _WIDEST_RESIDENT = 32768
 
 
@@ -26,17 +28,22 @@ def choose_tile(span: int, reduces: bool, group_size: int, target: Target) -> Ro
     """The tile for rows of `span` columns.
 
     The token count plays no part: it would change the order of summation, and with it a row's bits.
+    Few threads with many loads each beat the reverse, since their reductions cross fewer warps.
     """
-    per_warp = target.wave_size * _PER_LOAD
-    overlap = target.overlaps_launches
-    if span <= 1024:
-        chunk = max(next_power_of_2(span), group_size)
-        rows = 1024 // chunk
-        return RowTile(rows, chunk, 1, 1, True, 1024 // per_warp, overlap)
-    if not reduces:
-        return RowTile(1, 1024, 1, cdiv(span, 1024), True, 1024 // per_warp, overlap)
-    if span > _WIDEST_RESIDENT:
-        return RowTile(1, target.max_warps * per_warp, 1, 1, False, target.max_warps, overlap)
-    warps = min(next_power_of_2(cdiv(span, 2 * per_warp)), target.max_warps)
-    chunk = warps * per_warp
-    return RowTile(1, chunk, cdiv(span, chunk), 1, True, warps, overlap)
+    rows, chunk, splits, threads = 1, _CHUNK, 1, 128
+    if span <= _CHUNK:
+        chunk = max(power_of_two(span), group_size)
+        rows = _CHUNK // chunk
+    elif not reduces:
+        splits = cdiv(span, chunk)
+    elif span > _WIDEST_RESIDENT:
+        chunk, threads = 8 * _CHUNK, 1024
+    elif span > _WIDEST_FOR_FEW_THREADS:
+        chunk, threads = 2 * _CHUNK, 512
+    if not target.is_gpu:  # the interpreter's cost is per program
+        rows *= 16
+    resident = not reduces or span <= _WIDEST_RESIDENT
+    chunks = cdiv(span, chunk * splits) if resident else 1
+    return RowTile(
+        rows, chunk, chunks, splits, resident, threads // target.wave_size, target.overlaps_launches
+    )

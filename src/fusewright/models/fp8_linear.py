@@ -15,12 +15,15 @@ class Fp8Linear(nn.Linear):
 
     layout: Fp8Layout
     quant: Quant
+    stored_scale_dtype: torch.dtype
 
     @classmethod
     def take_over(cls, module: nn.Linear, layout: Fp8Layout) -> None:
         module.__class__ = cls
         drop_library_forward(module)
         module.requires_grad_(False)
+        scale = getattr(module, layout.weight_scale)
+        vars(module)["stored_scale_dtype"], scale.data = scale.dtype, scale.data.float()  # as matmuls take it
         vars(module).update(
             layout=layout, quant=Quant(layout.scheme, column_major_scales=layout.scheme == "group")
         )
@@ -46,7 +49,11 @@ class Fp8Linear(nn.Linear):
         )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """Siblings may share their input scale, and a checkpoint may not hold one tensor twice."""
+        """As the checkpoint had it: the weight's scale in its own dtype, and no input scale shared."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (name := prefix + self.layout.input_scale) in destination and not keep_vars:
+        if keep_vars:
+            return
+        name = prefix + self.layout.weight_scale
+        destination[name] = destination[name].to(self.stored_scale_dtype)
+        if (name := prefix + self.layout.input_scale) in destination:
             destination[name] = destination[name].clone()

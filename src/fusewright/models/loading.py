@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from fusewright.compat.transformers import block_scales_kept
 from fusewright.errors import ModelError, first_line, is_out_of_memory
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin")
@@ -69,7 +70,7 @@ def load_model(name: str, device: torch.device, dtype: str = "auto") -> Any:
     config = load_config(name)
     if not has_weights(name):
         raise ModelError(f"{name} holds no weights")
-    with _explained(name, "weights"):
+    with _explained(name, "weights"), block_scales_kept(config, device):
         model, info = AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype=dtype, device_map=device, output_loading_info=True
         )

@@ -4,9 +4,13 @@ Each layer keeps its own parameter, now a slice of one block. So eager code, `st
 as before, and the compiled op finds out at each call whether the weights are still together.
 """
 
+from typing import Any
+
 import torch
+from torch import nn
 
 from fusewright.kernels.library import joined
+from fusewright.models.fp8_linear import Fp8Linear
 from fusewright.models.record import Record
 from fusewright.models.survey import Layer
 from fusewright.reporting.site import Code, Reason
@@ -28,8 +32,20 @@ def merge_group(group: list[Layer], record: Record) -> None:
             record.note(
                 Reason(Code.SKIPPED, f"some projections are not merged: {declined.message}"), warn=True
             )
+        if declined is None:
+            _move_companions([layer.module for layer in alike])
         for layer in alike:
             record.enter("merge", layer.name, declined)
+
+
+def _move_companions(modules: list[nn.Linear]) -> None:
+    """Biases and scales, which the vendor's matmul would otherwise join at every call."""
+    names = ["bias", modules[0].layout.weight_scale] if isinstance(modules[0], Fp8Linear) else ["bias"]
+    for name in names:
+        found: list[Any] = [getattr(module, name, None) for module in modules]
+        plain = all(type(item) is nn.Parameter and item.dim() for item in found)
+        if plain and len({(item.dtype, item.shape[1:]) for item in found}) == 1:
+            _move_together(found)
 
 
 def _move_together(weights: list[torch.Tensor]) -> Reason | None:

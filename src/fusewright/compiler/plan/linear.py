@@ -11,11 +11,8 @@ from fusewright.compiler.plan.region import Plan, Region, cycle_through, switche
 from fusewright.compiler.recognize.gate import GateMatch, gates_after
 from fusewright.compiler.recognize.linear import LinearMatch, recognize_linear
 from fusewright.config import Config
-from fusewright.definitions.linear import FEW_TOKENS
 from fusewright.ops.library import LINEAR
 from fusewright.reporting.site import Code, Reason
-
-_LARGEST_GAINING = 2**27  # elements of a 16-bit weight
 
 
 class LinearPlanner:
@@ -97,9 +94,7 @@ def _no_gain(group: list[LinearMatch]) -> Reason | None:
     x = value(group[0].x)
     if x.dtype == torch.float32:
         return Reason(Code.NO_GAIN, "the vendor's library is as fast in fp32")
-    if len(group) == 1 and x.itemsize == 2 and value(group[0].weight).numel() > _LARGEST_GAINING:
-        return Reason(Code.NO_GAIN, "the vendor's library reads a weight this large at the speed of memory")
-    tokens = static_size(x.numel() // x.shape[-1])
-    if len(group) == 1 and group[0].out.target is not LINEAR and tokens is not None and tokens > FEW_TOKENS:
-        return Reason(Code.NO_GAIN, f"the vendor's library is faster above {FEW_TOKENS} tokens")
+    tokens, crossover = static_size(x.numel() // x.shape[-1]), group[0].spec.crossover(x)
+    if len(group) == 1 and group[0].out.target is not LINEAR and tokens is not None and tokens > crossover:
+        return Reason(Code.NO_GAIN, f"the vendor's library is faster above {crossover} tokens")
     return None

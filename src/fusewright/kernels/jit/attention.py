@@ -33,7 +33,7 @@ def _read(rows, live, WIDTH: tl.constexpr, SPAN: tl.constexpr):
     return tl.load(rows + cols, live & (cols < WIDTH), other=0.0)
 
 
-@triton.jit(do_not_specialize=["token_count", "length"])
+@triton.jit(do_not_specialize=["token_count"])
 def attention_kernel(
     q, k, v, mask, sinks, out, log_sums, q_strides, k_strides, v_strides,
     mask_batch_stride, mask_token_stride, token_count, length, OP: tl.constexpr, TILE: tl.constexpr,
@@ -65,10 +65,11 @@ def attention_kernel(
         first, end = _live_range(mask_rows, length, TILE)
     elif OP.causal:
         end = tl.minimum(tl.max(tokens) + 1, length)
+    aligned = first // 16 * 16  # so that the mask is read in whole vectors
     if log_sums is not None:
-        share = tl.cdiv(tl.maximum(end - first, 0), splits * TILE.keys) * TILE.keys
-        first += split * share
-        end = tl.minimum(end, first + share)
+        share = tl.cdiv(tl.maximum(end - aligned, 0), splits * TILE.keys) * TILE.keys
+        aligned += split * share
+        end = tl.minimum(end, aligned + share)
 
     best = tl.full((ROWS, 1), _NO_SCORE, tl.float32)
     total = tl.zeros((ROWS, 1), tl.float32)
@@ -76,16 +77,16 @@ def attention_kernel(
         best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, best), best)
         total = tl.where(split == 0, 1.0, total)
     result = tl.zeros((ROWS, V_SPAN), tl.float32)
-    for start in tl.range(first, end, TILE.keys, num_stages=TILE.stages):
-        keys = start + tl.arange(0, TILE.keys)
-        offsets, inside = keys.to(tl.int64)[:, None], keys[:, None] < end
+    for start in tl.range(aligned, end, TILE.keys, num_stages=TILE.stages):
+        keys = tl.multiple_of(start, 16) + tl.arange(0, TILE.keys)
+        offsets, inside = keys.to(tl.int64)[:, None], (keys[:, None] >= first) & (keys[:, None] < end)
         key = _read(k + offsets * k_strides[2], inside, OP.width, OP.span)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (OP.scale * _LOG2_E)
         if OP.softcap is not None:  # tanh(z) = 2 sigmoid(2z) - 1
             scores = (2 * tl.sigmoid(scores * (2 / (OP.softcap * _LOG2_E))) - 1) * (OP.softcap * _LOG2_E)
         seen = keys[None, :] < end
         if mask is not None:
-            seen = tl.load(mask_rows + keys[None, :], seen, other=0) != 0
+            seen = tl.load(mask_rows + keys[None, :], keys[None, :] < length, other=0) != 0
         elif OP.causal:
             seen = seen & (keys[None, :] <= tokens)
         scores = tl.where(seen, scores, float("-inf"))
@@ -106,11 +107,9 @@ def attention_kernel(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def join_kernel(
-    partials, log_sums, out, splits, OP: tl.constexpr, MOST_SPLITS: tl.constexpr, OVERLAP: tl.constexpr
-):
+def join_kernel(partials, log_sums, out, splits, OP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    parts = tl.arange(0, MOST_SPLITS)[:, None]
+    parts = tl.arange(0, SPAN)[:, None]
     await_inputs(OVERLAP)
     logs = tl.load(log_sums + row * splits + parts, parts < splits, other=float("-inf"))
     values = _read(partials + (row * splits + parts) * OP.v_width, parts < splits, OP.v_width, OP.v_span)

@@ -8,10 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
     """Under an overlapped launch, no tensor may be read or written before this."""
-    if OVERLAP == 2:
-        gdc_launch_dependents()
-        gdc_wait()
-    elif OVERLAP:
+    if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
 

@@ -13,7 +13,7 @@ from fusewright.kernels.jit.common import await_inputs, gated, prefetch, rounded
 @triton.jit
 def _prefetch(weight, first, width, OP: tl.constexpr, TILE: tl.constexpr):
     """Weights do not depend on the kernel before, so memory need not idle while that one runs."""
-    PIECES: tl.constexpr = TILE.warps * 32 // TILE.columns
+    PIECES: tl.constexpr = min(TILE.warps * 32 // TILE.columns, TILE.prefetch // 16)
     SIZE: tl.constexpr = TILE.prefetch // PIECES
     lanes = tl.arange(0, TILE.columns * PIECES)
     rows = weight + tl.minimum(first + lanes // PIECES, width - 1).to(tl.int64) * OP.weight_stride
@@ -39,9 +39,18 @@ def _accumulate(total, rows, x, scale, block, x_factor, depths, OP: tl.constexpr
         weight = tl.load(rows + depths)
     if OP.blocks:
         total += tl.dot(weight, x) * (tl.load(scale + block).to(tl.float32) * x_factor)
+    elif TILE.tokens == 1:
+        total += weight.to(tl.float32) * x.to(tl.float32)
+    elif weight.dtype.is_fp8():  # the matrix units sum FP8 in few bits, so each step joins the rest in fp32
+        total = tl.dot(weight, x, total, max_num_imprecise_acc=TILE.depth)
     else:
-        total = tl.dot(weight, x, total, input_precision="ieee", max_num_imprecise_acc=TILE.imprecise_depth)
+        total = tl.dot(weight, x, total, input_precision="ieee")
     return total
+
+
+@triton.jit
+def _summed(total, TOKENS: tl.constexpr):
+    return tl.sum(total, 1, keep_dims=True) if TOKENS == 1 else total
 
 
 @triton.jit(do_not_specialize=["token_count", "x_scale_stride", "x_scale_step"])
@@ -51,6 +60,7 @@ def linear_kernel(
 ):  # fmt: skip
     COLUMNS: tl.constexpr = TILE.columns
     TOKENS: tl.constexpr = TILE.tokens
+    LANES: tl.constexpr = TILE.depth if TOKENS == 1 else TOKENS
     STEPS: tl.constexpr = (OP.depth + TILE.depth - 1) // TILE.depth
     DTYPE: tl.constexpr = out.dtype.element_ty
     first = tl.program_id(0) * COLUMNS
@@ -82,23 +92,27 @@ def linear_kernel(
     if x_scale is not None and not OP.blocks:
         token_gain = tl.load(x_scale + tokens * x_scale_stride, live, other=0.0)
     gain, shift = _channel_terms(scale, bias, channels, OP)
-    total = tl.zeros((COLUMNS, TOKENS), tl.float32)
+    total = tl.zeros((COLUMNS, LANES), tl.float32)
     if GATE is not None:
         up_scale = None if scales is None else scales[1]
         up_gain, up_shift = _channel_terms(up_scale, None if biases is None else biases[1], channels, OP)
-        up = tl.zeros((COLUMNS, TOKENS), tl.float32)
+        up = tl.zeros((COLUMNS, LANES), tl.float32)
     for step in tl.range(0, STEPS, num_stages=TILE.stages):
         depths = step * TILE.depth + tl.arange(0, TILE.depth)
-        inside = live & (depths[:, None] < OP.depth) if OP.depth % TILE.depth != 0 else live
-        values = tl.load(x + tokens * x_stride + depths[:, None], inside, other=0.0)
+        along = depths[None, :] if TOKENS == 1 else depths[:, None]
+        inside = live & (along < OP.depth) if OP.depth % TILE.depth != 0 else live
+        values = tl.load(x + tokens * x_stride + along, inside, other=0.0)
         block, factor = first // 128 * STEPS + step, 1.0
         if OP.blocks:
             factor = tl.load(x_scale + tokens * x_scale_stride + step * x_scale_step, live, other=0.0)
         total = _accumulate(total, weight + starts, values, scale, block, factor, depths[None, :], OP, TILE)
         if GATE is not None:
-            up = _accumulate(up, weights[1] + starts, values, up_scale, block, factor, depths[None, :], OP, TILE)
+            up = _accumulate(
+                up, weights[1] + starts, values, up_scale, block, factor, depths[None, :], OP, TILE
+            )
 
-    total = total * gain * token_gain + shift
+    total = _summed(total, TOKENS) * gain * token_gain + shift
     if GATE is not None:
+        up = _summed(up, TOKENS)
         total = gated(rounded(total, DTYPE), rounded(up * up_gain * token_gain + up_shift, DTYPE), GATE)
     tl.store(out + tokens * OP.out_width + offset + wanted, total.to(DTYPE), live & (wanted < width))

@@ -11,21 +11,30 @@ from fusewright.compiler.check.execute import Rows, traced_shape
 from fusewright.compiler.check.trials.base import Noise, Trial, has_symbolic_rows, in_layout_of
 from fusewright.compiler.graph.nodes import value
 from fusewright.compiler.plan.region import Region
-from fusewright.definitions.linear import FEW_TOKENS
+from fusewright.definitions.linear import LinearSpec
 
-_MANY_TOKENS = FEW_TOKENS + 4
+_LARGEST_WEIGHT = 2**27  # elements; an output head is cut to this, which still fills every core many times
 _ROWS_AT_ONCE = 1024
 
 
 def linear_trials(region: Region) -> Iterator[Trial]:
+    assert isinstance(region.spec, LinearSpec)
     x, x_scale, weights, scales, biases = region.operands
     *leading, depth = traced_shape(x)
     traced, noise = math.prod(leading), Noise(0, value(x).device)
-    fixed = dict(zip(weights, _weights(weights, noise), strict=True))
+    fixed = dict(
+        zip(
+            weights,
+            _weights(weights, noise, may_cut=len(weights) == 1 and not (scales or biases)),
+            strict=True,
+        )
+    )
     factor = depth**-0.5 if scales else 1.0
     fixed |= {node: in_layout_of(value(node), _uneven(noise, traced_shape(node)) * factor) for node in scales}
     fixed |= {node: in_layout_of(value(node), noise.normal(traced_shape(node))) for node in biases}
-    counts = (5, 24, 40, _MANY_TOKENS) if has_symbolic_rows(x) else (min(traced, _MANY_TOKENS) or 5,)
+    many = region.spec.crossover(value(x)) + 4
+    symbolic = [count for count in (5, 24, 40) if count < many - 4] + [many]
+    counts = symbolic if has_symbolic_rows(x) else [min(traced, many) or 5]
     for count in counts:
         rows = Rows(traced, count)
         tensors = fixed | {x: in_layout_of(value(x), noise.hard_rows(rows.resize(traced_shape(x)), 2**-4, 0))}
@@ -42,10 +51,12 @@ def _uneven(noise: Noise, sizes: Sequence[int]) -> Tensor:
     return noise.normal(sizes).clamp(-1.5, 1.5).exp2()
 
 
-def _weights(nodes: Sequence[Node], noise: Noise) -> Sequence[Tensor]:
+def _weights(nodes: Sequence[Node], noise: Noise, *, may_cut: bool) -> Sequence[Tensor]:
     """At their real sizes, since those choose the tile, and side by side in memory if they were traced so."""
     fake, depth = value(nodes[0]), traced_shape(nodes[0])[1]
     widths = [traced_shape(node)[0] for node in nodes]
+    if may_cut:
+        widths = [min(widths[0], _LARGEST_WEIGHT // depth)]
 
     def matrix(rows: int) -> Tensor:
         result = torch.empty(rows, depth, dtype=fake.dtype, device=fake.device)

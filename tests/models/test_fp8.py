@@ -1,0 +1,135 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import fusewright as fw
+from fusewright.bench.model import quantise_with_torchao
+from fusewright.models.loading import load_model
+from tests.support.checkpoints import write_fp8
+from tests.support.environment import DEVICE
+from tests.support.graphs import TRITON
+from tests.support.models import generated_logits, sites_with, tiny_model, tokens
+from tests.support.numerics import relative_error
+
+pytestmark = pytest.mark.usefixtures("without_cpp")
+FP8_ERROR = 0.12  # of one layer's logits; wrong or missing scales give 0.3 and more
+
+
+def one_layer(family="llama"):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.05}
+    return tiny_model(family, num_hidden_layers=1, **sizes)
+
+
+def assert_runs_in_fp8(model, family="llama"):
+    """Each activation is quantised once, by the kernel that makes it where there is one."""
+    inputs = {"input_ids": tokens()}
+    expected = generated_logits(one_layer(family), inputs, 2)
+    assert (
+        0.01 < relative_error(generated_logits(fw.optimize(model, TRITON), inputs, 2), expected) < FP8_ERROR
+    )
+    report = fw.report(model)
+    for graph in ("prefill", "decode"):
+        quantisers = ["+".join(site.parts) for site in sites_with(report, "quant", graph)]
+        assert quantisers == ["rms_norm+quant", "add+rms_norm+quant", "swiglu+quant", "quant"], report
+        assert [site.status for site in sites_with(report, "linear", graph)] == ["fused"] * 8, report
+    report.require("quant", "linear", "merge")
+    assert report.notes == []
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_quantising_a_bf16_model(family):
+    model = fw.prepare(one_layer(family), quantize="fp8")
+    assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
+    assert model.lm_head.weight.dtype == torch.bfloat16
+    assert_runs_in_fp8(model, family)
+
+
+def test_a_quantised_model_saves_as_compressed_tensors_and_loads_again(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = fw.prepare(one_layer(), quantize="fp8")
+    expected = model(tokens()).logits
+    model.save_pretrained(tmp_path)
+    assert torch.equal(fw.prepare(load_model(str(tmp_path), DEVICE))(tokens()).logits, expected)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    assert relative_error(plain(tokens()).logits, expected) < FP8_ERROR
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static", "block", "fine-grained"])
+def test_checkpoints_stay_in_fp8(kind, tmp_path):
+    if kind != "fine-grained":
+        pytest.importorskip("compressed_tensors")
+    written = write_fp8(one_layer(), kind, tmp_path)
+    model = load_model(str(tmp_path), DEVICE)
+    assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
+    assert_runs_in_fp8(model)
+    model.save_pretrained(tmp_path / "again")
+    for state in (model.state_dict(), load_model(str(tmp_path / "again"), DEVICE).state_dict()):
+        for name, tensor in written.items():
+            assert state[name].dtype == tensor.dtype
+            assert torch.equal(state[name].cpu().float(), tensor.float())
+
+
+def test_a_model_that_torchao_quantised():
+    pytest.importorskip("torchao")
+    model = one_layer()
+    quantise_with_torchao(model)
+    assert_runs_in_fp8(model)
+    assert type(model.state_dict()["model.layers.0.mlp.up_proj.weight"]).__name__ == "Float8Tensor"
+
+
+def test_torchao_s_per_tensor_scales_keep_their_quantiser_and_gain_the_matmul():
+    torchao = pytest.importorskip("torchao.quantization")
+    from torchao.float8.inference import Float8MMConfig
+    from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+
+    layer, x = (
+        torch.nn.Linear(256, 64, bias=False).to(DEVICE, torch.bfloat16),
+        torch.randn(3, 256).to(DEVICE, torch.bfloat16),
+    )
+    options = {
+        "mm_config": Float8MMConfig(),
+        "act_quant_kwargs": QuantizeTensorToFloat8Kwargs(granularity=torchao.PerTensor()),
+    }
+    layer.weight = torch.nn.Parameter(
+        torchao.Float8Tensor.from_hp(layer.weight, granularity=torchao.PerTensor(), **options), False
+    )
+    expected = layer(x)
+    assert relative_error(fw.optimize(layer, TRITON)(x), expected) < 0.04
+    assert [(site.parts, site.status) for site in fw.report(layer).sites] == [
+        (("quant",), "declined"),
+        (("linear",), "fused"),
+    ]
+
+
+def test_a_card_without_fp8_says_so_and_keeps_bf16():
+    with pytest.warns(fw.FusionWarning, match="a100 cannot multiply"):
+        model = fw.prepare(one_layer(), fw.Config(target="a100", fuse_attention=False), "fp8")
+    assert torch.equal(model(tokens()).logits, one_layer()(tokens()).logits)
+    assert "a100" in str(fw.report(model).notes[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "cause"), [("dynamic", "a100", "a100"), ("weight only", None, "inputs")]
+)
+def test_other_checkpoints_are_left_to_their_library(kind, target, cause, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    write_fp8(one_layer(), kind, tmp_path)
+    with pytest.warns(fw.FusionWarning, match=cause):
+        model = fw.prepare(load_model(str(tmp_path), DEVICE), fw.Config(target=target))
+    assert relative_error(model(tokens()).logits, one_layer()(tokens()).logits) < FP8_ERROR
+    assert {site.status for site in sites_with(fw.report(model), "fp8")} == {"declined"}
+
+
+def test_zero_rows_stay_zero_and_a_broken_weight_is_not_hidden():
+    model = one_layer()
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight[3], mlp.down_proj.weight[0, 0] = 0, float("inf")
+    fw.prepare(model, quantize="fp8")
+    assert not (mlp.up_proj.weight[3].float() * mlp.up_proj.weight_scale[3]).any()
+    assert mlp.down_proj.weight.dtype == torch.bfloat16
+    assert model.config.quantization_config["ignore"] == ["model.layers.0.mlp.down_proj", "lm_head"]
+
+
+def test_a_cast_after_quantising_is_a_clear_error():
+    with pytest.raises(ValueError, match="FP8 layer was cast"):
+        fw.prepare(one_layer(), quantize="fp8").float()(tokens())

@@ -1,0 +1,58 @@
+"""Writes a bf16 model as an FP8 checkpoint, in the layouts that public checkpoints have."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+
+FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+SCHEMES = {
+    "dynamic": ({"strategy": "channel"}, {"strategy": "token", "dynamic": True}),
+    "static": ({"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}),
+    "block": (
+        {"strategy": "block", "block_structure": [128, 128]},
+        {"strategy": "group", "group_size": 128, "dynamic": True},
+    ),
+    "weight only": ({"strategy": "channel"}, None),
+}
+
+
+def _quantised(weight, kind):
+    rows, columns = weight.shape
+    tile = {"static": (rows, columns), "block": (128, 128), "fine-grained": (128, 128)}.get(
+        kind, (1, columns)
+    )
+    tiles = weight.float().view(rows // tile[0], tile[0], columns // tile[1], tile[1])
+    scale = (tiles.abs().amax((1, 3), keepdim=True) / 448).bfloat16()
+    codes = (tiles / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(rows, columns)
+    return codes, scale.flatten() if kind == "static" else scale[:, 0, :, 0].contiguous()
+
+
+def _description(kind):
+    if kind == "fine-grained":
+        return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    weights, inputs = SCHEMES[kind]
+    group = {"targets": ["Linear"], "weights": FP8 | weights, "input_activations": inputs and FP8 | inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized" if inputs else "naive-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head"],
+    }
+
+
+def write_fp8(model, kind, folder):
+    """Returns the tensors as written."""
+    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name], scale = _quantised(tensors[name], kind)
+        tensors |= (
+            {f"{name}_scale_inv": scale.float()} if kind == "fine-grained" else {f"{name}_scale": scale}
+        )
+        if kind == "static":
+            tensors[name.replace(".weight", ".input_scale")] = torch.tensor([2**-4], dtype=torch.bfloat16)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads(model.config.to_json_string()) | {"quantization_config": _description(kind)}
+    (folder / "config.json").write_text(json.dumps(config))
+    return tensors
