@@ -39,6 +39,8 @@ class Config:
     merge_projections: bool | None = _switch(1)
     fuse_attention: bool | None = _switch(1, "attention")
     fuse_rope: bool | None = _switch(1, "rope")
+    fuse_norm_linear: bool | None = _switch(1, "rms_norm", "linear")
+    fuse_rope_attention: bool | None = _switch(1, "rope", "attention")
 
     def __post_init__(self) -> None:
         if type(self.level) is not int or not 0 <= self.level <= 3:

@@ -14,7 +14,8 @@ BF16 = torch.bfloat16
 
 
 def uneven(*shape, dtype=torch.float32):
-    return (randn(*shape, dtype=torch.float32).exp() / 20).to(dtype)
+    """Errors are judged by a row's RMS, which means little if its channels differ a hundredfold."""
+    return (randn(*shape, dtype=torch.float32).sin().exp() / 20).to(dtype)
 
 
 def problem(kind, tokens, widths, depth, *, bias=False, gate=None, together=False):
@@ -56,8 +57,9 @@ def test_odd_sizes(target, kind, width, depth, tokens):
 
 @pytest.mark.parametrize("kind", ["bf16", "fp16", "fp32", "channel", "last fp8", "tensor", "block"])
 @pytest.mark.parametrize("bias", [False, True])
-def test_siblings(target, kind, bias):
-    assert_right(run_linear, target, *problem(kind, 5, [136, 24, 40], 384, bias=bias))
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_siblings(target, kind, bias, tokens):
+    assert_right(run_linear, target, *problem(kind, tokens, [136, 24, 40], 384, bias=bias))
 
 
 @pytest.mark.parametrize("kind", ["bf16", "channel", "block"])

@@ -23,5 +23,6 @@ def test_kernels_compile_and_fit(name):
             assert kernel["shared"] <= target.shared_memory, case
             assert kernel["warps"] <= target.max_warps, case
             assert kernel["spilled"] == 0, case
+            assert not kernel["repeats_a_cast"], f"{case}: ptxas miscompiles the FP8 cast of a repeated value"
         if case.startswith(("linear", "attention")):
             assert kernels[0]["matrix"], case

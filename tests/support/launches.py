@@ -5,12 +5,13 @@ from functools import partial
 import torch
 
 from fusewright.definitions.attention import AttentionSpec
+from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.quant import Quant
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.definitions.row import Gate, Norm, RowSpec
-from fusewright.kernels.attention import run_attention
-from fusewright.kernels.linear import run_linear
+from fusewright.kernels.attention import run_attention, run_rope_attention
+from fusewright.kernels.linear import run_linear, run_norm_linear
 from fusewright.kernels.rope import run_rope
 from fusewright.kernels.row import run_row
 
@@ -33,6 +34,9 @@ def row_launches(target, fp8):
         "row: per token": launch(5120, add_norm, plain=False, quant=token),
         "row: per group": launch(7168, add_norm, plain=False, quant=Quant("group", dtype=fp8)),
         "row: padded": launch(2880, add_norm, padded=True, pad_to=3072),
+        "row: padded codes": launch(
+            1280, add_norm, quant=Quant("group", dtype=fp8), pad_to=2304, quant_padded=True
+        ),
         "row: one head": launch(128, Norm(1e-6, 1.0)),
         "row: wider than the registers": launch(65536, add_norm, quant=token),
         "row: swiglu": launch(17408, gate=Gate(), plain=False, quant=token),
@@ -59,7 +63,7 @@ def linear_launches(target, fp8):
         "linear: per tensor": launch(64, (17408, 17408), 5120, scale=lambda width: (1,)),
         "linear: blocks": launch(32, qkv, 5120, **blocks),
         "linear: blocks, many tokens": launch(2047, qkv, 5120, **blocks),
-        "linear: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=Gate()),
+        "vector: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=Gate()),
         "linear: bf16, odd": launch(17, (576, 192, 192), 576, BF16),
     }
 
@@ -92,6 +96,42 @@ def attention_launches(target):
     }
 
 
+def decode_launches(target):
+    norm, x = Norm(1e-6, 0.0, BF16, BF16, BF16), empty(1, 1024)
+    gated = NormLinearSpec(RowSpec(BF16, norm), LinearSpec(BF16, gate=Gate()))
+    step = RopeAttentionSpec(RopeCacheSpec(Norm(1e-6, 0.0, BF16)), AttentionSpec(0.1))
+    q, k, weight, table, cache = (
+        empty(1, 16, 1, 128),
+        empty(1, 8, 1, 128),
+        empty(128),
+        empty(1, 1, 1, 128),
+        empty(1, 8, 1024, 128),
+    )
+    position, mask = empty(1, dtype=torch.int64), empty(1, 1, 1, 1024, dtype=torch.bool)
+    return {
+        "vector: norm and gate": partial(
+            run_norm_linear, gated, target, x, x, x[0], [empty(3072, 1024)] * 2, []
+        ),
+        "attention: with rope": partial(
+            run_rope_attention,
+            step,
+            target,
+            q,
+            k,
+            weight,
+            weight,
+            table,
+            table,
+            k,
+            position,
+            mask,
+            None,
+            cache,
+            cache,
+        ),
+    }
+
+
 def launches(target):
     fp8 = getattr(torch, target.fp8_dtype)
     return (
@@ -99,4 +139,5 @@ def launches(target):
         | linear_launches(target, fp8)
         | rope_launches(target)
         | attention_launches(target)
+        | decode_launches(target)
     )

@@ -36,6 +36,7 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
     rounds: tuple[Callable[[Node], Plan | None], ...] = (
         partial(plan_rope, config),
         partial(plan_attention, config),
+        partial(linears.plan, with_norm=True),
         rows.plan_core,
         rows.plan_quantiser,
         linears.plan,
@@ -52,6 +53,8 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
             choice = selector.choose(plan)
             sites += [_located(choice.site, anchor) for anchor in plan.anchors]
             if choice.region and choice.replacement:
+                absorbed = choice.region.absorbed.items()
+                sites += [_located(replace(choice.site, parts=parts), anchor) for anchor, parts in absorbed]
                 splice(choice.replacement, choice.region.inputs, list(choice.region.results), plan.anchors[0])
     if any(site.status == "fused" for site in sites):
         stable_topological_sort(graph)

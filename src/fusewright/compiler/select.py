@@ -104,7 +104,13 @@ class Selector:
                 else:
                     outcome = self._checker.check(region, replacement, provider.fingerprint())
                 if outcome.reason is None:
-                    site = search.site("fused", region.spec.parts, provider.name, outcome.verdict, None)
+                    site = search.site(
+                        "fused",
+                        region.anchor_parts or region.spec.parts,
+                        provider.name,
+                        outcome.verdict,
+                        None,
+                    )
                     return Choice(site, region, replacement)
                 reason = outcome.reason
                 if outcome.verdict == "failed":

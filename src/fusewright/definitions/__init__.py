@@ -1,8 +1,9 @@
 """What each op means: its options, the layout of its outputs and a plain-torch reference."""
 
 from fusewright.definitions.attention import AttentionSpec
+from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.definitions.row import RowSpec
 
-KINDS = (RowSpec, LinearSpec, RopeSpec, RopeCacheSpec, AttentionSpec)
+KINDS = (RowSpec, LinearSpec, RopeSpec, RopeCacheSpec, AttentionSpec, NormLinearSpec, RopeAttentionSpec)

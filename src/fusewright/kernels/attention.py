@@ -1,14 +1,16 @@
 """The launcher of the attention kernel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusewright.definitions.attention import AttentionSpec
+from fusewright.definitions.decode import RopeAttentionSpec
 from fusewright.kernels.attention_tiles import AttentionTile, choose_tile, split_count
 from fusewright.kernels.jit.attention import attention_kernel, join_kernel
-from fusewright.kernels.launch import dense_rows, launch_options, on_device, power_of_two
+from fusewright.kernels.launch import dense_rows, launch_options, norm_options, on_device, power_of_two
+from fusewright.kernels.rope import ASSERTING, head_options
 from fusewright.target import Target
 
 
@@ -36,8 +38,9 @@ def run_attention(
     *,
     tile: AttentionTile | None = None,
     splits: int | None = None,
+    **step: Any,
 ) -> list[Tensor]:
-    """`mask` is boolean, and the same for every head."""
+    """`mask` is boolean, and the same for every head. `step` is for `run_rope_attention`."""
     (out,) = spec.allocate(q, k, v)
     if out.numel() == 0:
         return [out]
@@ -78,6 +81,7 @@ def run_attention(
             length,
             op,
             tile,
+            **step,
             num_stages=tile.stages,
             **launch_options(target, tile.warps),
         )
@@ -93,3 +97,23 @@ def run_attention(
                 **launch_options(target, 4),
             )
     return [out]
+
+
+def run_rope_attention(
+    spec: RopeAttentionSpec, target: Target, *operands: Any, splits: int | None = None
+) -> list[Tensor]:
+    """A head's width is a power of two, from 16."""
+    q, k, q_weight, k_weight, cos, sin, v, position, mask, sinks, k_cache, v_cache = operands
+    new = tuple(dense_rows(tensor).expand(len(q), -1, -1, -1) for tensor in (k, v, cos, sin))
+    step = {
+        "new": new,
+        "new_strides": tuple((*tensor.stride()[:2], 0) for tensor in new),
+        "q_weight": q_weight if q_weight is None else q_weight.contiguous(),
+        "k_weight": k_weight if k_weight is None else k_weight.contiguous(),
+        "position": position,
+        "HEAD": head_options(q, cos),
+        "NORM": norm_options(spec.rope.norm, q_weight is not None),
+    }
+    return run_attention(
+        spec.attention, target, q, k_cache, v_cache, mask, sinks, splits=splits, **step, **ASSERTING
+    )

@@ -1,13 +1,14 @@
 """The launcher of the matmul for few tokens."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fusewright.definitions.decode import NormLinearSpec
 from fusewright.definitions.linear import BLOCK, LinearSpec
 from fusewright.kernels.jit.linear import linear_kernel
-from fusewright.kernels.launch import gate_options, launch_options, on_device
+from fusewright.kernels.launch import gate_options, launch_options, norm_options, on_device
 from fusewright.kernels.linear_tiles import LinearTile, Problem, choose_tile, token_tile
 from fusewright.target import Target
 
@@ -30,7 +31,9 @@ def run_linear(
     biases: Sequence[Tensor],
     *,
     tile: LinearTile | None = None,
+    **prologue: Any,
 ) -> list[Tensor]:
+    """`prologue` is for `run_norm_linear`."""
     (out,) = spec.allocate(x, x_scale, weights)
     depth = x.shape[-1]
     rows = x.reshape(-1, depth)
@@ -72,7 +75,27 @@ def run_linear(
             op,
             gate_options(spec.gate),
             tile,
+            **prologue,
             num_stages=tile.stages,
             **launch_options(target, tile.warps),
         )
     return [out]
+
+
+def run_norm_linear(
+    spec: NormLinearSpec,
+    target: Target,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+) -> list[Tensor]:
+    total = spec.row.allocate(x)[1:]
+    prologue: dict[str, Any] = {
+        "residual": residual if residual is None else residual.contiguous(),
+        "norm_weight": weight if weight is None else weight.contiguous(),
+        "residual_out": total[0] if total else None,
+        "NORM": norm_options(spec.row.norm, weight is not None),
+    }
+    return run_linear(spec.linear, target, x, None, weights, (), biases, **prologue) + total

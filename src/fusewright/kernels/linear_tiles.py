@@ -7,6 +7,8 @@ from fusewright.definitions.linear import BLOCK
 from fusewright.kernels.launch import power_of_two
 from fusewright.target import Target
 
+_PREFETCHED_BYTES = 512  # of each row; more gains nothing, and on wide weights evicts what it fetched
+
 
 class LinearTile(NamedTuple):
     tokens: int  # 1 multiplies without the matrix units
@@ -34,21 +36,34 @@ def token_tile(tokens: int) -> int:
 
 @functools.cache
 def choose_tile(problem: Problem, target: Target) -> LinearTile:
-    tokens, size = max(problem.tokens, 16), problem.itemsize
+    large_fp8 = (
+        problem.itemsize == 1 and problem.width * problem.depth > 2**23
+    )  # converting it takes too long
+    by_vector = problem.tokens == 1 and not (problem.blocks or large_fp8)
+    tokens = 1 if by_vector else max(problem.tokens, 16)
     if not target.is_gpu:  # the interpreter's cost is per step
-        return LinearTile(
-            tokens, BLOCK if problem.blocks else 512, BLOCK if problem.blocks else 512, 1, 4, 0, False
-        )
-    columns = 64 if problem.width >= 16 * target.cores else 16
-    depth = BLOCK if problem.blocks else (256 if columns == 64 else 512) // size
-    crowded = problem.width > columns * target.cores
-    stage = (columns * (1 + problem.gated) + tokens) * depth * size
-    stages = max(1, min(3 if crowded else 6, target.shared_memory * 7 // 8 // stage))
-    return LinearTile(
-        tokens, columns, depth, stages, 4, _prefetch(problem, crowded, target), target.overlaps_launches
-    )
+        columns = depth = BLOCK if problem.blocks else 512
+        stages = 1
+    elif by_vector:
+        columns, depth, stages = _vector_tile(problem, target)
+    else:
+        columns, depth, stages = _matrix_tile(problem, tokens, target)
+    prefetch = _PREFETCHED_BYTES // problem.itemsize
+    prefetches = target.overlaps_launches and problem.aligned and prefetch <= problem.depth
+    return LinearTile(tokens, columns, depth, stages, 4, prefetch * prefetches, target.overlaps_launches)
 
 
-def _prefetch(problem: Problem, crowded: bool, target: Target) -> int:
-    wanted = (512 if crowded else 1024) // problem.itemsize
-    return wanted if target.overlaps_launches and problem.aligned and wanted <= problem.depth else 0
+def _vector_tile(problem: Problem, target: Target) -> tuple[int, int, int]:
+    """A narrow weight needs more programs to reach every core, and a shallow one fewer to fill a pipeline."""
+    if problem.width <= 16 * target.cores or problem.depth > 8192:
+        return 4, 1024, 1 if problem.depth <= 4096 else 3
+    return (16, 256, 4) if problem.depth <= 1024 else (8, 512, 3)
+
+
+def _matrix_tile(problem: Problem, tokens: int, target: Target) -> tuple[int, int, int]:
+    """A program that has a core to itself needs twice the bytes in flight of those that share one."""
+    columns, step = 64, BLOCK if problem.blocks else 256  # bytes of each row
+    shares_cores = problem.width > columns * target.cores and tokens < 64
+    in_flight = (1024 if problem.gated else 768) if shares_cores else 1536
+    room = target.shared_memory * 7 // 8 // ((columns * (1 + problem.gated) + tokens) * step)
+    return columns, step // problem.itemsize, max(1, min(in_flight // step, room))

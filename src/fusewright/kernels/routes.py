@@ -8,9 +8,9 @@ from torch import Tensor
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.row import RowSpec
-from fusewright.kernels.attention import run_attention
+from fusewright.kernels.attention import run_attention, run_rope_attention
 from fusewright.kernels.library import has_attention, has_matmul, library_attention, library_linear
-from fusewright.kernels.linear import run_linear
+from fusewright.kernels.linear import run_linear, run_norm_linear
 from fusewright.kernels.rope import run_rope
 from fusewright.kernels.row import run_row
 from fusewright.target import Target
@@ -59,4 +59,6 @@ ROUTES: dict[str, Callable[..., list[Tensor]]] = {
     "rope": run_rope,
     "rope_cache": run_rope,
     "attention": _attention,
+    "norm_linear": run_norm_linear,
+    "rope_attention": run_rope_attention,
 }

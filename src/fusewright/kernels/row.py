@@ -68,6 +68,8 @@ def run_row(
             zero_point,
             *map(named.get, ("out", "residual", "padded", "codes", "scales")),
             row_count,
+            # Padding that is known at compile time folds to one value, whose FP8 cast ptxas can garble.
+            width if op.codes_width > width else None,
             *_row_layout(x, other),
             x.stride(-1),
             other.stride(-1),

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusewright.definitions import KINDS
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.base import FP8_DTYPES, Spec, dtype_name
+from fusewright.definitions.decode import RopeAttentionSpec
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.rope import RopeCacheSpec
 from fusewright.definitions.row import RowSpec
@@ -63,14 +64,30 @@ def _obstacle(call: Call) -> str | None:
             return _missing_fp8("quant.dtype", quant.dtype, call)
         case LinearSpec(), (x, *_) if x.dtype in FP8_DTYPES:
             return _missing_fp8("x", x.dtype, call)
-        case RopeCacheSpec(), (*_, k_cache, v_cache) if k_cache.stride(3) != 1 or v_cache.stride(3) != 1:
-            return "the last dimension of the caches is not contiguous"
-        case AttentionSpec(), (q, _, v, _, _) if max(q.shape[3], v.shape[3]) > _WIDEST_HEAD:
-            return f"a head is wider than {_WIDEST_HEAD}"
-        case AttentionSpec(), (_, _, _, Tensor() as mask, _) if (
-            mask.dtype != torch.bool or mask.shape[1] != 1
-        ):
-            return "mask is not boolean, or differs between heads"
+        case RopeCacheSpec(), (*_, k_cache, v_cache):
+            return _strided_cache(k_cache, v_cache)
+        case AttentionSpec(), (q, _, v, mask, _):
+            return _unusual_attention(q, v, mask)
+        case RopeAttentionSpec(), (q, *_, mask, _, k_cache, v_cache):
+            if q.shape[3] not in (16, 32, 64, 128, 256):
+                return "a head's width is not a power of two"
+            return _strided_cache(k_cache, v_cache) or _unusual_attention(q, v_cache, mask)
+    return None
+
+
+def _strided_cache(*caches: Tensor) -> str | None:
+    return (
+        None
+        if all(cache.stride(3) == 1 for cache in caches)
+        else "a cache's last dimension is not contiguous"
+    )
+
+
+def _unusual_attention(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    if max(q.shape[3], v.shape[3]) > _WIDEST_HEAD:
+        return f"a head is wider than {_WIDEST_HEAD}"
+    if mask is not None and (mask.dtype != torch.bool or mask.shape[1] != 1):
+        return "mask is not boolean, or differs between heads"
     return None
 
 

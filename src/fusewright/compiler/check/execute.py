@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 
 from fusewright.compat.dispatch import FUNCTIONALIZED, mutated_arguments, tree_leaves, tree_map
 from fusewright.compiler.check.exact import exact_product, widened
-from fusewright.compiler.graph.nodes import RESHAPES, aten, is_op, is_our_op, operand, shape
+from fusewright.compiler.graph.nodes import RESHAPES, aten, is_op, is_our_op, is_view, operand, shape
 from fusewright.compiler.graph.subgraph import same_strides, size_hint
 
 
@@ -66,7 +66,8 @@ def _call(node: Node, args: Any, kwargs: Any, rows: Rows | None) -> Any:
     target: Any = node.target
     if rows and is_op(node, aten.full):
         return target(rows.resize(traced_shape(node)), *args[1:], **kwargs)
-    if rows and is_op(node, *RESHAPES, aten.expand) and list(args[0].shape) != traced_shape(operand(node)):
+    reshapes = is_op(node, *RESHAPES, aten.expand) or (is_op(node, aten.slice) and is_view(node))
+    if rows and reshapes and list(args[0].shape) != traced_shape(operand(node)):
         sizes = rows.resize(traced_shape(node))
         return args[0].expand(sizes) if is_op(node, aten.expand) else args[0].reshape(sizes)
     if target is FUNCTIONALIZED:

@@ -104,7 +104,7 @@ def is_narrowing(node: Node) -> bool:
 
 def is_view(node: Node) -> bool:
     """Keeps every element, in row-major order."""
-    if is_op(node, aten.expand):
+    if is_op(node, aten.expand, aten.slice):
         return same_size(value(node).numel(), value(operand(node)).numel())
     return is_op(node, *RESHAPES, aten.alias, aten.clone)
 

@@ -1,10 +1,11 @@
 """Regions at our `attention` node: the node itself, and `[q/k norm] -> rotary embedding -> [cache write]`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch.fx import Node
 
-from fusewright.compiler.graph.nodes import argument, aten, is_op, operand
+from fusewright.compiler.graph.nodes import argument, aten, is_op, only_user, operand, same_size, shape
 from fusewright.compiler.plan.region import Plan, Region, cycle_through, switched_off, used_outside
 from fusewright.compiler.recognize.rope import (
     CacheWrite,
@@ -15,6 +16,7 @@ from fusewright.compiler.recognize.rope import (
     recognize_rope,
 )
 from fusewright.config import Config
+from fusewright.definitions.decode import RopeAttentionSpec
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.ops.library import ATTENTION, attention_call
 
@@ -49,8 +51,24 @@ def plan_rope(config: Config, attention: Node) -> Plan | None:
         regions = tuple(_regions(q, k, own_norms, writes))
         if regions[-1].refusal is None:
             break
+    if writes and config.enabled("fuse_attention") and config.enabled("fuse_rope_attention"):
+        regions = (*_with_attention(regions[0], q.out, attention), *regions)
     anchors = tuple(norm.anchor for norm in own_norms) if own_norms else (q.out,)
     return Plan(anchors, ("rope", "cache_write") if writes else ("rope",), regions)
+
+
+def _with_attention(rope: Region, q: Node, attention: Node) -> Iterator[Region]:
+    assert isinstance(rope.spec, RopeCacheSpec)
+    spec, (*_, mask, sinks) = attention_call(*attention.args)
+    if same_size(shape(q)[2], 1) and only_user(q) is attention:
+        yield replace(
+            rope,
+            spec=RopeAttentionSpec(rope.spec, spec),
+            operands=(*rope.operands[:-2], mask, sinks, *rope.operands[-2:]),
+            results={attention: "out"} | {node: name for node, name in rope.results.items() if node is not q},
+            absorbed={attention: ("rope", "attention")},
+            anchor_parts=rope.spec.parts,
+        )
 
 
 def _equal_norms(q: RopeMatch, k: RopeMatch) -> tuple[HeadNorm, HeadNorm] | None:

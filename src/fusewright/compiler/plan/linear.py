@@ -5,42 +5,87 @@ from dataclasses import replace
 import torch
 from torch.fx import Graph, Node
 
-from fusewright.compiler.graph.nodes import ahead, behind, is_row_view, static_size, value, width
+from fusewright.compiler.graph.nodes import ahead, behind, is_row_view, same_size, static_size, value, width
 from fusewright.compiler.graph.subgraph import between
 from fusewright.compiler.plan.region import Plan, Region, cycle_through, switched_off
+from fusewright.compiler.plan.row import plain_norm_region
 from fusewright.compiler.recognize.gate import GateMatch, gates_after
 from fusewright.compiler.recognize.linear import LinearMatch, recognize_linear
+from fusewright.compiler.recognize.norm import norm_ending_in
+from fusewright.compiler.recognize.pad import pads_of
+from fusewright.compiler.recognize.quant import quant_anchors_after
 from fusewright.config import Config
+from fusewright.definitions.decode import NormLinearSpec
+from fusewright.definitions.linear import LinearSpec
+from fusewright.definitions.row import RowSpec
 from fusewright.ops.library import LINEAR
 from fusewright.reporting.site import Code, Reason
 
+_NORM_SWITCHES = ("fuse_norm_linear", "fuse_norm", "fuse_add_norm", "eliminate_noops")
+
 
 class LinearPlanner:
-    """Runs after the quantisers have been merged, since only then do FP8 layers share an input."""
-
     def __init__(self, config: Config, graph: Graph) -> None:
         self._config = config
         self._owned: set[Node] = set()
         # Inputs are in the order of their first use, which is how `prepare` lays weights out.
         self._order = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
 
-    def plan(self, anchor: Node) -> Plan | None:
+    def plan(self, anchor: Node, *, with_norm: bool = False) -> Plan | None:
+        """Layers that can take their norm have a round before the norms'. The rest come after it, since FP8
+        layers share an input only once their quantisers have been merged.
+        """
         match = None if anchor in self._owned else recognize_linear(anchor)
-        if match is None:
+        if match is None or (with_norm and not self._may_take_norm(match)):
             return None
         if isinstance(match, Reason):
             return Plan((anchor,), ("linear",), declined=match)
         if not self._config.enabled("fuse_linear"):
             return Plan((anchor,), ("linear",), declined=switched_off("fuse_linear"))
         group = self._siblings(match) if self._config.enabled("merge_projections") else [match]
-        anchors = tuple(sibling.out for sibling in group)
-        self._owned.update(anchors)
         regions = [_region(group)]
         if self._config.enabled("fuse_act") and (gate := _joining_gate(group)):
-            regions.insert(
-                0, _region(sorted(group, key=lambda m: m.out is not behind(gate.gate, is_row_view)), gate)
-            )
+            gate_first = sorted(group, key=lambda sibling: sibling.out is not behind(gate.gate, is_row_view))
+            regions.insert(0, _region(gate_first, gate))
+        if with_norm:
+            if (largest := self._with_norm(regions[0], match.x)) is None:
+                return None
+            regions.insert(0, largest)
+        anchors = tuple(sibling.out for sibling in group)
+        self._owned.update(anchors)
         return Plan(anchors, ("linear",), tuple(regions))
+
+    def _may_take_norm(self, match: LinearMatch | Reason) -> bool:
+        if isinstance(match, Reason) or not all(map(self._config.enabled, _NORM_SWITCHES)):
+            return False
+        x = value(match.x)
+        return x.itemsize == 2 and same_size(x.numel(), x.shape[-1])
+
+    def _with_norm(self, linear: Region, x: Node) -> Region | None:
+        """Only where the layers are all that reads the norm."""
+        found = norm_ending_in(x)
+        if (
+            found is None
+            or linear.refusal
+            or any(user not in linear.members for v in ahead(x, is_row_view) for user in v.users)
+        ):
+            return None
+        anchor, norm = found[0], plain_norm_region(found[1])
+        if norm is None or any(
+            value(node).dtype != value(x).dtype for node in filter(None, norm.operands[:2])
+        ):
+            return None
+        assert isinstance(norm.spec, RowSpec) and isinstance(linear.spec, LinearSpec)
+        return replace(
+            linear,
+            spec=NormLinearSpec(norm.spec, linear.spec),
+            operands=(*norm.operands[:3], linear.operands[2], linear.operands[4]),
+            results=dict(linear.results)
+            | {node: name for node, name in norm.results.items() if node is not x},
+            parameters=norm.parameters,
+            absorbed={anchor: (*norm.spec.parts, "linear")},
+            anchor_parts=linear.spec.parts,
+        )
 
     def _siblings(self, match: LinearMatch) -> list[LinearMatch]:
         readers = {user: None for view in ahead(match.x, is_row_view) for user in view.users}
@@ -67,8 +112,13 @@ def _joining_gate(group: list[LinearMatch]) -> GateMatch | None:
     for gate in gates_after(results[0]) if len(group) == 2 else ():
         if {behind(gate.gate, is_row_view), behind(gate.up, is_row_view)} == set(results):
             inside = {*results, *between(results, [gate.out])}
+            has_epilogue = pads_of(gate.out) or quant_anchors_after(
+                gate.out
+            )  # then the row op takes the gate
             closed = all(user in inside for node in inside - {gate.out} for user in node.users)
-            return gate if closed and value(gate.out).dtype == group[0].spec.dtype else None
+            return (
+                gate if closed and not has_epilogue and value(gate.out).dtype == group[0].spec.dtype else None
+            )
     return None
 
 

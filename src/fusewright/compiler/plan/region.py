@@ -31,6 +31,9 @@ class Region:
         default_factory=dict
     )  # results that are part of an output
 
+    absorbed: Mapping[Node, tuple[str, ...]] = field(default_factory=dict)  # more sites, with their parts
+    anchor_parts: tuple[str, ...] = ()  # the parts of the plan's own sites, where those are not the op's
+
     @cached_property
     def _tensors(self) -> list[Node]:
         return [node for node in tree_leaves(self.operands) if node is not None]

@@ -114,10 +114,7 @@ class RowPlanner:
         return equal, [outcome for outcome in outcomes if isinstance(outcome, Reason)][:1]
 
     def _collectives(self, parts: _Parts) -> list[DroppedPart]:
-        if not isinstance(parts.core, NormMatch):
-            return []
-        terms = (parts.add.x, parts.add.residual) if parts.add else (parts.core.x,)
-        if not any(is_all_reduce_result(behind(term, keeps_rows)) for term in terms):
+        if not _follows_all_reduce(parts):
             return []
         if not self._config.enabled("fuse_allreduce_rms"):
             return [DroppedPart("all_reduce", switched_off("fuse_allreduce_rms"))]
@@ -160,6 +157,20 @@ class RowPlanner:
             if any(map(is_view, link)) and not self._config.enabled("eliminate_noops")
             else None
         )
+
+
+def plain_norm_region(norm: NormMatch) -> Region | None:
+    """The norm with its residual add, for another op to build on."""
+    parts = _Parts(norm, recognize_add(norm.x))
+    region = _region(parts)
+    return None if region.refusal or _follows_all_reduce(parts) else region
+
+
+def _follows_all_reduce(parts: _Parts) -> bool:
+    if not isinstance(parts.core, NormMatch):
+        return False
+    terms = (parts.add.x, parts.add.residual) if parts.add else (parts.core.x,)
+    return any(is_all_reduce_result(behind(term, keeps_rows)) for term in terms)
 
 
 def _equal_pads(source: Node) -> tuple[tuple[Node, ...], list[DroppedPart]]:

@@ -40,6 +40,7 @@ from fusewright.reporting.site import Code, Reason
 
 X, Y = Var("x"), Var("y")
 _PLUS_CONSTANT = X + Num("constant")
+_LONGEST_TAIL = 8  # nodes from a norm's inverse square root to its result
 _SQUARE = X**2 | X * X
 _SCALED = X / Num("divisor") | X * Num("factor")
 
@@ -92,6 +93,18 @@ def recognize_norm(anchor: Node) -> NormMatch | Reason:
     out = next((node for node in _straight_path(out) if is_narrowing(node)), out)
     weight, offset = gain or (None, 0.0)
     return NormMatch(x, weight, out, Norm(eps, offset, rounding))
+
+
+def norm_ending_in(out: Node) -> tuple[Node, NormMatch] | None:
+    """The anchor and the match of the norm whose result is `out`."""
+    level = [out]
+    for _ in range(_LONGEST_TAIL):
+        for anchor in filter(is_norm_anchor, level):
+            match = recognize_norm(anchor)
+            if isinstance(match, NormMatch) and match.out is out:
+                return anchor, match
+        level = list(dict.fromkeys(source for node in level for source in node.all_input_nodes))
+    return None
 
 
 def recognize_add(x: Node) -> AddMatch | None:

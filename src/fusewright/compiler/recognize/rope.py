@@ -24,13 +24,12 @@ from fusewright.compiler.graph.nodes import (
     width,
 )
 from fusewright.compiler.graph.pattern import Var, call
-from fusewright.compiler.recognize.norm import NormMatch, is_norm_anchor, recognize_norm
+from fusewright.compiler.recognize.norm import NormMatch, norm_ending_in
 
 X, Y, COS, SIN = Var("x"), Var("y"), Var("cos"), Var("sin")
 _PLUS = X * COS + Y * SIN
 _MINUS = call(aten.sub, X * COS, Y * SIN)
 _NEGATED = -X
-_NORM_DEPTH = 8  # nodes between a norm's result and its inverse square root, at most
 
 
 @dataclass(frozen=True)
@@ -104,16 +103,13 @@ def _piece(node: Node) -> tuple[Node, Any] | None:
 def recognize_head_norm(x: Node) -> HeadNorm | None:
     tokens_first = is_op(x, aten.permute) and list(argument(x, "dims")) == [0, 2, 1, 3]
     out = operand(x) if tokens_first else x
-    level = [out]
-    for _ in range(_NORM_DEPTH):
-        for anchor in filter(is_norm_anchor, level):
-            match = recognize_norm(anchor)
-            if isinstance(match, NormMatch) and match.out is out and value(match.x).dtype == value(out).dtype:
-                views = (node for node in ahead(match.x, is_row_view) if same_shape(shape(node), shape(out)))
-                source = next(views, None)
-                return HeadNorm(anchor, match, source, tokens_first) if source else None
-        level = list(dict.fromkeys(source for node in level for source in node.all_input_nodes))
-    return None
+    found = norm_ending_in(out)
+    if found is None or value(found[1].x).dtype != value(out).dtype:
+        return None
+    source = next(
+        (node for node in ahead(found[1].x, is_row_view) if same_shape(shape(node), shape(out))), None
+    )
+    return HeadNorm(*found, source, tokens_first) if source else None
 
 
 def recognize_cache_write(node: Node) -> CacheWrite | None:

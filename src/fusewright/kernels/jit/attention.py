@@ -3,12 +3,16 @@
 A program's rows are all the query heads that share one KV head, token after token, so K and V are read
 once per KV head. With few programs, the live keys are split between several, and a second kernel joins them.
 Scores are kept in base 2.
+
+With `position`, `q` is not yet rotated and the step's own key and value are not yet in the cache. The last
+split then attends to them from its registers, and stores them.
 """
 
 import triton
 import triton.language as tl
 
 from fusewright.kernels.jit.common import await_inputs
+from fusewright.kernels.jit.rope import at, cache_slot, read_heads, read_tables, rotate
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no key gives zero and not NaN
@@ -33,10 +37,30 @@ def _read(rows, live, WIDTH: tl.constexpr, SPAN: tl.constexpr):
     return tl.load(rows + cols, live & (cols < WIDTH), other=0.0)
 
 
+@triton.jit
+def _whole(halves):
+    low, high = halves
+    return tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (low.shape[0], 2 * low.shape[1]))
+
+
+@triton.jit
+def _softmax_step(products, seen, best, total, OP: tl.constexpr):
+    """The weights of some more keys, the factor by which earlier ones shrink, and the new maximum and sum."""
+    scores = products * (OP.scale * _LOG2_E)
+    if OP.softcap is not None:  # tanh(z) = 2 sigmoid(2z) - 1
+        scores = (2 * tl.sigmoid(scores * (2 / (OP.softcap * _LOG2_E))) - 1) * (OP.softcap * _LOG2_E)
+    scores = tl.where(seen, scores, float("-inf"))
+    new_best = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
+    weights, decay = tl.exp2(scores - new_best), tl.exp2(best - new_best)
+    return weights, decay, new_best, total * decay + tl.sum(weights, 1, keep_dims=True)
+
+
 @triton.jit(do_not_specialize=["token_count"])
 def attention_kernel(
     q, k, v, mask, sinks, out, log_sums, q_strides, k_strides, v_strides,
     mask_batch_stride, mask_token_stride, token_count, length, OP: tl.constexpr, TILE: tl.constexpr,
+    new=None, new_strides=None, q_weight=None, k_weight=None, position=None,
+    HEAD: tl.constexpr = None, NORM: tl.constexpr = None,
 ):  # fmt: skip
     ROWS: tl.constexpr = TILE.rows
     V_SPAN: tl.constexpr = OP.v_span
@@ -52,12 +76,14 @@ def attention_kernel(
     v += batch * v_strides[0] + kv_head * v_strides[1]
     await_inputs(TILE.overlap)
 
-    query = _read(
-        q + batch * q_strides[0] + heads * q_strides[1] + tokens.to(tl.int64) * q_strides[2],
-        live,
-        OP.width,
-        OP.span,
-    )
+    q_rows = at(q, q_strides, batch, heads, tokens.to(tl.int64))
+    if position is None:
+        query = _read(q_rows, live, OP.width, OP.span)
+    else:  # `new` is the key, the value, cos and sin
+        queries, slot = read_heads(q_rows, live, q_weight, HEAD), tl.load(position)
+        tables = read_tables(new[2] + batch * new_strides[2][0], new[3] + batch * new_strides[3][0], HEAD)
+        new_heads = read_heads(at(new[0], new_strides[0], batch, kv_head, 0), True, k_weight, HEAD)
+        new_value = _read(at(new[1], new_strides[1], batch, kv_head, 0), True, OP.v_width, V_SPAN)
     first, end = 0, length
     if mask is not None:
         mask_tokens = tl.zeros((1, 1), tl.int64) if OP.one_token else tokens.to(tl.int64)
@@ -65,6 +91,9 @@ def attention_kernel(
         first, end = _live_range(mask_rows, length, TILE)
     elif OP.causal:
         end = tl.minimum(tl.max(tokens) + 1, length)
+    if position is not None:
+        query, slot = _whole(rotate(queries, tables, HEAD, NORM)), cache_slot(slot, length)
+        new_seen = True if mask is None else tl.load(mask_rows + slot) != 0
     aligned = first // 16 * 16  # so that the mask is read in whole vectors
     if log_sums is not None:
         share = tl.cdiv(tl.maximum(end - aligned, 0), splits * TILE.keys) * TILE.keys
@@ -80,25 +109,31 @@ def attention_kernel(
     for start in tl.range(aligned, end, TILE.keys, num_stages=TILE.stages):
         keys = tl.multiple_of(start, 16) + tl.arange(0, TILE.keys)
         offsets, inside = keys.to(tl.int64)[:, None], (keys[:, None] >= first) & (keys[:, None] < end)
-        key = _read(k + offsets * k_strides[2], inside, OP.width, OP.span)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (OP.scale * _LOG2_E)
-        if OP.softcap is not None:  # tanh(z) = 2 sigmoid(2z) - 1
-            scores = (2 * tl.sigmoid(scores * (2 / (OP.softcap * _LOG2_E))) - 1) * (OP.softcap * _LOG2_E)
         seen = keys[None, :] < end
         if mask is not None:
             seen = tl.load(mask_rows + keys[None, :], keys[None, :] < length, other=0) != 0
         elif OP.causal:
-            seen = seen & (keys[None, :] <= tokens)
-        scores = tl.where(seen, scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
-        weights, decay = tl.exp2(scores - new_best), tl.exp2(best - new_best)
+            seen &= keys[None, :] <= tokens
+        if position is not None:
+            inside, seen = inside & (offsets != slot), seen & (keys[None, :] != slot)
+        key = _read(k + offsets * k_strides[2], inside, OP.width, OP.span)
+        products = tl.dot(query, tl.trans(key), input_precision="ieee")
+        weights, decay, best, total = _softmax_step(products, seen, best, total, OP)
         value = _read(v + offsets * v_strides[2], inside, OP.v_width, V_SPAN)
         result = tl.dot(weights.to(value.dtype), value, result * decay, input_precision="ieee")
-        best, total = new_best, total * decay + tl.sum(weights, 1, keep_dims=True)
 
+    cols = tl.arange(0, V_SPAN)[None, :]
+    if position is not None:
+        if split == splits - 1:
+            new_key = _whole(rotate(new_heads, tables, HEAD, NORM))
+            if block == 0:
+                tl.store(k + slot * k_strides[2] + cols, new_key)
+                tl.store(v + slot * v_strides[2] + cols, new_value)
+            new_product = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1, keep_dims=True)
+            new_weight, new_decay, best, total = _softmax_step(new_product, new_seen, best, total, OP)
+            result = result * new_decay + new_weight * new_value.to(tl.float32)
     total = tl.where(total == 0, 1.0, total)
     slots = ((batch * token_count + tokens) * (OP.kv_heads * OP.group) + heads) * splits + split
-    cols = tl.arange(0, V_SPAN)[None, :]
     tl.store(
         out + slots * OP.v_width + cols, (result / total).to(out.dtype.element_ty), live & (cols < OP.v_width)
     )

@@ -2,6 +2,9 @@
 
 Weights stand on the left of each dot, where the matrix units want many rows, and the tokens on the right.
 A program owns `TILE.columns` output channels of one weight, or of both weights of a gate, at full depth.
+
+With `NORM`, every program also normalises the one token. The inverse RMS is a factor of the whole sum, so
+it is applied last, and the weights never wait for it.
 """
 
 import triton
@@ -49,6 +52,21 @@ def _accumulate(total, rows, x, scale, block, x_factor, depths, OP: tl.constexpr
 
 
 @triton.jit
+def _normalise(values, squares, depths, inside, residual, weight, residual_out, NORM: tl.constexpr):
+    """The values but for their inverse RMS, and the sums of squares so far."""
+    values = values.to(tl.float32)
+    if residual is not None:
+        values = rounded(values + tl.load(residual + depths, inside, other=0.0), NORM.sum_rounding)
+    if residual_out is not None:
+        if tl.program_id(0) == 0:
+            tl.store(residual_out + depths, values.to(residual_out.dtype.element_ty), inside)
+    squares += values * values
+    if weight is not None:
+        values *= tl.load(weight + depths, inside, other=0.0).to(tl.float32) + NORM.weight_offset
+    return values, squares
+
+
+@triton.jit
 def _summed(total, TOKENS: tl.constexpr):
     return tl.sum(total, 1, keep_dims=True) if TOKENS == 1 else total
 
@@ -57,6 +75,7 @@ def _summed(total, TOKENS: tl.constexpr):
 def linear_kernel(
     x, x_scale, weights, scales, biases, out, token_count, x_stride, x_scale_stride, x_scale_step,
     WIDTHS: tl.constexpr, OP: tl.constexpr, GATE: tl.constexpr, TILE: tl.constexpr,
+    residual=None, norm_weight=None, residual_out=None, NORM: tl.constexpr = None,
 ):  # fmt: skip
     COLUMNS: tl.constexpr = TILE.columns
     TOKENS: tl.constexpr = TILE.tokens
@@ -97,11 +116,16 @@ def linear_kernel(
         up_scale = None if scales is None else scales[1]
         up_gain, up_shift = _channel_terms(up_scale, None if biases is None else biases[1], channels, OP)
         up = tl.zeros((COLUMNS, LANES), tl.float32)
+    squares = tl.zeros((1, LANES), tl.float32)
     for step in tl.range(0, STEPS, num_stages=TILE.stages):
         depths = step * TILE.depth + tl.arange(0, TILE.depth)
         along = depths[None, :] if TOKENS == 1 else depths[:, None]
         inside = live & (along < OP.depth) if OP.depth % TILE.depth != 0 else live
         values = tl.load(x + tokens * x_stride + along, inside, other=0.0)
+        if NORM is not None:
+            values, squares = _normalise(
+                values, squares, along, inside, residual, norm_weight, residual_out, NORM
+            )
         block, factor = first // 128 * STEPS + step, 1.0
         if OP.blocks:
             factor = tl.load(x_scale + tokens * x_scale_stride + step * x_scale_step, live, other=0.0)
@@ -111,6 +135,8 @@ def linear_kernel(
                 up, weights[1] + starts, values, up_scale, block, factor, depths[None, :], OP, TILE
             )
 
+    if NORM is not None:
+        token_gain = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / OP.depth + NORM.eps)
     total = _summed(total, TOKENS) * gain * token_gain + shift
     if GATE is not None:
         up = _summed(up, TOKENS)

@@ -20,9 +20,9 @@ def _row_starts(pointer, rows, inner_sizes, strides):
 
 
 @triton.jit
-def _read(inputs, steps, cols, live, OP: tl.constexpr, NORM: tl.constexpr, GATE: tl.constexpr):
+def _read(inputs, steps, cols, live, width, OP: tl.constexpr, NORM: tl.constexpr, GATE: tl.constexpr):
     """What a norm reads, or the result of any other core. Zero beyond the width."""
-    mask = live & (cols < OP.width)
+    mask = live & (cols < width)
     value = tl.load(inputs[0] + cols.to(tl.int64) * steps[0], mask, other=0.0).to(tl.float32)
     if OP.has_other:
         other = tl.load(inputs[1] + cols.to(tl.int64) * steps[1], mask, other=0.0).to(tl.float32)
@@ -43,13 +43,13 @@ def _read_weight(weight, cols, OP: tl.constexpr):
 
 
 @triton.jit
-def _finish(value, inverse_rms, gain, cols, OP: tl.constexpr, NORM: tl.constexpr):
+def _finish(value, inverse_rms, gain, cols, width, OP: tl.constexpr, NORM: tl.constexpr):
     if NORM is not None:
         value = value * inverse_rms
         if NORM.has_weight:
             value = weighted(value, gain, NORM)
         if OP.span > OP.width:  # a row with a NaN must still be padded with zeros
-            value = tl.where(cols < OP.width, value, 0.0)
+            value = tl.where(cols < width, value, 0.0)
     return rounded(value, OP.dtype)
 
 
@@ -104,7 +104,7 @@ def _token_scale(magnitudes, scales, rows, live, QUANT: tl.constexpr):
 @triton.jit(do_not_specialize=["row_count"])
 def row_kernel(
     x, other, weight, static_scale, zero_point, out, residual, padded, codes, scales,
-    row_count, inner_sizes, x_strides, other_strides, x_step, other_step,
+    row_count, hidden_width, inner_sizes, x_strides, other_strides, x_step, other_step,
     OP: tl.constexpr, NORM: tl.constexpr, GATE: tl.constexpr, QUANT: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
@@ -116,6 +116,7 @@ def row_kernel(
         _row_starts(other, rows, inner_sizes, other_strides),
     )
     steps = (x_step, other_step)
+    width = OP.width if hidden_width is None else hidden_width
     zeros = tl.zeros_like(rows + lanes).to(tl.float32)
     inverse_rms = 1.0
     scale = 1.0
@@ -130,7 +131,9 @@ def row_kernel(
         values = ()
         gains = ()
         for i in tl.static_range(CHUNKS):
-            values = values + (_read(inputs, steps, first + i * TILE.chunk + lanes, live, OP, NORM, GATE),)
+            values = values + (
+                _read(inputs, steps, first + i * TILE.chunk + lanes, live, width, OP, NORM, GATE),
+            )
             gains = gains + (_read_weight(weight, first + i * TILE.chunk + lanes, OP),)
         if NORM is not None:
             squares = zeros
@@ -140,7 +143,9 @@ def row_kernel(
             inverse_rms = _inverse_rms(squares, OP, NORM)
         results = ()
         for i in tl.static_range(CHUNKS):
-            results = results + (_finish(values[i], inverse_rms, gains[i], i * TILE.chunk + lanes, OP, NORM),)
+            results = results + (
+                _finish(values[i], inverse_rms, gains[i], i * TILE.chunk + lanes, width, OP, NORM),
+            )
         if OP.per_token:
             magnitudes = tl.abs(results[0])
             for i in tl.static_range(1, CHUNKS):
@@ -155,22 +160,28 @@ def row_kernel(
         if NORM is not None:
             squares = zeros
             for start in range(0, OP.width, TILE.chunk):
-                value = _read(inputs, steps, start + lanes, live, OP, NORM, GATE)
+                value = _read(inputs, steps, start + lanes, live, width, OP, NORM, GATE)
                 squares += value * value
                 _store(residual, value, rows, start + lanes, live, OP.width)
             inverse_rms = _inverse_rms(squares, OP, NORM)
         if OP.per_token:
             magnitudes = zeros
             for start in range(0, OP.width, TILE.chunk):
-                value = _read(inputs, steps, start + lanes, live, OP, NORM, GATE)
+                value = _read(inputs, steps, start + lanes, live, width, OP, NORM, GATE)
                 value = _finish(
-                    value, inverse_rms, _read_weight(weight, start + lanes, OP), start + lanes, OP, NORM
+                    value,
+                    inverse_rms,
+                    _read_weight(weight, start + lanes, OP),
+                    start + lanes,
+                    width,
+                    OP,
+                    NORM,
                 )
                 magnitudes = tl.maximum(magnitudes, tl.abs(value))
             scale = _token_scale(magnitudes, scales, rows, live, QUANT)
         for start in range(0, OP.span, TILE.chunk):
-            value = _read(inputs, steps, start + lanes, live, OP, NORM, GATE)
+            value = _read(inputs, steps, start + lanes, live, width, OP, NORM, GATE)
             value = _finish(
-                value, inverse_rms, _read_weight(weight, start + lanes, OP), start + lanes, OP, NORM
+                value, inverse_rms, _read_weight(weight, start + lanes, OP), start + lanes, width, OP, NORM
             )
             _write(value, scale, shift, start, rows, row_count, out, padded, codes, scales, OP, QUANT, TILE)

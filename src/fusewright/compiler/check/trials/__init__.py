@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from fusewright.compiler.check.trials.base import Trial
-from fusewright.compiler.check.trials.heads import attention_trials, rope_trials
-from fusewright.compiler.check.trials.linear import linear_trials
+from fusewright.compiler.check.trials.heads import attention_trials, rope_attention_trials, rope_trials
+from fusewright.compiler.check.trials.linear import linear_trials, norm_linear_trials
 from fusewright.compiler.check.trials.row import row_trials
 from fusewright.compiler.plan.region import Region
 
@@ -14,4 +14,6 @@ TRIALS: dict[str, Callable[[Region], Iterator[Trial]]] = {
     "rope": rope_trials,
     "rope_cache": rope_trials,
     "attention": attention_trials,
+    "norm_linear": norm_linear_trials,
+    "rope_attention": rope_attention_trials,
 }

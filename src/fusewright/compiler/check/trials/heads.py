@@ -12,7 +12,9 @@ from fusewright.compiler.check.trials.base import Noise, Trial, in_layout_of
 from fusewright.compiler.graph.nodes import shape, static_size, value
 from fusewright.compiler.plan.region import Region
 from fusewright.definitions.attention import AttentionSpec
+from fusewright.definitions.decode import RopeAttentionSpec
 from fusewright.definitions.rope import RopeSpec
+from fusewright.definitions.row import Norm
 
 _BATCH, _TOKENS = 2, 19
 _SHORT_CACHE, _LONG_CACHE = 150, 1100  # a long one is split between programs
@@ -26,41 +28,69 @@ def _capped(node: Node, limits: dict[int, int]) -> list[int]:
     return sizes
 
 
+def _trial(region: Region, data: dict[Node, Tensor], seed: int) -> Trial:
+    return Trial.of(region, {node: in_layout_of(value(node), item) for node, item in data.items()}, seed)
+
+
+def _lengths(cache: Node) -> list[int]:
+    return sorted({_capped(cache, {2: limit})[2] for limit in (_SHORT_CACHE, _LONG_CACHE)})
+
+
 def rope_trials(region: Region) -> Iterator[Trial]:
     assert isinstance(region.spec, RopeSpec)
-    q, k, _, _, cos, sin, *cache_operands = region.operands
-    noise, norm = Noise(0), region.spec.norm
+    yield _trial(region, _rope_data(region, region.spec.norm, Noise(0), 2 * _TOKENS), 0)
+
+
+def attention_trials(region: Region) -> Iterator[Trial]:
+    assert isinstance(region.spec, AttentionSpec)
+    q, k, v, mask, sinks = region.operands
+    for seed, length in enumerate(_lengths(k)):
+        noise, sizes = Noise(seed), _capped(q, {0: _BATCH, 2: _TOKENS})
+        score_spread = (region.spec.softcap or 4.0) / 2
+        data = {node: noise.normal(_capped(node, {0: _BATCH, 2: length})) for node in (k, v)}
+        data[q] = noise.normal(sizes) * score_spread / (region.spec.scale * math.sqrt(sizes[3]))
+        yield _trial(region, data | _score_data(mask, sinks, noise, length), seed)
+
+
+def rope_attention_trials(region: Region) -> Iterator[Trial]:
+    """Scores stay small, or the rounding of `q` would drown any fault."""
+    assert isinstance(region.spec, RopeAttentionSpec)
+    q, k, _, _, cos, sin, _, positions, mask, sinks, k_cache, _ = region.operands
+    gentle = (2 * region.spec.attention.scale * math.sqrt(traced_shape(q)[3])) ** -0.5
+    for seed, length in enumerate(_lengths(k_cache)):
+        noise = Noise(seed)
+        data = _rope_data(region, region.spec.rope.norm, noise, length) | _score_data(
+            mask, sinks, noise, length
+        )
+        data |= {node: data[node] * gentle for node in (cos, sin, k_cache)}
+        if region.spec.rope.norm is None:
+            data |= {node: noise.normal(data[node].shape) for node in (q, k)}
+        data[positions].fill_(length * 7 // 8)  # the last key that the mask allows
+        yield _trial(region, data, seed)
+
+
+def _rope_data(region: Region, norm: Norm | None, noise: Noise, length: int) -> dict[Node, Tensor]:
+    q, k, _, _, cos, sin, *writes = region.operands
     limits = {0: _BATCH, 2: _TOKENS}
     data = {node: noise.weight(traced_shape(node)) for node in region.parameters}
     for kind, node in enumerate((q, k)):
         sizes = _capped(node, {0: _BATCH, 1: _TOKENS} if region.transposed else limits)
         data[node] = noise.hard_rows(sizes, math.sqrt(norm.eps or 1e-6) if norm else 2**-4, kind)
     data |= {node: noise.normal(_capped(node, limits)).sin() for node in (cos, sin)}
-    if cache_operands:
-        v, positions, *caches = cache_operands
+    if writes:
+        v, positions, *_, k_cache, v_cache = writes
         data[v] = noise.normal(_capped(v, limits))
-        data |= {node: noise.normal(_capped(node, {0: _BATCH, 2: 2 * _TOKENS})) for node in caches}
-        data[positions] = noise.normal(data[caches[0]].shape[2:3]).argsort()[: data[v].shape[2]]
-    yield Trial.of(region, {node: in_layout_of(value(node), item) for node, item in data.items()}, 0)
+        data |= {node: noise.normal(_capped(node, {0: _BATCH, 2: length})) for node in (k_cache, v_cache)}
+        data[positions] = noise.normal(data[k_cache].shape[2:3]).argsort()[: data[v].shape[2]]
+    return data
 
 
-def attention_trials(region: Region) -> Iterator[Trial]:
-    assert isinstance(region.spec, AttentionSpec)
-    q, k, v, mask, sinks = region.operands
-    lengths = dict.fromkeys(_capped(k, {2: limit})[2] for limit in (_SHORT_CACHE, _LONG_CACHE))
-    for seed, length in enumerate(lengths):
-        noise, sizes = Noise(seed), _capped(q, {0: _BATCH, 2: _TOKENS})
-        spread = (
-            (region.spec.softcap or 4.0) / 2 / (region.spec.scale * math.sqrt(sizes[3]))
-        )  # reaches the cap
-        data = {node: noise.normal(_capped(node, {0: _BATCH, 2: length})) for node in (k, v)}
-        data[q] = noise.normal(sizes) * spread
-        if mask is not None:
-            seen = _mask(noise, _capped(mask, {0: _BATCH, 2: _TOKENS, 3: length}))
-            data[mask] = seen if value(mask).dtype == torch.bool else torch.where(seen, 0.0, -1e4)
-        if sinks is not None:
-            data[sinks] = noise.normal(traced_shape(sinks)) + 5
-        yield Trial.of(region, {node: in_layout_of(value(node), item) for node, item in data.items()}, seed)
+def _score_data(mask: Node | None, sinks: Node | None, noise: Noise, length: int) -> dict[Node, Tensor]:
+    data = {} if sinks is None else {sinks: noise.normal(traced_shape(sinks)) + 5}
+    if mask is not None:
+        seen = _mask(noise, _capped(mask, {0: _BATCH, 2: _TOKENS, 3: length}))
+        data[mask] = seen if value(mask).dtype == torch.bool else torch.where(seen, 0.0, -1e4)
+    return data
 
 
 def _mask(noise: Noise, sizes: list[int]) -> Tensor:

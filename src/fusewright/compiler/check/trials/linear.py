@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusewright.compiler.check.execute import Rows, traced_shape
-from fusewright.compiler.check.trials.base import Noise, Trial, has_symbolic_rows, in_layout_of
+from fusewright.compiler.check.trials.base import ROW_KINDS, Noise, Trial, has_symbolic_rows, in_layout_of
 from fusewright.compiler.graph.nodes import value
 from fusewright.compiler.plan.region import Region
+from fusewright.definitions.decode import NormLinearSpec
 from fusewright.definitions.linear import LinearSpec
 
 _LARGEST_WEIGHT = 2**27  # elements; an output head is cut to this, which still fills every core many times
@@ -22,16 +23,9 @@ def linear_trials(region: Region) -> Iterator[Trial]:
     x, x_scale, weights, scales, biases = region.operands
     *leading, depth = traced_shape(x)
     traced, noise = math.prod(leading), Noise(0, value(x).device)
-    fixed = dict(
-        zip(
-            weights,
-            _weights(weights, noise, may_cut=len(weights) == 1 and not (scales or biases)),
-            strict=True,
-        )
-    )
+    fixed = _parameters(weights, biases, noise, may_cut=not scales)
     factor = depth**-0.5 if scales else 1.0
     fixed |= {node: in_layout_of(value(node), _uneven(noise, traced_shape(node)) * factor) for node in scales}
-    fixed |= {node: in_layout_of(value(node), noise.normal(traced_shape(node))) for node in biases}
     many = region.spec.crossover(value(x)) + 4
     symbolic = [count for count in (5, 24, 40) if count < many - 4] + [many]
     counts = symbolic if has_symbolic_rows(x) else [min(traced, many) or 5]
@@ -45,6 +39,30 @@ def linear_trials(region: Region) -> Iterator[Trial]:
                 value(x_scale), _uneven(noise, rows.resize(sizes) if per_token else sizes)
             )
         yield Trial.of(region, tensors, 0, rows)
+
+
+def norm_linear_trials(region: Region) -> Iterator[Trial]:
+    assert isinstance(region.spec, NormLinearSpec) and region.spec.row.norm
+    x, residual, weight, weights, biases = region.operands
+    noise, faint = Noise(0, value(x).device), math.sqrt(region.spec.row.norm.eps or 1e-6)
+    fixed = _parameters(weights, biases, noise, may_cut=True)
+    if weight is not None:
+        fixed[weight] = in_layout_of(value(weight), noise.weight(traced_shape(weight)))
+    for kind in range(ROW_KINDS):
+        rows = {
+            n: in_layout_of(value(n), noise.hard_rows(traced_shape(n), faint, kind))
+            for n in (x, residual)
+            if n
+        }
+        yield Trial.of(region, fixed | rows, kind, Rows(1, 1))
+
+
+def _parameters(
+    weights: Sequence[Node], biases: Sequence[Node], noise: Noise, *, may_cut: bool
+) -> dict[Node, Tensor]:
+    made = _weights(weights, noise, may_cut=may_cut and len(weights) == 1 and not biases)
+    shifts = {node: in_layout_of(value(node), noise.normal(traced_shape(node))) for node in biases}
+    return dict(zip(weights, made, strict=True)) | shifts
 
 
 def _uneven(noise: Noise, sizes: Sequence[int]) -> Tensor:
