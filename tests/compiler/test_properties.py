@@ -68,7 +68,7 @@ def test_every_graph_fuses_and_matches_eager(
 
     torch.compiler.reset()
     torch.manual_seed(0)
-    x, residual = randn(2, 3, width, dtype=dtype), randn(2, 3, width, dtype=dtype)
+    x, residual = randn(2, 5, width, dtype=dtype), randn(2, 5, width, dtype=dtype)
     if dynamic:
         torch._dynamo.mark_dynamic(x, 1)
         torch._dynamo.mark_dynamic(residual, 1)

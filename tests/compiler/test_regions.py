@@ -158,7 +158,7 @@ def test_symbolic_token_counts_compile_once(quantise):
     assert rewriter.new_guards == []
 
 
-@pytest.mark.parametrize("quantise", [per_token, per_group])
+@pytest.mark.parametrize("quantise", [per_token, lambda y: per_token(y.unflatten(-1, (-1, 128)))])
 def test_a_symbolic_width(quantise):
     rewriter = rewrite(lambda x, w: quantise(llama_norm(x, w)), randn(3, 256), randn(256), dynamic=True)
     assert_one_fused(rewriter, "rms_norm+quant")

@@ -64,6 +64,8 @@ def linear_launches(target, fp8):
         "linear: blocks": launch(32, qkv, 5120, **blocks),
         "linear: blocks, many tokens": launch(2047, qkv, 5120, **blocks),
         "vector: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=Gate()),
+        "vector: narrow": launch(1, (1024,), 3072, BF16),
+        "vector: narrow FP8": launch(1, (576,), 1536),
         "linear: bf16, odd": launch(17, (576, 192, 192), 576, BF16),
     }
 

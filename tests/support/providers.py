@@ -12,26 +12,26 @@ _numbers = itertools.count()
 def run_reference(spec, *operands):
     return [
         out.copy_(result)
-        for out, result in zip(spec.allocate(*operands), spec.reference(*operands), strict=True)
+        for out, result in zip(spec.allocate(*operands), spec.run_reference(*operands), strict=True)
     ]
 
 
 class Custom(fw.Provider):
-    def __init__(self, name, run=run_reference, without=None):
-        self.name, self.without, self.calls = name, without, 0
+    def __init__(self, name, run=run_reference, without=None, kind=RowSpec):
+        self.name, self.without, self.kind, self.calls = name, without, kind, 0
 
         def counted(*args):
             self.calls += 1
             return run(*args)
 
-        self.op = self.define_op(f"test{next(_numbers)}", RowSpec, counted)
+        self.op = self.define_op(f"test{next(_numbers)}", kind, counted)
 
     def fingerprint(self):
         return str(self.op)
 
     def declines(self, call):
-        if not isinstance(call.spec, RowSpec):
-            return Reason("unsupported", "only the row op")
+        if type(call.spec) is not self.kind:
+            return Reason("unsupported", f"only the {self.kind.op} op")
         return Reason("unsupported", f"no {self.without}") if self.without in call.spec.parts else None
 
     def emit(self, call):

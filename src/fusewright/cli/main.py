@@ -44,9 +44,10 @@ def main() -> None:
         else:
             show_others(message, category, *where)
 
-    warnings.showwarning = show  # type: ignore[assignment]
     try:
-        app(with_dotted_settings(sys.argv[1:]), prog_name="fusewright")
+        with warnings.catch_warnings():
+            warnings.showwarning = show  # type: ignore[assignment]
+            app(with_dotted_settings(sys.argv[1:]), prog_name="fusewright")
     except Exception as error:
         if os.environ.get("FUSEWRIGHT_TRACEBACK"):
             raise

@@ -64,8 +64,10 @@ class _OuterProductsAsMul(CustomGraphPass):
     """A backport of torch 2.13's decomposition. As a matmul, a rotary table costs three launches."""
 
     def __call__(self, graph: Graph) -> None:
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default):
-            depth = node.all_input_nodes[0].meta["val"].shape[2]
+        for node in graph.nodes:
+            if node.target not in (torch.ops.aten.bmm.default, torch.ops.aten.mm.default):
+                continue
+            depth = node.all_input_nodes[0].meta["val"].shape[-1]
             if isinstance(depth, int) and depth == 1:
                 node.target = torch.ops.aten.mul.Tensor
 

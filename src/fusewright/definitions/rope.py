@@ -75,7 +75,7 @@ class RopeSpec(Spec):
         cos, sin = cos.float().tile(repeats), sin.float().tile(repeats)
         results = []
         for x, weight in ((q, q_weight), (k, k_weight)):
-            value = (self.norm.reference(x.float(), weight).to(x.dtype) if self.norm else x).float()
+            value = self.norm.reference(x.float(), weight).to(x.dtype) if self.norm else x
             low, high = value.chunk(2, -1)
             results.append((value * cos + torch.cat([-high, low], -1) * sin).to(x.dtype))
         return results

@@ -25,7 +25,7 @@ def choose_tile(
 ) -> AttentionTile:
     """`key_bytes` is one key and its value. With `crowded`, there are more programs than cores."""
     if one_token:
-        rows, scan, stages, warps = min(max(power_of_two(group), 16), 64), 1024, 2 if crowded else 3, 4
+        rows, scan, stages, warps = min(max(power_of_two(group), 16), 64), 1024, 2, 8 if crowded else 4
     else:
         wide = masked and key_bytes <= 512 and target.shared_memory > 2**17
         rows, scan, stages, warps = 128 if wide else 64, 64, 3, 8 if wide else 4

@@ -7,8 +7,6 @@ from fusewright.definitions.linear import BLOCK
 from fusewright.kernels.launch import power_of_two
 from fusewright.target import Target
 
-_PREFETCHED_BYTES = 512  # of each row; more gains nothing, and on wide weights evicts what it fetched
-
 
 class LinearTile(NamedTuple):
     tokens: int  # 1 multiplies without the matrix units
@@ -48,9 +46,15 @@ def choose_tile(problem: Problem, target: Target) -> LinearTile:
         columns, depth, stages = _vector_tile(problem, target)
     else:
         columns, depth, stages = _matrix_tile(problem, tokens, target)
-    prefetch = _PREFETCHED_BYTES // problem.itemsize
-    prefetches = target.overlaps_launches and problem.aligned and prefetch <= problem.depth
-    return LinearTile(tokens, columns, depth, stages, 4, prefetch * prefetches, target.overlaps_launches)
+    return LinearTile(tokens, columns, depth, stages, 4, _prefetch(problem, target), target.overlaps_launches)
+
+
+def _prefetch(problem: Problem, target: Target) -> int:
+    """A narrow weight fits into L2 whole. Of a wide one, more than the start of each row is evicted unused."""
+    if not (target.overlaps_launches and problem.aligned):
+        return 0
+    most = 4096 if problem.width <= 16 * target.cores else 512
+    return min(problem.depth * problem.itemsize // 512 * 512, most) // problem.itemsize
 
 
 def _vector_tile(problem: Problem, target: Target) -> tuple[int, int, int]:

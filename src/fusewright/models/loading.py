@@ -72,7 +72,17 @@ def load_model(name: str, device: torch.device, dtype: str = "auto") -> Any:
         raise ModelError(f"{name} holds no weights")
     with _explained(name, "weights"), block_scales_kept(config, device):
         model, info = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, device_map=device, output_loading_info=True
+            name,
+            config=config,
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    if mismatched := sorted(info["mismatched_keys"]):
+        key, stored, wanted = mismatched[0]
+        raise ModelError(
+            f"in {name}, {key} has shape {list(stored)}, but the configuration gives {list(wanted)}"
         )
     if missing := sorted(key for key in info["missing_keys"] if not key.endswith("zero_point")):
         raise ModelError(f"{name} lacks {len(missing)} weights, first {missing[0]}")

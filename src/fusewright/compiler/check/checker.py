@@ -102,7 +102,7 @@ def _judge(
         if not (node in region.any_strides or got.shape != source.shape or same_strides(got, source)):
             raise WrongResult(f"{name} differs in strides")
         rows = trial.rows.count if trial.rows else source.numel() // source.shape[-1]
-        compare(name, got, source, truth, rows, noise)
+        compare(name, got, source, truth, rows, noise, mixes=name == "out" and region.spec.op != "row")
         if "pad" in region.spec.parts:
             compare_padding(name, got, source, rows, tensors[0].shape[-1])
 

@@ -10,10 +10,14 @@ FP32_NOISE = 1e-5
 _FP8_STEP = 2**-3
 
 
-def compare(name: str, actual: Tensor, original: Tensor, exact: Tensor, rows: int, noise: float) -> None:
+def compare(
+    name: str, actual: Tensor, original: Tensor, exact: Tensor, rows: int, noise: float, mixes: bool
+) -> None:
     """Raise `WrongResult` if `actual` is clearly further from `exact` than `original` is.
 
-    `noise` is the relative step of the coarsest rounding in the region, FP8 aside.
+    `noise` is the relative step of the coarsest rounding in the region, FP8 aside. `mixes` says that each
+    value is a sum over a whole row. Its error is then a draw of chance, which may cancel in one value of the
+    original, so each value is held to the original's worst in that row.
     """
     if (actual.shape, actual.dtype) != (original.shape, original.dtype):
         raise WrongResult(f"{name} differs in shape or dtype")
@@ -37,7 +41,8 @@ def compare(name: str, actual: Tensor, original: Tensor, exact: Tensor, rows: in
         flips = _FP8_STEP * truth.square().norm(dim=1) + underflow * truth.abs().sum(1)
         _require(drift <= 1.5 * noise * size.square() + flips, f"{name} is off by a common factor")
     else:
-        _require((error <= 2 * source_error + slack).all(1), f"{name} has a wrong value")
+        comparable = source_error.amax(1, keepdim=True) if mixes else source_error
+        _require((error <= 2 * comparable + slack).all(1), f"{name} has a wrong value")
         bound = 2 * source_error.norm(dim=1) + noise * size + underflow * truth.shape[1] ** 0.5
         _require(error.norm(dim=1) <= bound, f"{name} is less accurate than the original")
 

@@ -44,9 +44,10 @@ def rope_trials(region: Region) -> Iterator[Trial]:
 def attention_trials(region: Region) -> Iterator[Trial]:
     assert isinstance(region.spec, AttentionSpec)
     q, k, v, mask, sinks = region.operands
-    for seed, length in enumerate(_lengths(k)):
+    # Scores that reach the cap drown a sink, so they get a trial of their own.
+    capped = [(_lengths(k)[0], region.spec.softcap / 2)] if region.spec.softcap else []
+    for seed, (length, score_spread) in enumerate([(length, 2.0) for length in _lengths(k)] + capped):
         noise, sizes = Noise(seed), _capped(q, {0: _BATCH, 2: _TOKENS})
-        score_spread = (region.spec.softcap or 4.0) / 2
         data = {node: noise.normal(_capped(node, {0: _BATCH, 2: length})) for node in (k, v)}
         data[q] = noise.normal(sizes) * score_spread / (region.spec.scale * math.sqrt(sizes[3]))
         yield _trial(region, data | _score_data(mask, sinks, noise, length), seed)

@@ -1,0 +1,148 @@
+import pytest
+import torch
+
+import fusewright as fw
+from fusewright.definitions import (
+    AttentionSpec,
+    LinearSpec,
+    NormLinearSpec,
+    RopeAttentionSpec,
+    RopeCacheSpec,
+    RopeSpec,
+    RowSpec,
+)
+from fusewright.definitions.row import Gate, Norm
+from fusewright.ops import Quant
+from tests.support.environment import DEVICE
+from tests.support.graphs import FP8
+from tests.support.numerics import ones, randn, relative_error
+
+BF16 = torch.bfloat16
+ADD_NORM = Norm(1e-6, 0.0, BF16, BF16, BF16)
+
+
+def heads():
+    return randn(2, 4, 1, 16), randn(2, 2, 1, 16), None, None, randn(1, 1, 1, 16), randn(1, 1, 1, 16)
+
+
+def writes():
+    return randn(2, 2, 1, 16), torch.tensor([3], device=DEVICE)
+
+
+def caches():
+    return randn(2, 2, 8, 16), randn(2, 2, 8, 16)
+
+
+CALLS = {
+    "norm and pad": lambda: (
+        RowSpec(BF16, ADD_NORM, padded=True, pad_to=160),
+        randn(3, 128),
+        randn(3, 128),
+        randn(128),
+        None,
+        None,
+    ),
+    "gate and groups": lambda: (
+        RowSpec(BF16, gate=Gate(), quant=Quant("group", 64, FP8, column_major_scales=True)),
+        *randn(3, 256).chunk(2, -1),
+        *[None] * 3,
+    ),
+    "linear": lambda: (LinearSpec(BF16), randn(3, 32), None, [randn(16, 32), randn(8, 32)], [], []),
+    "norm_linear": lambda: (
+        NormLinearSpec(RowSpec(BF16, ADD_NORM), LinearSpec(BF16)),
+        randn(1, 32),
+        randn(1, 32),
+        randn(32),
+        [randn(8, 32)],
+        [],
+    ),
+    "rope": lambda: (RopeSpec(), *heads()),
+    "rope_cache": lambda: (RopeCacheSpec(), *heads(), *writes(), *caches()),
+    "attention": lambda: (AttentionSpec(0.25), heads()[0], *caches(), None, None),
+    "rope_attention": lambda: (
+        RopeAttentionSpec(RopeCacheSpec(), AttentionSpec(0.25)),
+        *heads(),
+        *writes(),
+        None,
+        None,
+        *caches(),
+    ),
+}
+
+
+@pytest.mark.parametrize("provider", ["triton", "reference"])
+@pytest.mark.parametrize("name", CALLS)
+def test_opcheck(provider, name):
+    spec, *operands = CALLS[name]()
+    results = torch.library.opcheck(
+        getattr(torch.ops.fusewright, f"{spec.op}_{provider}").default, (*operands, spec.encode())
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_the_traced_nodes():
+    linear = torch.library.opcheck(
+        torch.ops.fusewright.linear.default, (randn(3, 32), None, randn(8, 32), None, randn(8), BF16, False)
+    )
+    attention = torch.library.opcheck(
+        torch.ops.fusewright.attention.default, (heads()[0], *caches(), None, None, 0.25, False, None)
+    )
+    assert {*linear.values(), *attention.values()} == {"SUCCESS"}
+
+
+def layer(x, weight, matrix):
+    normalised = fw.ops.rms_norm(x, weight, residual=x, quant=Quant(dtype=FP8))
+    y = fw.ops.linear(normalised.codes, matrix, x_scale=normalised.scales, weight_scale=weight[:1].abs())
+    heads = fw.ops.swiglu(y).out.view(1, 1, 3, 32)
+    return fw.ops.attention(*fw.ops.rope(heads, heads, heads.cos(), heads.sin()), heads, causal=True)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "eager"])
+def test_ops_trace_whole_under_any_backend(backend):
+    operands = randn(3, 64), randn(64) / 8, randn(64, 64).to(FP8)
+    assert (
+        relative_error(torch.compile(layer, backend=backend, fullgraph=True)(*operands), layer(*operands))
+        < 0.05
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fw.ops.rms_norm(ones(2, 8), ones(7)), r"weight has shape \[7\], but x is 8 wide"),
+        (lambda: fw.ops.rms_norm(ones(2, 8), residual=ones(3, 8)), r"residual has shape \[3, 8\]"),
+        (lambda: fw.ops.rms_norm(ones(2, 8, dtype=torch.int32)), "x must be bfloat16"),
+        (lambda: fw.ops.rms_norm(ones(2, 8), torch.ones(8, device="meta")), "weight is on meta"),
+        (lambda: fw.ops.rms_norm(ones(2, 8), pad_to=4), "already 8 wide"),
+        (lambda: fw.ops.rms_norm(ones(2, 8), eps=-1), "eps"),
+        (lambda: fw.ops.rms_norm(ones(2, 8), provider="tritn"), "did you mean 'triton'"),
+        (lambda: fw.ops.swiglu(ones(2, 7)), "even width"),
+        (lambda: fw.ops.quantize(ones(2, 100), Quant("group")), "128 does not divide 100"),
+        (lambda: fw.ops.quantize(ones(2, 8), Quant("static")), "scale must be given"),
+        (lambda: fw.ops.linear(ones(2, 8), ones(4, 9)), r"weight has shape \[4, 9\]"),
+        (lambda: fw.ops.linear(ones(2, 8), ones(4, 8).half()), "weight is torch.float16"),
+        (lambda: fw.ops.linear(ones(2, 8).to(FP8), ones(4, 8).to(FP8)), "x_scale and weight_scale"),
+        (
+            lambda: fw.ops.linear(
+                ones(2, 8).to(FP8), ones(4, 8).to(FP8), x_scale=ones(3), weight_scale=ones(1)
+            ),
+            "x_scale has shape",
+        ),
+        (lambda: fw.ops.attention(ones(1, 3, 1, 8), ones(1, 2, 5, 8), ones(1, 2, 5, 8)), "but k has"),
+        (lambda: fw.ops.attention(*[ones(1, 2, 5, 8)] * 3, ones(1, 1, 5, 4).bool()), "mask has shape"),
+        (lambda: fw.ops.rope(*[ones(1, 2, 5, 8)] * 2, *[ones(1, 1, 4, 8)] * 2), "cos and sin"),
+    ],
+)
+def test_bad_operands_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_gradients_flow_through_the_definition():
+    x = randn(2, 8, dtype=torch.float32).requires_grad_()
+    with torch.enable_grad():
+        with pytest.raises(ValueError, match="no_grad"):
+            fw.ops.rms_norm(x, provider="triton")
+        (actual,) = torch.autograd.grad(fw.ops.rms_norm(x).out[:, 0].sum(), x)
+        (expected,) = torch.autograd.grad(torch.nn.functional.rms_norm(x, (8,), eps=1e-6)[:, 0].sum(), x)
+    torch.testing.assert_close(actual, expected)
