@@ -44,10 +44,8 @@ def main() -> None:
     compile_once(options.model, 1, config)
     for layers in options.layers:
         in_pass, whole = compile_once(options.model, layers, config)
-        per_layer = in_pass / layers * 1e3
-        print(
-            f"{layers} layers: pass {in_pass:.2f} s, {per_layer:.1f} ms a layer, {in_pass / whole:.1%} of {whole:.1f} s"
-        )
+        share = f"{in_pass / whole:.1%} of {whole:.1f} s"
+        print(f"{layers} layers: pass {in_pass:.2f} s, {in_pass / layers * 1e3:.1f} ms a layer, {share}")
 
 
 if __name__ == "__main__":

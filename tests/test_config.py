@@ -116,7 +116,8 @@ import sys, fusewright as fw, fusewright.cli.main
 fw.Config(), fw.Report
 assert "torch" not in sys.modules
 import torch, torch._inductor.config, transformers.modeling_utils
-settings = lambda: (torch._inductor.config.get_config_copy(), torch._dynamo.config.get_config_copy(), torch.is_grad_enabled())
+configs = torch._inductor.config, torch._dynamo.config
+settings = lambda: [torch.is_grad_enabled(), *(config.get_config_copy() for config in configs)]
 before = settings()
 [getattr(fw, name) for name in fw.__all__]
 assert settings() == before

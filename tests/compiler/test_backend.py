@@ -143,7 +143,8 @@ def block(x, residual, weight):
     return torch.nn.functional.rms_norm(x + residual, (64,), weight)
 
 inputs = torch.ones(3, 64), torch.ones(3, 64), torch.ones(64)
-assert torch.allclose(torch.compile(block, backend="fusewright")(*inputs), inputs[0]) if sys.argv[1] == "name" else True
+if sys.argv[1] == "name":
+    assert torch.allclose(torch.compile(block, backend="fusewright")(*inputs), inputs[0])
 import fusewright as fw
 
 results = []

@@ -50,8 +50,8 @@ class Backend:
     ) -> Callable[..., Any]:
         """Compile one graph, and enter it in the report under `name`."""
         dynamo.specialize_kernel_constants(module)
-        if cause := dynamo.graph_break(module):
-            self.journal.add_note(Reason(Code.GRAPH_BREAK, f"a graph break may hide sites: {cause}"))
+        if where := dynamo.graph_break(module):
+            self.journal.add_note(Reason(Code.GRAPH_BREAK, f"a graph break may hide sites: {where}"))
         compile_graph = inductor.compile_graph if self._generate_code else inductor.run_pass_only
         first_new = len(self.journal.sites)
         self._pass.skip_remarks()

@@ -50,7 +50,7 @@ def choose_tile(problem: Problem, target: Target) -> LinearTile:
 
 
 def _prefetch(problem: Problem, target: Target) -> int:
-    """A narrow weight fits into L2 whole. Of a wide one, more than the start of each row is evicted unused."""
+    """A narrow weight fits into L2 whole. Of a wide one, all but each row's start is evicted unused."""
     if not (target.overlaps_launches and problem.aligned):
         return 0
     most = 4096 if problem.width <= 16 * target.cores else 512

@@ -1,6 +1,6 @@
 """The launcher of the rotary kernel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,7 +26,7 @@ class HeadOptions(NamedTuple):
 
 
 # These keep the assertion on positions, as torch's own cache write has one.
-ASSERTING = {"debug": True, "sanitize_overflow": False}
+ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
 
 
 def head_options(q: Tensor, cos: Tensor) -> HeadOptions:

@@ -91,12 +91,10 @@ def call_with_tied_sizes(forward: Callable[..., Any], kwargs: dict[str, Any]) ->
         layer for cache in caches for layer in getattr(cache, "layers", ()) if isinstance(layer, StaticLayer)
     ]
     stored = [tensor for layer in layers if layer.is_initialized for tensor in (layer.keys, layer.values)]
-    given = [kwargs[name] for name in _TOKEN_INPUTS if isinstance(kwargs.get(name), Tensor)]
-    _tie([tensor.shape[0] for tensor in given + stored])
-    _tie(
-        [tensor.shape[2] for tensor in stored]
-        + [t.shape[-1] for t in given if stored and t is kwargs.get("attention_mask")]
-    )
+    given = {name: kwargs[name] for name in _TOKEN_INPUTS if isinstance(kwargs.get(name), Tensor)}
+    mask_length = [given["attention_mask"].shape[-1]] if stored and "attention_mask" in given else []
+    _tie([tensor.shape[0] for tensor in (*given.values(), *stored)])
+    _tie([tensor.shape[2] for tensor in stored] + mask_length)
     return forward(**kwargs)
 
 

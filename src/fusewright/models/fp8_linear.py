@@ -37,7 +37,7 @@ class Fp8Linear(nn.Linear):
         if torch.compiler.is_compiling():  # the same nodes as the op gives, for less tracing
             codes, *scales = self.quant.reference(input, static)
         else:
-            _, _, _, codes, *scales = ops.quantize(input, self.quant, scale=static)  # type: ignore[assignment]
+            codes, *scales = (out for out in ops.quantize(input, self.quant, scale=static) if out is not None)
         return ops.linear(
             codes,
             self.weight,

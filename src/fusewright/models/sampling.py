@@ -15,6 +15,8 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from fusewright.compat.transformers import CACHE_ARGUMENT, Generation
 from fusewright.models.cache import GrowingCache, first_capacity
 
+_Kept = tuple[Tensor, ...] | None  # one for each step, if the caller wants them
+
 
 def sample(
     model: PreTrainedModel,
@@ -37,10 +39,8 @@ def sample(
     # A step past a table of positions would fail, where stopping first would not have.
     safe = min(longest, getattr(model.config.get_text_config(), "max_position_embeddings", None) or longest)
     running = torch.ones(batch, dtype=torch.bool, device=device)
-    scores, logits = (
-        () if config.return_dict_in_generate and kept else None
-        for kept in (config.output_scores, config.output_logits)
-    )
+    scores: _Kept = () if config.return_dict_in_generate and config.output_scores else None
+    logits: _Kept = () if config.return_dict_in_generate and config.output_logits else None
 
     def forward() -> Any:
         cache.make_room(length, longest)

@@ -26,7 +26,7 @@ def linear(
     `x_scale` is one number or one per token, and `weight_scale` one number or one per output channel.
     With `blocks` they are one per 128 columns of a token, and one per 128 x 128 block of the weight.
     """
-    dtype = out_dtype or (x.dtype if x_scale is None else torch.bfloat16)
+    dtype = out_dtype or (x.dtype if x.itemsize > 1 else torch.bfloat16)
     arguments = (x, x_scale, weight, weight_scale, bias, dtype, blocks)
     if torch.compiler.is_compiling() and not needs_gradients(arguments[:5]):
         traced: Tensor = LINEAR(*arguments)

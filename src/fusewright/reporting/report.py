@@ -78,5 +78,5 @@ def require_fused(sites: list[Site], parts: Iterable[str]) -> None:
 
 def require_found(sites: list[Site], parts: Iterable[str]) -> None:
     for part in parts:
-        if not any(part in site.parts for site in sites):
+        if not any(part in site.parts or site.why_unfused(part) for site in sites):
             raise FusionError(f"{part!r} is required but none was found in the compiled code")
