@@ -60,7 +60,7 @@ def recognize_rope(out: Node) -> RopeMatch | None:
     for found in _PLUS.matches(out, {}):
         high, low = _joined_halves(found["y"]) or (None, None)
         negated = high and _NEGATED.match(high)
-        if negated and low and _source_of_halves(low, negated["x"]) is found["x"]:
+        if negated and low and _source_of_halves(low, negated["x"]) == found["x"]:
             return RopeMatch(found["x"], found["cos"], found["sin"], out)
     first, second = _joined_halves(behind(out, is_float_cast)) or (None, None)
     for found in _MINUS.matches(first, {}):
