@@ -1,6 +1,6 @@
 """Perplexity, and the logits' error against fp32, on a JSONL file of texts.
 
-python -m benchmarks.accuracy MODEL texts.jsonl [--windows 64] [--length 256] [--step 32]
+python -m benchmarks.accuracy MODEL texts.jsonl [--windows 64] [--length 256] [--step 32] [--provider triton]
 
 Fusewright gets the text through a KV cache `--step` tokens at a time, so that the kernels for few tokens do
 the work. On a CPU they run in Triton's interpreter.
@@ -21,8 +21,8 @@ from transformers import StaticCache
 
 import fusewright as fw
 from fusewright.bench.model import quantise_with_torchao
-from fusewright.bench.timing import relative_error
 from fusewright.compat.transformers import CACHE_ARGUMENT
+from fusewright.definitions.base import relative_error
 from fusewright.models.loading import load_model, load_tokenizer
 
 
@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("texts", type=Path)
     for name, default in (("--windows", 64), ("--length", 256), ("--step", 32)):
         parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--provider", default="triton")
     options = parser.parse_args()
     text = "\n\n".join(
         "\n".join(json.loads(line).values()) for line in options.texts.read_text().splitlines()
@@ -60,7 +61,7 @@ def main() -> None:
     show("unmodified bf16", model, options.length)
     quantise_with_torchao(model)
     show("torchao FP8", model, options.length)
-    config = fw.Config(providers=("triton",), require=("rms_norm", "linear", "attention"))
+    config = fw.Config(providers=options.provider, require=("rms_norm", "linear", "attention"))
     for quantize in ("fp8", None):
         model = fw.optimize(load_model(options.model, DEVICE, "bfloat16"), config, quantize)
         show(f"Fusewright {quantize or 'bf16'}", model, options.step)

@@ -11,7 +11,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def fresh_inference_state():
+def fresh_inference_state(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("tuning")))
     torch.manual_seed(0)
     torch.compiler.reset()
     with torch.no_grad():

@@ -41,6 +41,8 @@ class Config:
     fuse_rope: bool | None = _switch(1, "rope")
     fuse_norm_linear: bool | None = _switch(1, "rms_norm", "linear")
     fuse_rope_attention: bool | None = _switch(1, "rope", "attention")
+    fuse_moe: bool | None = _switch(1, "moe")
+    fuse_route: bool | None = _switch(1, "route")
 
     def __post_init__(self) -> None:
         if type(self.level) is not int or not 0 <= self.level <= 3:
@@ -96,6 +98,7 @@ _BUILT_ON = {
     "fuse_add_norm": _ON_NORM,
     "fuse_act": ("fuse_act_quant",),
     "fuse_attention": ("fuse_rope",),
+    "fuse_moe": ("fuse_route",),
     "eliminate_noops": ("fuse_add_norm", "fuse_act_quant", *_ON_NORM),
 }
 

@@ -1,5 +1,6 @@
 import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 import fusewright as fw
 from fusewright.cli.main import main
+from fusewright.kernels import moe_tuner
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
 from tests.support.models import tiny_config, tiny_model
@@ -157,7 +159,18 @@ def test_a_model_is_usable_after_running_out_of_memory(monkeypatch):
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="has a GPU")
 def test_benchmarks_say_that_they_need_a_gpu(fusewright):
-    assert fusewright("bench", "kernels")[::2] == (1, "error: benchmarks need a GPU, and torch sees none\n")
+    assert fusewright("bench", "kernels")[::2] == (1, "error: measuring needs a GPU, and torch sees none\n")
+
+
+@pytest.mark.gpu
+def test_tune_stores_settings_that_level_3_does_not_measure_again(fusewright, tmp_path, monkeypatch):
+    tiny_config("mixtral").save_pretrained(tmp_path)
+    monkeypatch.setattr("fusewright.kernels.moe_tuner.neighbours", lambda *_: ())
+    code, out, _ = fusewright("tune", tmp_path, "--tokens", 1, "--dtype", "bfloat16")
+    assert code == 0 and out.startswith("1 tokens: ")
+    with mock.patch.object(moe_tuner, "tune", wraps=moe_tuner.tune) as tune:
+        fw.prepare(tiny_model("mixtral"), fw.Config(3))
+    assert [len(call.args[2][0].x) for call in tune.call_args_list] == [8, 32, 128, 512, 2048]
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from fusewright.definitions import AttentionSpec, LinearSpec, NormLinearSpec, Ro
 from tests.support.environment import DEVICE
 from tests.support.graphs import FP8, llama_norm
 from tests.support.numerics import ones, randn
-from tests.support.providers import Custom, run_reference
+from tests.support.providers import Custom, changing, run_reference, with_spec
 
 
 def siblings():
@@ -48,19 +48,6 @@ def attending(tokens=1):
     )
     caches, mask = [randn(2, 2, 200, 32) for _ in range(2)], ones(2, 1, tokens, 200, dtype=torch.bool)
     return fn, *heads, *tables, randn(32), torch.arange(tokens, device=DEVICE), *caches, mask, randn(4)
-
-
-def changing(index, change):
-    def run(spec, *operands):
-        given = list(operands)
-        given[index] = change(given[index])
-        return run_reference(spec, *given)
-
-    return run
-
-
-def with_spec(change):
-    return lambda spec, *operands: run_reference(change(spec), *operands)
 
 
 def one_wrong_value(spec, *operands):

@@ -3,9 +3,9 @@ import torch
 
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.row import Gate
+from fusewright.kernels.dispatch import LAUNCHERS
 from fusewright.kernels.library import joined
 from fusewright.kernels.linear import run_linear
-from fusewright.kernels.routes import ROUTES
 from fusewright.target import detect_target
 from tests.support.environment import DEVICE
 from tests.support.numerics import FP8_TYPES, assert_close_to_exact, randn
@@ -84,7 +84,7 @@ def test_strided_operands(target):
 def test_many_tokens(kind, together, tokens, options):
     spec, operands = problem(kind, tokens, [128, 128], 512, together=together, **options)
     assert (joined(operands[2]) is not None) == together
-    assert_right(ROUTES["linear"], detect_target(DEVICE), spec, operands)
+    assert_right(LAUNCHERS["linear"], detect_target(DEVICE), spec, operands)
 
 
 def test_weights_in_one_block_but_out_of_order_are_not_joined():

@@ -26,3 +26,5 @@ def test_kernels_compile_and_fit(name):
             assert not kernel["repeats_a_cast"], f"{case}: ptxas miscompiles the FP8 cast of a repeated value"
         if case.startswith(("linear", "attention")):
             assert kernels[0]["matrix"], case
+        if case.startswith("experts"):
+            assert sum(bool(kernel["matrix"]) for kernel in kernels) == 2, case

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusewright as fw
+from fusewright.models.experts import expert_modules
 from tests.support.graphs import TRITON
 from tests.support.models import FAMILIES, generated_logits, left_padded, sites_with, tiny_model, tokens
 from tests.support.numerics import relative_error
@@ -41,6 +42,8 @@ def test_every_norm_is_fused_in_prefill_and_decode(family):
         assert {site.module for site in sites} == norms
         assert all(site.source.startswith("modeling_") and site.check == "passed" for site in sites)
         assert len(sites_with(report, "attention", graph)) == 2
+        moe_layers = len(expert_modules(model))
+        assert len(sites_with(report, "moe", graph)) == len(sites_with(report, "route", graph)) == moe_layers
         assert bool(sites_with(report, "cache_write", graph)) == (family not in WITHOUT_ROPE_SITES)
     assert len({site.id for site in report.sites}) == len(report.sites)
 
@@ -53,7 +56,7 @@ def test_every_norm_is_fused_in_prefill_and_decode(family):
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("cached", [False, True])
 def test_unpadded_prefill(family, cached):
-    model, ids = tiny_model(family, torch.float32, experts_implementation="batched_mm"), tokens(2, 9)
+    model, ids = tiny_model(family, torch.float32, experts_implementation="eager"), tokens(2, 9)
     expected = model(ids).logits
     assert relative_error(fw.optimize(model, TRITON)(ids, use_cache=cached).logits, expected) < 1e-5
     assert {site.status for site in sites_with(fw.report(model), "attention")} == {"fused"}

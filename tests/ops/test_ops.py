@@ -5,10 +5,12 @@ import fusewright as fw
 from fusewright.definitions import (
     AttentionSpec,
     LinearSpec,
+    MoeSpec,
     NormLinearSpec,
     RopeAttentionSpec,
     RopeCacheSpec,
     RopeSpec,
+    RouteSpec,
     RowSpec,
 )
 from fusewright.definitions.row import Gate, Norm
@@ -56,6 +58,13 @@ CALLS = {
         [randn(8, 32)],
         [],
     ),
+    "route": lambda: (RouteSpec(2), randn(3, 8), None),
+    "moe": lambda: (
+        MoeSpec(BF16, Gate()),
+        *(randn(3, 32), None, randn(3, 1), ones(3, 1, dtype=torch.int64), None, None),
+        *(randn(2, 32, 32), None, None, None),
+        *(randn(2, 32, 16), None, None, None),
+    ),
     "rope": lambda: (RopeSpec(), *heads()),
     "rope_cache": lambda: (RopeCacheSpec(), *heads(), *writes(), *caches()),
     "attention": lambda: (AttentionSpec(0.25), heads()[0], *caches(), None, None),
@@ -87,7 +96,14 @@ def test_opcheck_of_the_traced_nodes():
     attention = torch.library.opcheck(
         torch.ops.fusewright.attention.default, (heads()[0], *caches(), None, None, 0.25, False, None)
     )
-    assert {*linear.values(), *attention.values()} == {"SUCCESS"}
+    gate = ("silu", 1.0, None, 0.0)
+    moe = torch.library.opcheck(
+        torch.ops.fusewright.moe.default, (*CALLS["moe"]()[1:], BF16, *gate, "float", False, False)
+    )
+    route = torch.library.opcheck(
+        torch.ops.fusewright.route.default, (randn(3, 8), None, 2, BF16, "softmax", True, 1, 1, 1.0)
+    )
+    assert {*linear.values(), *attention.values(), *moe.values(), *route.values()} == {"SUCCESS"}
 
 
 def layer(x, weight, matrix):
@@ -116,6 +132,8 @@ def test_ops_trace_whole_under_any_backend(backend):
         (lambda: fw.ops.rms_norm(ones(2, 8), pad_to=4), "already 8 wide"),
         (lambda: fw.ops.rms_norm(ones(2, 8), eps=-1), "eps"),
         (lambda: fw.ops.rms_norm(ones(2, 8), provider="tritn"), "did you mean 'triton'"),
+        (lambda: fw.ops.route(ones(2, 8), 9), "k is 9"),
+        (lambda: fw.ops.route(ones(2, 8), 2, groups=3), "of 3 equal groups"),
         (lambda: fw.ops.swiglu(ones(2, 7)), "even width"),
         (lambda: fw.ops.quantize(ones(2, 100), Quant("group")), "128 does not divide 100"),
         (lambda: fw.ops.quantize(ones(2, 8), Quant("static")), "scale must be given"),
@@ -136,6 +154,58 @@ def test_ops_trace_whole_under_any_backend(backend):
 def test_bad_operands_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def fp8(*shape):
+    return ones(*shape).to(FP8)
+
+
+QUANTISED = {
+    "w_gate_up": fp8(4, 64, 128),
+    "w_down": fp8(4, 128, 32),
+    "gate_up_scale": ones(4),
+    "down_scale": ones(4),
+}
+PACKED = {
+    name: ones(4, *shape, dtype=torch.uint8)
+    for name, shape in (("w_gate_up", (64, 64)), ("w_down", (128, 16)))
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": ones(1, 3, 128)}, "x must be"),
+        ({"x": ones(3, 128).half()}, "w_gate_up is torch.bfloat16, but x"),
+        ({"w_gate_up": ones(4, 128, 64)}, r"w_gate_up has shape \[4, 128, 64\]"),
+        ({"w_down": ones(3, 128, 32)}, r"w_down has shape \[3, 128, 32\], but \[4, 128, 32\]"),
+        ({"topk_ids": ones(3, 2)}, "topk_ids is torch.bfloat16"),
+        ({"topk_weights": ones(3, 1)}, "topk_weights must"),
+        ({"expert_map": ones(8)}, "expert_map must"),
+        ({"global_num_experts": 8}, "global_num_experts is 8, but w_gate_up"),
+        ({"activation": "relu"}, "activation must"),
+        ({"down_bias": ones(4, 32)}, "down_bias is"),
+        ({"down_scale": ones(4)}, "down_scale must be given exactly"),
+        ({"x_scale": ones(1)}, "x_scale .* needs weight_format 'w8a8'"),
+        (QUANTISED | {"down_scale": None}, "down_scale must be given exactly"),
+        (QUANTISED | {"gate_up_scale": ones(4, 128)}, r"gate_up_scale has shape \[4, 128, 1\]"),
+        (QUANTISED | {"hidden_scale": ones(4)}, r"hidden_scale has shape \[4\]"),
+        (QUANTISED | {"down_zero_point": ones(4)}, "down_zero_point needs"),
+        (PACKED, "weight_format must be one of"),
+        (QUANTISED | PACKED | {"weight_format": "mxfp4"}, "gate_up_scale is torch.bfloat16"),
+        (
+            QUANTISED
+            | PACKED
+            | {"weight_format": "int4", "down_scale": ones(4, 128, 2), "provider": "triton"},
+            "down_scale has groups of 16",
+        ),
+    ],
+)
+def test_bad_operands_of_the_experts_are_named(changes, message):
+    weights = {"w_gate_up": ones(4, 64, 128), "w_down": ones(4, 128, 32)}
+    routing = {"topk_weights": ones(3, 2), "topk_ids": ones(3, 2, dtype=torch.int32)}
+    with pytest.raises(ValueError, match=message):
+        fw.ops.moe(**{"x": ones(3, 128)} | weights | routing | changes)
 
 
 def test_gradients_flow_through_the_definition():

@@ -3,7 +3,7 @@
 import json
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 SCHEMES = {
@@ -44,7 +44,8 @@ def _description(kind):
 
 def write_fp8(model, kind, folder):
     """Returns the tensors as written."""
-    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    model.save_pretrained(folder)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors[name], scale = _quantised(tensors[name], kind)
         tensors |= (

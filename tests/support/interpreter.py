@@ -6,6 +6,7 @@ FP8. These are private names: tests/kernels/test_interpreter.py fails if a patch
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -14,6 +15,7 @@ NARROW = {
     tl.float8e4nv: torch.float8_e4m3fn,
     tl.float8e4b8: torch.float8_e4m3fnuz,
 }
+E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 
 
 def _is_narrow(*types):
@@ -70,13 +72,22 @@ def _patch_builder():
         product = np.matmul(_widen(a), _widen(b), dtype=accumulator.data.dtype)
         return interpreter.TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
 
+    def create_dot_scaled(self, packed, exponents, _format, b, _scale, _b_format, *options):
+        """MXFP4 on the left, packed along the depth, times unscaled floats."""
+        codes = np.stack([packed.data & 15, packed.data >> 4], -1).reshape(len(packed.data), -1)
+        values = E2M1[codes] * np.repeat(np.exp2(exponents.data.astype(np.float32) - 127), 32, -1)
+        return create_dot(self, interpreter.TensorHandle(values, tl.float32), b, options[-1])
+
+    builder.create_dot_scaled = create_dot_scaled
     builder.cast_impl, builder.create_fp_to_fp = cast_impl, create_fp_to_fp
     builder.binary_op, builder.unary_op, builder.create_dot = binary_op, unary_op, create_dot
     builder.get_bf16 = lambda self, value: _narrow(np.array([value]), tl.bfloat16)
 
 
 def _patch_triton_3_6():
-    """It cannot take `range` of a runtime value under NumPy 2.4, and does not know e4m3fnuz."""
+    """It cannot take `range` of a runtime value under NumPy 2.4, does not know e4m3fnuz, and hands
+    `dot_scaled` its formats as plain strings.
+    """
     patch_tensor, patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
 
     def with_index(tensor, scope):
@@ -91,6 +102,11 @@ def _patch_triton_3_6():
         )
 
     interpreter._patch_lang_tensor, interpreter._patch_lang_core = with_index, with_fnuz
+    if triton.__version__.startswith("3.6"):
+        dot_scaled = interpreter.TritonSemantic.dot_scaled
+        interpreter.TritonSemantic.dot_scaled = lambda *args: dot_scaled(
+            *(tl.constexpr(arg) if isinstance(arg, str) else arg for arg in args)
+        )
 
 
 def install():

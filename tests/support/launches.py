@@ -6,13 +6,18 @@ import torch
 
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
+from fusewright.definitions.expert_weights import Projection, packing
 from fusewright.definitions.linear import LinearSpec
+from fusewright.definitions.moe import MoeSpec
 from fusewright.definitions.quant import Quant
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
+from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import Gate, Norm, RowSpec
 from fusewright.kernels.attention import run_attention, run_rope_attention
 from fusewright.kernels.linear import run_linear, run_norm_linear
+from fusewright.kernels.moe import run_moe
 from fusewright.kernels.rope import run_rope
+from fusewright.kernels.route import run_route
 from fusewright.kernels.row import run_row
 
 BF16 = torch.bfloat16
@@ -134,6 +139,51 @@ def decode_launches(target):
     }
 
 
+def expert_launches(target, fp8):
+    def launch(tokens, stored="float", dtype=BF16, scale=None, k=8, hidden=2048, inner=768, bias=False):
+        def projection(rows, depth):
+            scales = scale and empty(
+                64, *scale(rows, depth), dtype=dtype if stored == "mxfp4" else torch.float32
+            )
+            zeros = empty(*scales.shape, dtype=dtype) if stored == "int4" else None
+            weight = empty(64, rows, depth // packing(stored), dtype=dtype)
+            return Projection(weight, scales, zeros, empty(64, rows) if bias else None)
+
+        routing = empty(tokens, k), empty(tokens, k, dtype=torch.int64), empty(128, dtype=torch.int32)
+        weights = *projection(2 * inner, hidden), *projection(hidden, inner)
+        return partial(
+            run_moe,
+            MoeSpec(BF16, Gate(), stored),
+            target,
+            empty(tokens, hidden),
+            None,
+            *routing,
+            None,
+            *weights,
+        )
+
+    def groups(size):
+        return lambda rows, depth: (rows, depth // size)
+
+    odd = {"k": 4, "hidden": 2880, "inner": 2880, "bias": True}
+    return {
+        "route: softmax": partial(run_route, RouteSpec(8, renormalise=True), target, empty(4, 128), None),
+        "route: groups": partial(
+            run_route, RouteSpec(8, BF16, "sigmoid", True, 8, 4), target, empty(4, 256), empty(256)
+        ),
+        "vector: experts": launch(1),
+        "vector: odd experts": launch(1, **odd),
+        "experts: few tokens": launch(32),
+        "experts: prefill": launch(1024),
+        "experts: long prefill": launch(4096),
+        "experts: FP8, one token": launch(1, "w8a8", fp8, lambda rows, _: (rows, 1)),
+        "experts: FP8 blocks": launch(1024, "w8a8", fp8, lambda rows, depth: (rows // 128, depth // 128)),
+        "experts: int8": launch(32, "w8a8", torch.int8, lambda *_: (1, 1)),
+        "experts: int4": launch(32, "int4", torch.uint8, groups(128)),
+        "experts: mxfp4": launch(1, "mxfp4", torch.uint8, groups(32), **odd),
+    }
+
+
 def launches(target):
     fp8 = getattr(torch, target.fp8_dtype)
     return (
@@ -142,4 +192,5 @@ def launches(target):
         | rope_launches(target)
         | attention_launches(target)
         | decode_launches(target)
+        | expert_launches(target, fp8)
     )

@@ -47,6 +47,7 @@ FAMILIES = {
     },
     "gpt_oss": EXPERTS | WINDOWED,
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96},
+    "granitemoe": EXPERTS,
     "gemma2": WINDOWED | {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
     "qwen2": {},
     "granite": {"residual_multiplier": 0.25},

@@ -16,6 +16,19 @@ def run_reference(spec, *operands):
     ]
 
 
+def changing(index, change):
+    def run(spec, *operands):
+        given = list(operands)
+        given[index] = change(given[index])
+        return run_reference(spec, *given)
+
+    return run
+
+
+def with_spec(change):
+    return lambda spec, *operands: run_reference(change(spec), *operands)
+
+
 class Custom(fw.Provider):
     def __init__(self, name, run=run_reference, without=None, kind=RowSpec):
         self.name, self.without, self.kind, self.calls = name, without, kind, 0

@@ -9,13 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.bench import timing
+from fusewright.bench import card
+from fusewright.bench.peers import PEER_OPTIONS
 from fusewright.compiler.backend import Backend
+from fusewright.definitions.base import relative_error
 from fusewright.errors import BenchmarkError
+from fusewright.kernels import timing
 from fusewright.target import detect_target
 
 TOKEN_COUNTS = (1, 32, 256, 4096, 32768)
-PEER_OPTIONS: dict[str, dict[str, Any]] = {"default": {}, "tuned": {"coordinate_descent_tuning": True}}
 _TOLERANCE = {
     1: 0.04,
     2: 0.01,
@@ -80,13 +82,13 @@ def _measure(
     first = fresh(1)[0]
     expected = block(*first)
     moved = sum(tensor.nbytes for tensor in (*first, *expected))
-    sets = fresh(max(2, -(-2 * timing.cache_size(device) // moved)))
+    sets = fresh(max(2, -(-2 * card.cache_size(device) // moved)))
 
     def microseconds(**how: Any) -> float:
         torch.compiler.reset()
         compiled = torch.compile(block, dynamic=False, fullgraph=True, **how)
         for got, wanted in zip(compiled(*first), expected, strict=True):
-            if not timing.relative_error(got, wanted) <= _TOLERANCE[got.itemsize]:
+            if not relative_error(got, wanted) <= _TOLERANCE[got.itemsize]:
                 raise BenchmarkError(f"{case.name} at {tokens} tokens differs from eager under {how}")
         compiled(*sets[-1])
         return (

@@ -1,5 +1,7 @@
 """A whole model: eager, stock `torch.compile`, Fusewright and the memory floor."""
 
+import contextlib
+import functools
 import gc
 import time
 from collections import Counter
@@ -9,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.bench import timing
-from fusewright.bench.kernels import PEER_OPTIONS
+from fusewright.bench.peers import peers_for
 from fusewright.bench.workloads import Generate, Runner, Started, Workload
 from fusewright.config import Config
+from fusewright.definitions.base import relative_error
 from fusewright.errors import BenchmarkError
 from fusewright.models.cache import layer_templates
+from fusewright.models.experts import expert_modules
 from fusewright.models.optimize import optimize, report
 
 
@@ -29,14 +32,16 @@ def run(
     """One row for each contender. Errors are measured against the eager model without `quantize`."""
     with torch.no_grad():
         model = build()
-        truth = work.start(model, Runner(graphs=False)).logits
+        with _experts_hit(model) as hit:
+            truth = work.start(model, Runner(graphs=False)).logits
         if quantize:
             quantise_with_torchao(model)
         rows = [_measure("eager", model, work, Runner(graphs=False), truth)]
         yield rows[-1]
-        for name in peers:
+        for peer in peers_for(peers, bool(hit), work.tokens_per_step):
+            peer.choose_experts(model)
             rows.append(
-                _measure(f"torch.compile, {name}", model, work, Runner(options=PEER_OPTIONS[name]), truth)
+                _measure(f"torch.compile, {peer.name}", model, work, Runner(options=peer.options), truth)
             )
             yield rows[-1]
         del model
@@ -46,7 +51,7 @@ def run(
         if not ours["logit_error"] <= 2 * max(row["logit_error"] for row in rows) + 0.02:
             raise BenchmarkError(f"the optimised model's logits are off by {ours['logit_error']:.1%}")
         yield ours | {"report": report(model).to_dict()}
-        if (moved := _floor_bytes(model, work)) is not None:
+        if (moved := _floor_bytes(model, work, hit)) is not None:
             yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)
 
 
@@ -106,7 +111,7 @@ def _measure(name: str, model: Any, work: Workload, runner: Runner, truth: Tenso
         "compile_seconds": first_run if runner.graphs else None,
         "kernels_per_layer": sum(kernels.values()) / _layer_count(model) if kernels else None,
         "kernels": kernels,
-        "logit_error": timing.relative_error(started.logits, truth),
+        "logit_error": relative_error(started.logits, truth),
     }
 
 
@@ -122,13 +127,32 @@ def _kernels(started: Started) -> dict[str, int]:
     )
 
 
-def _floor_bytes(model: Any, work: Workload) -> int | None:
-    """The layers' weights and the live cache, and for `generate()` the output head. `None` with experts."""
+@contextlib.contextmanager
+def _experts_hit(model: Any) -> Iterator[dict[str, float]]:
+    """The share of each layer's experts that its last call chose. Experts that take no ids are left out."""
+    shares: dict[str, float] = {}
+
+    def remember(path: str, module: Any, args: tuple[Tensor, ...]) -> None:
+        if len(args) > 1:
+            shares[path] = len(args[1].unique()) / len(module.down_proj)
+
+    with contextlib.ExitStack() as hooks:
+        for path, *_, module in expert_modules(model):
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(remember, path)))
+        yield shares
+
+
+def _floor_bytes(model: Any, work: Workload, hit: dict[str, float]) -> int | None:
+    """The layers' weights (of experts, those hit), the live cache, and for `generate()` the head."""
     tables = {id(module.weight) for module in (model.get_input_embeddings(), model.get_output_embeddings())}
-    weights = [getattr(weight, "qdata", weight) for weight in model.parameters() if id(weight) not in tables]
+    weights = sum(
+        getattr(weight, "qdata", weight).nbytes * hit.get(name.rpartition(".")[0], 1)
+        for name, weight in model.named_parameters()
+        if id(weight) not in tables
+    )
     templates = layer_templates(model)
-    if templates is None or any(weight.dim() > 2 for weight in weights):
+    if templates is None or len(hit) != len(expert_modules(model)):
         return None
     per_token = sum(t.shape[1] * t.shape[3] * t.itemsize for pair in templates for t in pair)
     head = model.get_output_embeddings().weight.nbytes if isinstance(work, Generate) else 0
-    return int(sum(weight.nbytes for weight in weights) + head + per_token * work.cached_tokens)
+    return int(weights + head + per_token * work.cached_tokens)

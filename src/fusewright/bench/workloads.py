@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import CompileConfig, StaticCache
 
-from fusewright.bench import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
+from fusewright.kernels import timing
 
 _STEPS_AT_ONCE = 8
 

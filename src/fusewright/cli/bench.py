@@ -17,6 +17,7 @@ from fusewright.cli.options import (
     Level,
     Quantize,
     Settings,
+    Tokens,
     configuration,
     progress,
 )
@@ -35,6 +36,12 @@ class Peer(StrEnum):
         return ["default", "tuned"] if self is Peer.best else [self.value]
 
 
+class Weights(StrEnum):
+    bf16 = "bf16"
+    fp8 = "fp8"
+    mxfp4 = "mxfp4"
+
+
 class Work(StrEnum):
     decode = "decode"
     prefill = "prefill"
@@ -43,21 +50,22 @@ class Work(StrEnum):
 
 PeerOption = Annotated[Peer, typer.Option(help="Inductor as it comes, with coordinate descent, or both.")]
 Output = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the JSON to this file.")]
+Shape = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder, or a config.json alone.")]
 Columns = dict[str, Callable[[dict[str, Any]], str]]
 
 
 @app.command()
 def kernels(
-    tokens: Annotated[list[int] | None, typer.Option(min=1, help="A token count. May be repeated.")] = None,
+    tokens: Tokens = None,
     peer: PeerOption = Peer.best,
     as_json: AsJson = False,
     output: Output = None,
 ) -> None:
     """Time add + RMSNorm + FP8 or pad."""
-    from fusewright.bench import kernels, timing
+    from fusewright.bench import card, kernels
 
-    device = timing.require_gpu()
-    bandwidth = timing.memory_bandwidth(device)
+    device = card.require_gpu()
+    bandwidth = card.memory_bandwidth(device)
     columns: Columns = {
         "case": lambda row: row["case"],
         "tokens": lambda row: str(row["tokens"]),
@@ -69,15 +77,13 @@ def kernels(
     }
     rows = _collect(kernels.run(device, bandwidth, tokens or kernels.TOKEN_COUNTS, peer.variants), columns)
     mean = kernels.geometric_mean(rows)
-    result = timing.heading(bandwidth) | {"geometric_mean_speedup": mean, "rows": rows}
+    result = card.heading(bandwidth) | {"geometric_mean_speedup": mean, "rows": rows}
     _show(result, columns, f"{mean:.2f} times Inductor's speed in geometric mean", as_json, output)
 
 
 @app.command()
 def model(
-    name: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub name, a folder, or a config.json alone.")
-    ],
+    name: Shape,
     work: Work = Work.decode,
     batch: Annotated[int, typer.Option(min=1)] = 1,
     context: Annotated[int, typer.Option(min=1, help="Tokens in the cache, or in the prompt.")] = 512,
@@ -100,10 +106,10 @@ def model(
     config = configuration(level, settings)
     if config.target:
         raise ConfigError("a benchmark runs on the card that is present; leave target out")
-    from fusewright.bench import model, timing, workloads
+    from fusewright.bench import card, model, workloads
     from fusewright.models import loading
 
-    device, shape = timing.require_gpu(), loading.resized(loading.load_config(name), layers, vocab)
+    device, shape = card.require_gpu(), loading.resized(loading.load_config(name), layers, vocab)
     is_random = bool(layers or vocab) or not loading.has_weights(name)
 
     def build() -> Any:
@@ -113,7 +119,7 @@ def model(
             else loading.load_model(name, device, dtype.value)
         )
 
-    bandwidth = timing.memory_bandwidth(device)
+    bandwidth = card.memory_bandwidth(device)
     columns: Columns = {
         "": lambda row: row["name"],
         "step us": _number("step_us", ",.0f"),
@@ -133,8 +139,41 @@ def model(
     )
     case = {"model": name, "work": work, "batch": batch, "context": context, "layers": layers, "vocab": vocab}
     case |= {"new_tokens": new_tokens, "quantize": quantize, "random_weights": is_random}
-    result = timing.heading(bandwidth) | case | {"speedup": speedup, "rows": rows}
+    result = card.heading(bandwidth) | case | {"speedup": speedup, "rows": rows}
     _show(result, columns, f"{speedup:.2f} times the speed of stock torch.compile", as_json, output)
+
+
+@app.command()
+def experts(
+    name: Shape,
+    tokens: Tokens = None,
+    weights: Weights = Weights.bf16,
+    skewed: Annotated[bool, typer.Option("--skewed", help="Send most tokens to a few experts.")] = False,
+    peer: PeerOption = Peer.best,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Time one layer's experts, with random weights. Only bf16 has a stock peer."""
+    from fusewright.bench import card
+    from fusewright.models import loading
+
+    device = card.require_gpu()
+    from fusewright.bench import experts
+
+    model = loading.random_model(loading.up_to_first_experts(loading.load_config(name)), device, "bfloat16")
+    bandwidth, peers = card.memory_bandwidth(device), peer.variants * (weights is Weights.bf16)
+    columns: Columns = {
+        "tokens": lambda row: str(row["tokens"]),
+        "stock us": lambda row: f"{min(row['stock_us'].values()):.1f}" if "stock_us" in row else "",
+        "Fusewright us": _number("fusewright_us", ".1f"),
+        "floor us": _number("floor_us", ".1f"),
+        "speed-up": _number("speedup", ".2f"),
+        "times the floor": lambda row: f"{row['fusewright_us'] / row['floor_us']:.2f}",
+    }
+    counts = tokens or (1, 32, 256, 2048, 8192)
+    rows = _collect(experts.run(model, weights.value, counts, skewed, peers, bandwidth), columns)
+    result = card.heading(bandwidth) | {"model": name, "weights": weights, "skewed": skewed, "rows": rows}
+    _show(result, columns, f"{weights} experts, {'skewed' if skewed else 'even'} routing", as_json, output)
 
 
 def _number(key: str, style: str, factor: float = 1) -> Callable[[dict[str, Any]], str]:

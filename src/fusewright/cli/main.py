@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from fusewright import __version__
-from fusewright.cli import bench, explain, run
+from fusewright.cli import bench, explain, run, tune
 from fusewright.cli.options import progress, with_dotted_settings
 from fusewright.errors import (
     BenchmarkError,
@@ -24,6 +24,7 @@ from fusewright.errors import (
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run.run)
 app.command()(explain.explain)
+app.command()(tune.tune)
 app.add_typer(bench.app, name="bench")
 
 

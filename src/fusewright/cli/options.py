@@ -35,6 +35,7 @@ Settings = Annotated[
 ]
 Quantize = Annotated[Quantization | None, typer.Option(help="Quantise the linear layers. This is lossy.")]
 DtypeOption = Annotated[Dtype, typer.Option("--dtype", help="auto keeps the checkpoint's.")]
+Tokens = Annotated[list[int] | None, typer.Option(min=1, help="A token count. May be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 # Progress and remarks go to stderr, so that stdout holds only the result.

@@ -1,5 +1,9 @@
-"""Linear layers as torch, accelerate, PEFT and the quantisation libraries leave them."""
+"""Layers as torch, accelerate, PEFT and the quantisation libraries leave them."""
 
+import copy
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,6 +13,27 @@ from torch import Tensor, nn
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: item for name, item in (module._parameters | module._buffers).items() if item is not None}
+
+
+def stand_in(module: nn.Module, tensors: dict[str, Tensor], children: dict[str, nn.Module]) -> Any:
+    """A shallow copy for a trial run: in eval mode, without hooks, and with these tensors and children."""
+    twin = copy.copy(module)
+    state = vars(twin)
+    state |= {name: OrderedDict() for name, item in state.items() if name.endswith("_hooks")}
+    state |= {"_parameters": module._parameters | tensors, "_buffers": {}, "training": False}
+    state["_parameters"] = module._buffers | state["_parameters"]
+    state["_modules"] = module._modules | children
+    return twin
+
+
+def plain_forward(module: nn.Module) -> Callable[..., Any]:
+    """The class's `forward` as it was written, without Transformers' choice of an experts implementation."""
+    forward: Callable[..., Any] = inspect.unwrap(type(module).forward).__get__(module)
+    return forward
 
 
 def is_offloaded(module: nn.Linear) -> bool:

@@ -48,14 +48,15 @@ def use_attention(model: PreTrainedModel, name: str) -> None:
     model.set_attn_implementation(dict.fromkeys(parts, name) if parts else name)
 
 
-@contextlib.contextmanager
-def block_scales_kept(config: Any, device: torch.device) -> Iterator[None]:
-    """Without a GPU, Transformers expands a block-scaled checkpoint, as it has no kernel for one.
+def use_experts(module: Any, name: str) -> None:
+    """For a whole model, or for one layer's experts."""
+    module.config.get_text_config()._experts_implementation = name
 
-    We have, but for linear layers only, so a model with experts is still expanded.
-    """
-    has_experts = any("expert" in name and value for name, value in vars(config.get_text_config()).items())
-    if device.type != "cpu" or has_experts:
+
+@contextlib.contextmanager
+def block_scales_kept(device: torch.device) -> Iterator[None]:
+    """Without a GPU, Transformers would expand a block-scaled checkpoint, as it has no kernel for one."""
+    if device.type != "cpu":
         yield
         return
     with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):

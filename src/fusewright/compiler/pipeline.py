@@ -10,6 +10,7 @@ from fusewright.compat.inductor import graph_kind, is_erased, stable_topological
 from fusewright.compiler.graph.provenance import calling_frame, module_path
 from fusewright.compiler.graph.subgraph import splice
 from fusewright.compiler.plan.attention import plan_attention, plan_rope
+from fusewright.compiler.plan.experts import plan_experts
 from fusewright.compiler.plan.linear import LinearPlanner
 from fusewright.compiler.plan.region import Plan
 from fusewright.compiler.plan.row import RowPlanner
@@ -36,6 +37,7 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
     rounds: tuple[Callable[[Node], Plan | None], ...] = (
         partial(plan_rope, config),
         partial(plan_attention, config),
+        partial(plan_experts, config),
         partial(linears.plan, with_norm=True),
         rows.plan_core,
         rows.plan_quantiser,

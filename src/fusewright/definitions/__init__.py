@@ -3,7 +3,19 @@
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
 from fusewright.definitions.linear import LinearSpec
+from fusewright.definitions.moe import MoeSpec
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
+from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import RowSpec
 
-KINDS = (RowSpec, LinearSpec, RopeSpec, RopeCacheSpec, AttentionSpec, NormLinearSpec, RopeAttentionSpec)
+KINDS = (
+    RowSpec,
+    LinearSpec,
+    RopeSpec,
+    RopeCacheSpec,
+    AttentionSpec,
+    NormLinearSpec,
+    RopeAttentionSpec,
+    RouteSpec,
+    MoeSpec,
+)

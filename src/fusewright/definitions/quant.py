@@ -1,4 +1,4 @@
-"""FP8 quantising of rows."""
+"""Quantising of rows, to FP8 or int8."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +9,7 @@ from torch import Tensor
 from fusewright.definitions.base import FP8_DTYPES
 
 GROUP_SIZES = (32, 64, 128, 256)
+_LARGEST_CODES = {dtype: torch.finfo(dtype).max for dtype in FP8_DTYPES} | {torch.int8: 127.0}
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,16 @@ class Quant:
     def __post_init__(self) -> None:
         if self.scheme not in ("static", "token", "group"):
             raise ValueError(f"scheme must be 'static', 'token' or 'group', not {self.scheme!r}")
-        if self.dtype not in FP8_DTYPES:
-            raise ValueError(f"dtype must be float8_e4m3fn or float8_e4m3fnuz, not {self.dtype}")
+        if self.dtype not in _LARGEST_CODES:
+            raise ValueError(f"dtype must be float8_e4m3fn, float8_e4m3fnuz or int8, not {self.dtype}")
         if self.group_size not in GROUP_SIZES:
             raise ValueError(f"group_size must be one of {GROUP_SIZES}, not {self.group_size}")
-        if not 0 < self.max_code <= torch.finfo(self.dtype).max:
+        if not 0 < self.max_code <= _LARGEST_CODES[self.dtype]:
             raise ValueError(f"limit must be positive and fit {self.dtype}, but is {self.limit}")
 
     @property
     def max_code(self) -> float:
-        return torch.finfo(self.dtype).max if self.limit is None else self.limit
+        return _LARGEST_CODES[self.dtype] if self.limit is None else self.limit
 
     def allocate_scales(self, codes: Tensor) -> Tensor:
         *rows, width = codes.shape
@@ -81,4 +82,5 @@ class Quant:
         return torch.where(scales == 0, self.zero_scale, scales)
 
     def _codes(self, scaled: Tensor) -> Tensor:
+        scaled = scaled.round() if self.dtype == torch.int8 else scaled
         return scaled.clamp(-self.max_code, self.max_code).to(self.dtype).contiguous()

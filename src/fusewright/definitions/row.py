@@ -50,7 +50,9 @@ class Gate:
             activated = F.silu(gate) if self.alpha == 1 else gate * torch.sigmoid(gate * self.alpha)
         else:
             activated = F.gelu(gate, approximate="tanh" if self.activation == "gelu_tanh" else "none")
-        return activated.to(self.rounding).float() * (up + self.up_offset if self.up_offset else up)
+        if gate.dtype != torch.float64:
+            activated = activated.to(self.rounding).float()
+        return activated * (up + self.up_offset if self.up_offset else up)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class QuantOptions(NamedTuple):
     scale_rounding: tl.dtype
     scale_min: float
     zero_scale: float
+    integer: bool
 
 
 class NormOptions(NamedTuple):
@@ -56,6 +57,7 @@ def quant_options(quant: Quant | None) -> QuantOptions | None:
         TRITON_DTYPES[quant.scale_rounding],
         quant.scale_min,
         quant.zero_scale,
+        quant.dtype == torch.int8,
     )
 
 

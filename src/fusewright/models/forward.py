@@ -67,8 +67,7 @@ class CompiledForward:
             was_compiled, result = self._callers[variant](function, args, kwargs)
         if not was_compiled:
             self.backend.journal.add_note(_GAVE_UP)
-        if required := [part for part in self.backend.config.require if part not in ("merge", "fp8")]:
-            require_found(self.backend.journal.sites, required)
+        require_found(self.backend.journal.sites, self.backend.config.require)
         return result
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:

@@ -20,6 +20,7 @@ from fusewright.reporting.site import Code, Reason
 from fusewright.target import Target
 
 FP8 = torch.float8_e4m3fn
+NOT_FINITE = Reason(Code.CHECK_FAILED, "its weight holds NaN or infinity")
 _ALIGNMENT = 16  # of both sizes of a weight, for the vendors' FP8 matmuls
 _ELEMENTS_AT_ONCE = 2**22
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -75,6 +76,17 @@ def quantise_layer(model: Any, layer: Layer, record: Record) -> None:
         return
     weight = module.weight.detach()
     codes, scales = torch.empty_like(weight, dtype=FP8), weight.new_empty(len(weight), 1)
+    if not per_channel(weight, codes, scales):
+        record.enter("fp8", layer.name, NOT_FINITE)
+        return
+    module.weight = nn.Parameter(codes, requires_grad=False)
+    module.weight_scale = nn.Parameter(scales, requires_grad=False)
+    Fp8Linear.take_over(module, Fp8Layout())
+    record.enter("fp8", layer.name)
+
+
+def per_channel(weight: Tensor, codes: Tensor, scales: Tensor) -> bool:
+    """Fills `codes` and `scales`, and says whether they give `weight` back."""
     rows, limit = max(_ELEMENTS_AT_ONCE // weight.shape[1], 1), torch.finfo(FP8).max
     for values, own_codes, own_scales in zip(
         weight.split(rows), codes.split(rows), scales.split(rows), strict=True
@@ -84,12 +96,8 @@ def quantise_layer(model: Any, layer: Layer, record: Record) -> None:
         own_codes.copy_((values.float() / own_scales).clamp(-limit, limit))
         error = (own_codes.float() * own_scales - values).abs()
         if not (error <= values.abs().float() / 15 + own_scales * 2**-9).all():  # half a step of FP8
-            record.enter("fp8", layer.name, Reason(Code.CHECK_FAILED, "its weight holds NaN or infinity"))
-            return
-    module.weight = nn.Parameter(codes, requires_grad=False)
-    module.weight_scale = nn.Parameter(scales, requires_grad=False)
-    Fp8Linear.take_over(module, Fp8Layout())
-    record.enter("fp8", layer.name)
+            return False
+    return True
 
 
 def _better_unquantised(model: Any, module: nn.Linear) -> Reason | None:

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from fusewright.compat.transformers import block_scales_kept
 from fusewright.errors import ModelError, first_line, is_out_of_memory
+from fusewright.models.experts import expert_modules
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin")
 
@@ -65,12 +66,22 @@ def resized(config: Any, layers: int | None, vocabulary: int | None) -> Any:
     return config
 
 
+def up_to_first_experts(config: Any) -> Any:
+    """Cut to the first layer that has experts, or to one layer if none has."""
+    with _explained(config.name_or_path, "layers"), torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config)
+    numbers = [
+        int(part) for path, *_ in expert_modules(skeleton)[:1] for part in path.split(".") if part.isdigit()
+    ]
+    return resized(config, 1 + sum(numbers[:1]), 1024)
+
+
 def load_model(name: str, device: torch.device, dtype: str = "auto") -> Any:
     """FP8 weights stay as they are stored, wherever their library allows it."""
     config = load_config(name)
     if not has_weights(name):
         raise ModelError(f"{name} holds no weights")
-    with _explained(name, "weights"), block_scales_kept(config, device):
+    with _explained(name, "weights"), block_scales_kept(device):
         model, info = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,

@@ -1,4 +1,4 @@
-"""The weight step: FP8, merged projections and the attention hook."""
+"""The weight step: FP8, merged projections, experts and the attention hook."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -13,10 +13,13 @@ from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import first_line, unknown_name
 from fusewright.models import fp8
 from fusewright.models.attention import swap_attention
+from fusewright.models.experts import adapt_experts, expert_modules
 from fusewright.models.merge import merge_group
 from fusewright.models.record import Record, open_record
 from fusewright.models.survey import Layer, linear_layers, sample_tokens, sibling_groups
+from fusewright.models.tune import tune_experts
 from fusewright.providers.resolve import providers_for
+from fusewright.reporting.report import require_fused
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import Target, detect_target, named_target
 
@@ -42,12 +45,17 @@ def prepare(
     with torch.inference_mode(False), torch.no_grad():
         if settings.level > 0 or quantize:
             fp8.adopt_checkpoint(inner, target, record)
-        quantises = quantize is not None and _may_quantise(inner, target, record)
+        packs = quantize is not None and _may_quantise(inner, target, record)
+        adapt_experts(inner, target, record, packs)
+        quantises = packs and not _is_quantised(inner)
         if quantises or settings.enabled("merge_projections"):
             _prepare_layers(inner, _groups(inner, example_inputs, record), quantises, record)
     wanted = settings.enabled("fuse_attention") and providers_for(settings.providers, target)
     if wanted and isinstance(inner, PreTrainedModel) and (kept := swap_attention(inner)):
         record.note(kept)
+    require_fused(list(record.sites.values()), settings.require)
+    if settings.level == 3:
+        list(tune_experts(inner))
     return model
 
 
@@ -68,9 +76,14 @@ def target_of(model: nn.Module, config: Config) -> Target:
     return max(targets, key=lambda target: target.is_gpu, default=named_target("cpu"))
 
 
+def _is_quantised(model: Any) -> bool:
+    return getattr(model, "hf_quantizer", None) is not None
+
+
 def _may_quantise(model: Any, target: Target, record: Record) -> bool:
+    """Transformers expands a compressed-tensors checkpoint's experts, so those may be packed again."""
     obstacle = fp8.missing_fp8(target)
-    if getattr(model, "hf_quantizer", None) is not None:
+    if _is_quantised(model) and all(found[-1].down_proj.itemsize == 1 for found in expert_modules(model)):
         obstacle = "the checkpoint is quantised already"
     if obstacle:
         record.note(Reason(Code.UNSUPPORTED, f"quantize='fp8' has no effect: {obstacle}"), warn=True)

@@ -7,7 +7,7 @@ from torch import nn
 
 from fusewright.config import Config
 from fusewright.errors import FusionWarning
-from fusewright.reporting.site import Reason, Site
+from fusewright.reporting.site import Code, Reason, RejectedProvider, Site
 
 _ATTRIBUTE = "_fusewright"
 
@@ -18,18 +18,28 @@ class Record:
     sites: dict[str, Site] = field(default_factory=dict)  # what `prepare` did, by id
     notes: list[Reason] = field(default_factory=list)
 
-    def enter(self, part: str, module: str, declined: Reason | None = None) -> None:
+    def enter(
+        self,
+        part: str,
+        module: str,
+        reason: Reason | None = None,
+        rejected: tuple[RejectedProvider, ...] = (),
+    ) -> None:
         """A step that was taken has been compared with the weights that it replaced."""
         name = f"prepare/{module}/{part}"
         self.sites[name] = Site(
             id=name,
             graph="prepare",
-            status="declined" if declined else "fused",
+            status="fused" if not reason else "delegated" if reason.code == Code.NO_PROVIDER else "declined",
             parts=(part,),
-            check="unchecked" if declined else "passed",
-            reason=declined,
+            check="unchecked" if reason else "passed",
+            reason=reason,
+            rejected_providers=rejected,
             module=module,
         )
+
+    def forget(self, part: str, module: str) -> None:
+        self.sites.pop(f"prepare/{module}/{part}", None)
 
     def note(self, reason: Reason, *, warn: bool = False) -> None:
         if reason not in self.notes:

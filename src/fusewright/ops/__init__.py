@@ -1,7 +1,20 @@
 """The fused ops as plain functions, for CPU and GPU, eager or compiled. For inference."""
 
 from fusewright.definitions.quant import Quant
+from fusewright.ops.experts import moe, route
 from fusewright.ops.layers import attention, linear, rope
 from fusewright.ops.row import RowOutputs, geglu, quantize, rms_norm, swiglu
 
-__all__ = ["Quant", "RowOutputs", "attention", "geglu", "linear", "quantize", "rms_norm", "rope", "swiglu"]
+__all__ = [
+    "Quant",
+    "RowOutputs",
+    "attention",
+    "geglu",
+    "linear",
+    "moe",
+    "quantize",
+    "rms_norm",
+    "rope",
+    "route",
+    "swiglu",
+]

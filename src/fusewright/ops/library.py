@@ -1,16 +1,20 @@
-"""What `linear` and `attention` are in a traced graph: one node each, which runs torch's own library.
+"""What `linear`, `attention`, `route` and `moe` are in a traced graph: one node each, run by torch.
 
 Their definitions would be far too slow to trace in. The pass replaces these nodes where it can.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fusewright.definitions.attention import AttentionSpec
+from fusewright.definitions.base import Spec
 from fusewright.definitions.linear import LinearSpec
-from fusewright.kernels.library import library_attention, library_linear
+from fusewright.definitions.moe import MoeSpec
+from fusewright.definitions.route import RouteSpec
+from fusewright.definitions.row import Gate
+from fusewright.kernels.library import library_attention, library_linear, library_moe
 from fusewright.target import detect_target
 
 _SCHEMAS = {
@@ -18,6 +22,10 @@ _SCHEMAS = {
     "ScalarType dtype, bool blocks",
     "attention": "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, "
     "float scale, bool causal, float? softcap",
+    "route": f"{RouteSpec.operands}, int k, ScalarType dtype, str scoring, bool renormalise, "
+    "int groups, int top_groups, float scale",
+    "moe": f"{MoeSpec.operands}, ScalarType dtype, str activation, float alpha, float? limit, "
+    "float up_offset, str format, bool interleaved, bool weight_on_input",
 }
 
 
@@ -33,20 +41,29 @@ def attention_call(*arguments: Any) -> tuple[AttentionSpec, tuple[Any, ...]]:
     return AttentionSpec(*arguments[5:]), arguments[:5]
 
 
-def _define(name: str, as_call: Any, library: Any) -> Any:
-    def run(*arguments: Any) -> Tensor:
-        spec, operands = as_call(*arguments)
-        out: Tensor = library(spec, detect_target(operands[0].device), *operands)[0]
-        return out
+def route_call(*arguments: Any) -> tuple[RouteSpec, tuple[Any, ...]]:
+    return RouteSpec(*arguments[2:]), arguments[:2]
 
-    def fake(*arguments: Any) -> Tensor:
+
+def moe_call(*arguments: Any) -> tuple[MoeSpec, tuple[Any, ...]]:
+    dtype, activation, alpha, limit, up_offset, *rest = arguments[-8:]
+    return MoeSpec(dtype, Gate(activation, torch.float32, alpha, limit, up_offset), *rest), arguments[:-8]
+
+
+def _define(name: str, as_call: Any, library: Any, returns: str = "Tensor") -> Any:
+    def run(*arguments: Any) -> Any:
+        spec, operands = as_call(*arguments)
+        outputs = library(spec, detect_target(operands[0].device), *operands)
+        return outputs[0] if returns == "Tensor" else outputs
+
+    def fake(*arguments: Any) -> Any:
         spec, operands = as_call(*arguments)
         spec.validate(*operands)
-        out: Tensor = spec.allocate(*operands)[0]
-        return out
+        outputs = spec.allocate(*operands)
+        return outputs[0] if returns == "Tensor" else outputs
 
     qualified = f"fusewright::{name}"
-    torch.library.define(qualified, f"({_SCHEMAS[name]}) -> Tensor", tags=torch.Tag.flexible_layout)
+    torch.library.define(qualified, f"({_SCHEMAS[name]}) -> {returns}", tags=torch.Tag.flexible_layout)
     torch.library.impl(qualified, "CompositeExplicitAutograd", run)
     torch.library.register_fake(qualified, fake)
     return getattr(torch.ops.fusewright, name).default
@@ -54,3 +71,11 @@ def _define(name: str, as_call: Any, library: Any) -> Any:
 
 LINEAR = _define("linear", linear_call, library_linear)
 ATTENTION = _define("attention", attention_call, library_attention)
+ROUTE = _define("route", route_call, lambda spec, _, *operands: spec.reference(*operands), "Tensor[]")
+MOE = _define("moe", moe_call, library_moe)
+CALLS: dict[Any, Callable[..., tuple[Spec, tuple[Any, ...]]]] = {
+    LINEAR: linear_call,
+    ATTENTION: attention_call,
+    ROUTE: route_call,
+    MOE: moe_call,
+}

@@ -12,6 +12,7 @@ from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.base import FP8_DTYPES, Spec, dtype_name
 from fusewright.definitions.decode import RopeAttentionSpec
 from fusewright.definitions.linear import LinearSpec
+from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.definitions.rope import RopeCacheSpec
 from fusewright.definitions.row import RowSpec
 from fusewright.providers.base import Call, Op, Provider
@@ -22,9 +23,9 @@ _WIDEST_HEAD = 256
 
 
 def _run(spec: Spec, first: Tensor, *others: Any) -> list[Tensor]:
-    from fusewright.kernels.routes import ROUTES
+    from fusewright.kernels.dispatch import LAUNCHERS
 
-    return ROUTES[spec.op](spec, detect_target(first.device), first, *others)
+    return LAUNCHERS[spec.op](spec, detect_target(first.device), first, *others)
 
 
 _OPS = {kind.op: Provider.define_op("triton", kind, _run) for kind in KINDS}
@@ -60,7 +61,7 @@ class TritonProvider(Provider):
 
 def _obstacle(call: Call) -> str | None:
     match call.spec, call.operands:
-        case RowSpec(quant=quant), _ if quant:
+        case RowSpec(quant=quant), _ if quant and quant.dtype in FP8_DTYPES:
             return _missing_fp8("quant.dtype", quant.dtype, call)
         case LinearSpec(), (x, *_) if x.dtype in FP8_DTYPES:
             return _missing_fp8("x", x.dtype, call)
@@ -72,6 +73,21 @@ def _obstacle(call: Call) -> str | None:
             if q.shape[3] not in (16, 32, 64, 128, 256):
                 return "a head's width is not a power of two"
             return _strided_cache(k_cache, v_cache) or _unusual_attention(q, v_cache, mask)
+        case MoeSpec() as spec, operands:
+            return _unusual_experts(spec, MoeOperands.of(*operands), call)
+    return None
+
+
+def _unusual_experts(spec: MoeSpec, given: MoeOperands, call: Call) -> str | None:
+    if given.gate_up.weight.dtype in FP8_DTYPES:
+        return _missing_fp8("w_gate_up", given.gate_up.weight.dtype, call)
+    if spec.format == "mxfp4" and spec.dtype == torch.float32:
+        return "x is float32, and mxfp4 is multiplied in 16 bits"
+    depths = {"gate_up": given.x.shape[1], "down": given.inner}
+    for name, depth in depths.items() if spec.format in ("int8", "int4") else ():
+        groups = getattr(given, name).scale.shape[2]
+        if groups > 1 and depth // groups not in (32, 64, 128, 256, 512, 1024):
+            return f"{name}_scale has groups of {depth // groups}, which is no power of two from 32 to 1024"
     return None
 
 

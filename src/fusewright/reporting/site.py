@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, Literal, Self
 
+# What can be required. "merge" and "fp8", the steps of `prepare`, skip some layers on purpose.
 PARTS = (
     "all_reduce",
     "add",
@@ -14,12 +15,12 @@ PARTS = (
     "pad",
     "linear",
     "moe",
+    "route",
     "rope",
     "cache_write",
     "attention",
-    "merge",
-    "fp8",
 )
+
 
 Status = Literal["fused", "delegated", "declined"]
 Verdict = Literal["passed", "failed", "unchecked"]

@@ -21,6 +21,9 @@ def compare(
     """
     if (actual.shape, actual.dtype) != (original.shape, original.dtype):
         raise WrongResult(f"{name} differs in shape or dtype")
+    if not actual.is_floating_point():
+        _require((actual == original).reshape(rows, -1).all(1), f"{name} has a wrong value")
+        return
     info = torch.finfo(actual.dtype)
     got, source, truth = (tensor.double().reshape(rows, -1) for tensor in (actual, original, exact))
     defined = source.isfinite() & truth.isfinite()

@@ -10,7 +10,7 @@ from torch.fx import Node, map_arg
 from fusewright.compat.inductor import SCALED_MATMULS
 from fusewright.compiler.graph.nodes import argument, aten, is_op
 from fusewright.definitions.linear import product
-from fusewright.ops.library import ATTENTION, LINEAR, attention_call, linear_call
+from fusewright.ops.library import CALLS
 
 
 def widened(item: Any) -> Any:
@@ -19,12 +19,13 @@ def widened(item: Any) -> Any:
     return item.double() if isinstance(item, Tensor) and item.is_floating_point() else item
 
 
-def exact_product(node: Node, values: Mapping[Node, Any]) -> Tensor | None:
+def exact_product(node: Node, values: Mapping[Node, Any]) -> Tensor | list[Tensor] | None:
     """The result of a node that has no fp64 form, or whose weight must be widened piece by piece."""
     args: Any = map_arg(node.args, values.__getitem__)
-    if node.target is LINEAR or node.target is ATTENTION:
-        spec, (first, *others) = (linear_call if node.target is LINEAR else attention_call)(*args)
-        return spec.reference(first.double(), *others)[0]
+    if node.target in CALLS:
+        spec, (first, *others) = CALLS[node.target](*args)
+        results = spec.reference(first.double(), *others)
+        return results[0] if len(results) == 1 else results
     if is_op(node, aten.mm):
         return product(args[0].double(), args[1].T)
     if is_op(node, aten.addmm):

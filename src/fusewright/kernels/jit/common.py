@@ -33,12 +33,15 @@ def dynamic_scale(amax, QUANT: tl.constexpr):
 @triton.jit
 def to_codes(scaled, QUANT: tl.constexpr):
     """A NaN stays a NaN, so that a broken model is not disguised as a saturated one."""
+    if QUANT.integer:  # adding 1.5 * 2^23 rounds to even
+        scaled = (tl.clamp(scaled, -QUANT.limit, QUANT.limit) + 12582912.0) - 12582912.0
     return tl.clamp(scaled, -QUANT.limit, QUANT.limit, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def prefetch(pointers, BYTES: tl.constexpr):
-    """Start moving `BYTES` from each pointer into L2. It reads no value, so it may precede `await_inputs`."""
+def prefetch(pointers, COUNT: tl.constexpr):
+    """Start moving `COUNT` elements from each pointer into L2. It may precede `await_inputs`."""
+    BYTES: tl.constexpr = COUNT * pointers.dtype.element_ty.primitive_bitwidth // 8
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
         "=r,l,r",
@@ -47,6 +50,16 @@ def prefetch(pointers, BYTES: tl.constexpr):
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def prefetch_rows(weight, first, width, STRIDE: tl.constexpr, TILE: tl.constexpr):
+    """Weights do not depend on the kernel before, so memory need not idle while that one runs."""
+    PIECES: tl.constexpr = max(min(TILE.warps * 32 // TILE.columns, TILE.prefetch // 16), 1)
+    SIZE: tl.constexpr = TILE.prefetch // PIECES
+    lanes = tl.arange(0, TILE.columns * PIECES)
+    rows = weight + tl.minimum(first + lanes // PIECES, width - 1).to(tl.int64) * STRIDE
+    prefetch(rows + lanes % PIECES * SIZE, SIZE)
 
 
 @triton.jit

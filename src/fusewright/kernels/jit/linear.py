@@ -10,17 +10,7 @@ it is applied last, and the weights never wait for it.
 import triton
 import triton.language as tl
 
-from fusewright.kernels.jit.common import await_inputs, gated, prefetch, rounded
-
-
-@triton.jit
-def _prefetch(weight, first, width, OP: tl.constexpr, TILE: tl.constexpr):
-    """Weights do not depend on the kernel before, so memory need not idle while that one runs."""
-    PIECES: tl.constexpr = min(TILE.warps * 32 // TILE.columns, TILE.prefetch // 16)
-    SIZE: tl.constexpr = TILE.prefetch // PIECES
-    lanes = tl.arange(0, TILE.columns * PIECES)
-    rows = weight + tl.minimum(first + lanes // PIECES, width - 1).to(tl.int64) * OP.weight_stride
-    prefetch(rows + lanes % PIECES * SIZE, SIZE * weight.dtype.element_ty.primitive_bitwidth // 8)
+from fusewright.kernels.jit.common import await_inputs, gated, prefetch_rows, rounded
 
 
 @triton.jit
@@ -97,9 +87,9 @@ def linear_kernel(
                 if biases is not None:
                     bias = biases[i]
     if TILE.prefetch > 0:
-        _prefetch(weight, first, width, OP, TILE)
+        prefetch_rows(weight, first, width, OP.weight_stride, TILE)
         if GATE is not None:
-            _prefetch(weights[1], first, width, OP, TILE)
+            prefetch_rows(weights[1], first, width, OP.weight_stride, TILE)
     wanted = first + tl.arange(0, COLUMNS)[:, None]
     channels = tl.minimum(wanted, width - 1)
     starts = channels.to(tl.int64) * OP.weight_stride

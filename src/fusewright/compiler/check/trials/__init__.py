@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from fusewright.compiler.check.trials.base import Trial
+from fusewright.compiler.check.trials.experts import moe_trials, route_trials
 from fusewright.compiler.check.trials.heads import attention_trials, rope_attention_trials, rope_trials
 from fusewright.compiler.check.trials.linear import linear_trials, norm_linear_trials
 from fusewright.compiler.check.trials.row import row_trials
@@ -16,4 +17,6 @@ TRIALS: dict[str, Callable[[Region], Iterator[Trial]]] = {
     "attention": attention_trials,
     "norm_linear": norm_linear_trials,
     "rope_attention": rope_attention_trials,
+    "route": route_trials,
+    "moe": moe_trials,
 }

@@ -46,6 +46,9 @@ class Noise:
     def weight(self, sizes: Sequence[int]) -> Tensor:
         return self.normal(sizes) * 0.5 + 0.75
 
+    def uneven(self, sizes: Sequence[int]) -> Tensor:
+        return self.normal(sizes).clamp(-1.5, 1.5).exp2()
+
     def hard_rows(self, sizes: Sequence[int], faint: float, first_kind: int) -> Tensor:
         """In turn: unit scale; as small as `faint`; with outliers; all zero; with a scale for each group."""
         noise = self.normal(sizes)

@@ -25,7 +25,7 @@ def linear_trials(region: Region) -> Iterator[Trial]:
     traced, noise = math.prod(leading), Noise(0, value(x).device)
     fixed = _parameters(weights, biases, noise, may_cut=not scales)
     factor = depth**-0.5 if scales else 1.0
-    fixed |= {node: in_layout_of(value(node), _uneven(noise, traced_shape(node)) * factor) for node in scales}
+    fixed |= {node: in_layout_of(value(node), noise.uneven(traced_shape(node)) * factor) for node in scales}
     many = region.spec.crossover(value(x)) + 4
     symbolic = [count for count in (5, 24, 40) if count < many - 4] + [many]
     counts = symbolic if has_symbolic_rows(x) else [min(traced, many) or 5]
@@ -36,7 +36,7 @@ def linear_trials(region: Region) -> Iterator[Trial]:
             sizes = traced_shape(x_scale)
             per_token = math.prod(sizes) > 1 or traced == 1
             tensors[x_scale] = in_layout_of(
-                value(x_scale), _uneven(noise, rows.resize(sizes) if per_token else sizes)
+                value(x_scale), noise.uneven(rows.resize(sizes) if per_token else sizes)
             )
         yield Trial.of(region, tensors, 0, rows)
 
@@ -63,10 +63,6 @@ def _parameters(
     made = _weights(weights, noise, may_cut=may_cut and len(weights) == 1 and not biases)
     shifts = {node: in_layout_of(value(node), noise.normal(traced_shape(node))) for node in biases}
     return dict(zip(weights, made, strict=True)) | shifts
-
-
-def _uneven(noise: Noise, sizes: Sequence[int]) -> Tensor:
-    return noise.normal(sizes).clamp(-1.5, 1.5).exp2()
 
 
 def _weights(nodes: Sequence[Node], noise: Noise, *, may_cut: bool) -> Sequence[Tensor]:

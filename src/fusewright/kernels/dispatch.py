@@ -11,7 +11,9 @@ from fusewright.definitions.row import RowSpec
 from fusewright.kernels.attention import run_attention, run_rope_attention
 from fusewright.kernels.library import has_attention, has_matmul, library_attention, library_linear
 from fusewright.kernels.linear import run_linear, run_norm_linear
+from fusewright.kernels.moe import run_moe
 from fusewright.kernels.rope import run_rope
+from fusewright.kernels.route import run_route
 from fusewright.kernels.row import run_row
 from fusewright.target import Target
 
@@ -53,7 +55,7 @@ def _attention(
     return run(spec, target, q, k, v, mask, sinks)
 
 
-ROUTES: dict[str, Callable[..., list[Tensor]]] = {
+LAUNCHERS: dict[str, Callable[..., list[Tensor]]] = {
     "row": run_row,
     "linear": _linear,
     "rope": run_rope,
@@ -61,4 +63,6 @@ ROUTES: dict[str, Callable[..., list[Tensor]]] = {
     "attention": _attention,
     "norm_linear": run_norm_linear,
     "rope_attention": run_rope_attention,
+    "route": run_route,
+    "moe": run_moe,
 }

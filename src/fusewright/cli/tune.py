@@ -1,0 +1,40 @@
+"""`fusewright tune`"""
+
+from typing import Annotated
+
+import typer
+
+from fusewright.cli.options import Dtype, DtypeOption, ModelName, Quantize, Tokens, stage
+from fusewright.errors import ModelError
+
+
+def tune(
+    name: ModelName,
+    tokens: Tokens = None,
+    quantize: Quantize = None,
+    dtype: DtypeOption = Dtype.auto,
+    again: Annotated[bool, typer.Option("--again", help="Measure what is stored already too.")] = False,
+) -> None:
+    """Measure faster launch settings for a model's experts on this card, and store them."""
+    from fusewright.bench.card import require_gpu
+    from fusewright.models import loading
+    from fusewright.models.experts import adapted_experts
+    from fusewright.models.prepare import prepare
+    from fusewright.models.tune import TOKEN_COUNTS, tune_experts
+
+    device = require_gpu()
+    from fusewright.kernels.tuning import tuning_file
+
+    with stage(f"Loading {name}"):
+        config = loading.load_config(name)
+        if getattr(config, "quantization_config", None):
+            model = loading.load_model(name, device, dtype.value)
+        else:  # only the shapes matter
+            model = loading.random_model(loading.up_to_first_experts(config), device, dtype.value)
+        prepare(model, quantize=quantize and quantize.value)
+    if next(adapted_experts(model), None) is None:
+        raise ModelError(f"{name} has no experts that Fusewright runs; `fusewright explain` says why")
+    with stage("Tuning"):
+        for count, tuned in tune_experts(model, tokens or TOKEN_COUNTS, again=again):
+            print(f"{count} tokens: {tuned.default_seconds * 1e6:.1f} us, tuned {tuned.seconds * 1e6:.1f} us")
+    print(f"Settings are in {tuning_file()}")

@@ -1,0 +1,206 @@
+"""The experts' two projections. `definitions/moe.py` says what they compute.
+
+With `GATE`, a kernel takes tokens to their pairs' hidden rows; without, those rows to their results.
+Every sum has a fixed order, so the same input gives the same bits. Routing is complete two launches before
+the second projection, which may therefore read it, and start fetching its weights, before it waits.
+"""
+
+import triton
+import triton.language as tl
+
+from fusewright.kernels.jit.common import await_inputs, gated, prefetch, prefetch_rows, rounded
+from fusewright.kernels.jit.route import local_experts
+
+_COUNTS = ["id_count", "expert_count"]
+
+
+@triton.jit
+def _read(pointers, offsets, SIZE: tl.constexpr, STEP: tl.constexpr, other=0.0):
+    return tl.load(pointers) if SIZE % STEP == 0 else tl.load(pointers, offsets < SIZE, other=other)
+
+
+@triton.jit
+def _accumulate(total, x, factor, weight, scale, zero, rows, step, OP: tl.constexpr, TILE: tl.constexpr):
+    """`total` plus one step along the depth, for weights of any format."""
+    STORED: tl.constexpr = TILE.depth // OP.packing
+    stored = step * STORED + tl.arange(0, STORED)[None, :]
+    pointers = weight + rows * OP.row_stride + stored * OP.depth_stride
+    codes = _read(pointers, stored, OP.depth // OP.packing, STORED, 0.0)
+    own = rows // OP.rows_per_scale * OP.groups
+    group = own + (step * TILE.depth // (OP.depth // OP.groups) if OP.groups > 1 else 0)
+    if OP.format == "mxfp4":
+        groups = step * (TILE.depth // 32) + tl.arange(0, TILE.depth // 32)[None, :]
+        exponents = _read(scale + own + groups, groups, OP.groups, TILE.depth // 32, 127)
+        KIND: tl.constexpr = "bf16" if x.dtype == tl.bfloat16 else "fp16"
+        total = tl.dot_scaled(codes, exponents, "e2m1", x, None, KIND, total, fast_math=True)
+    elif OP.format == "int8" or OP.format == "int4":
+        if OP.format == "int4":
+            codes = tl.interleave(codes & 15, codes >> 4)
+        shift = OP.default_zero if zero is None else tl.load(zero + group).to(tl.float32)
+        values = (codes.to(tl.float32) - shift) * tl.load(scale + group).to(tl.float32)
+        total = tl.dot(values.to(x.dtype), x, total, input_precision="ieee")
+    elif OP.format == "w8a8" and OP.groups > 1:
+        total += tl.dot(codes, x).to(tl.float32) * (tl.load(scale + group).to(tl.float32) * factor)
+    elif codes.dtype == tl.int8:
+        total += tl.dot(codes, x).to(tl.float32)
+    elif OP.format == "w8a8":  # the matrix units sum FP8 in few bits, so each step joins the rest in fp32
+        total = tl.dot(codes, x, total, max_num_imprecise_acc=TILE.depth)
+    else:
+        total = tl.dot(codes, x, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _finished(total, gain, scale, bias, rows, OP: tl.constexpr):
+    total *= gain
+    if OP.format == "w8a8" and OP.groups == 1:
+        total *= tl.load(scale + rows // OP.rows_per_scale).to(tl.float32)
+    return total if bias is None else total + tl.load(bias + rows).to(tl.float32)
+
+
+@triton.jit
+def _position(block_count, TILES: tl.constexpr, GROUP: tl.constexpr):
+    """The block and the tile of columns. Neighbouring blocks run together, and share their weights in L2."""
+    first = tl.program_id(0) // (GROUP * TILES) * GROUP
+    within, size = tl.program_id(0) % (GROUP * TILES), tl.minimum(block_count - first, GROUP)
+    return first + within % size, within // size
+
+
+@triton.jit(do_not_specialize=[*_COUNTS, "block_count", "x_scale_stride", "x_scale_step"])
+def matrix_kernel(
+    ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
+    scale, zero, x_scale, x_scale_stride, x_scale_step, order, block_experts, block_count,
+    OP: tl.constexpr, GATE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """A program multiplies `TILE.columns` channels of one expert by a block of its pairs.
+
+    Without `order`, every pair is a block of its own.
+    """
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    block, tile = _position(block_count, (OP.width + TILE.columns - 1) // TILE.columns, 8)
+    lanes = tl.arange(0, TILE.tokens)[None, :]
+    if GATE is not None:
+        await_inputs(TILE.overlap)
+    if order is None:
+        expert = local_experts(ids, expert_map, block, True, id_count, expert_count).to(tl.int64)
+        pairs = tl.where(lanes == 0, block, -1).to(tl.int64)
+    else:
+        expert = tl.load(block_experts + block).to(tl.int64)
+        pairs = tl.load(order + block * TILE.tokens + lanes, expert >= 0, other=-1).to(tl.int64)
+    weight += expert * OP.expert_stride
+    if GATE is None:
+        if TILE.prefetch > 0:
+            if expert >= 0:
+                prefetch_rows(weight, tile * TILE.columns, OP.width, OP.row_stride, TILE)
+        await_inputs(TILE.overlap)
+    if expert < 0:
+        return
+
+    if scale is not None:
+        scale += expert * OP.scale_count
+    if zero is not None:
+        zero += expert * OP.scale_count
+    if bias is not None:
+        bias += expert * OP.rows
+    live, sources = pairs >= 0, pairs if GATE is None else pairs // OP.k
+    wanted = tile * TILE.columns + tl.arange(0, TILE.columns)[:, None]
+    rows = tl.minimum(wanted, OP.width - 1).to(OP.index_type) * OP.row_step
+    gain = 1.0
+    if OP.weighs and GATE is not None:
+        gain = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
+    if x_scale is not None and OP.groups == 1:
+        gain *= tl.load(x_scale + sources * x_scale_stride, live, other=0.0).to(tl.float32)
+    total = tl.zeros((wanted.shape[0], lanes.shape[1]), tl.float32)
+    up = tl.zeros_like(total)
+    for step in tl.range(0, (OP.depth + TILE.depth - 1) // TILE.depth, num_stages=TILE.stages):
+        depths = step * TILE.depth + tl.arange(0, TILE.depth)[:, None]
+        inside = live if OP.depth % TILE.depth == 0 else live & (depths < OP.depth)
+        values, factor = tl.load(x + sources * x_stride + depths, inside, other=0.0), 1.0
+        if x_scale is not None and OP.groups > 1:
+            factor = tl.load(x_scale + sources * x_scale_stride + step * x_scale_step, live, other=0.0)
+        total = _accumulate(total, values, factor, weight, scale, zero, rows, step, OP, TILE)
+        if GATE is not None:
+            up = _accumulate(up, values, factor, weight, scale, zero, rows + OP.up_offset, step, OP, TILE)
+
+    total = _finished(total, gain, scale, bias, rows, OP)
+    if GATE is not None:
+        up = _finished(up, gain, scale, bias, rows + OP.up_offset, OP)
+        total = gated(rounded(total, DTYPE), rounded(up, DTYPE), GATE)
+    tl.store(out + pairs * OP.width + wanted, total.to(DTYPE), live & (wanted < OP.width))
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def vector_kernel(
+    ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
+    OP: tl.constexpr, GATE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """For unquantised experts with about one token each, without the matrix units.
+
+    A program's lanes are the gate and up of one pair, or all the slots of one token, which it also sums.
+    """
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    LANES: tl.constexpr = OP.slot_span if GATE is None else 2
+    row, lanes = tl.program_id(1).to(tl.int64), tl.arange(0, LANES)[:, None, None]
+    wanted = tl.program_id(0) * TILE.columns + tl.arange(0, TILE.columns)[None, :, None]
+    rows = tl.minimum(wanted, OP.width - 1).to(tl.int64) * OP.row_step
+    if GATE is None:
+        pairs = row * OP.k + lanes
+        sources = pairs
+        experts = local_experts(ids, expert_map, pairs, lanes < OP.k, id_count, expert_count)
+    else:
+        await_inputs(TILE.overlap)
+        pairs, sources, rows = row, row // OP.k, rows + lanes * OP.up_offset
+        experts = local_experts(ids, expert_map, pairs, True, id_count, expert_count)
+    live, experts = experts >= 0, tl.maximum(experts, 0).to(tl.int64)
+    starts = weight + experts * OP.expert_stride + rows * OP.row_stride
+    if GATE is None:
+        if TILE.prefetch > 0:
+            _prefetch_lanes(starts, TILE)
+        await_inputs(TILE.overlap)
+    share, shift = 1.0, 0.0
+    if OP.weighs:
+        share = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
+    if bias is not None:
+        shift = tl.load(bias + experts * OP.rows + rows).to(tl.float32)
+    total = tl.zeros((LANES, wanted.shape[1], tl.constexpr(TILE.depth)), tl.float32)
+    for step in tl.range(0, (OP.depth + TILE.depth - 1) // TILE.depth, num_stages=TILE.stages):
+        depths = step * TILE.depth + tl.arange(0, TILE.depth)[None, None, :]
+        inside = live if OP.depth % TILE.depth == 0 else live & (depths < OP.depth)
+        values = tl.load(x + sources * x_stride + depths, inside, other=0.0).to(tl.float32)
+        total += tl.load(starts + depths * OP.depth_stride, inside, other=0.0).to(tl.float32) * values
+
+    sums = tl.sum(total, 2, keep_dims=True)
+    if GATE is None:
+        result = tl.sum(tl.where(live, rounded(sums + shift, DTYPE) * share, 0.0), 0, keep_dims=True)
+    else:
+        gate, up = tl.split(tl.permute(rounded(sums * share + shift, DTYPE), (2, 1, 0)))
+        result = gated(gate, up, GATE)[:, :, None]
+    tl.store(out + row * OP.width + wanted, result.to(DTYPE), wanted < OP.width)
+
+
+@triton.jit
+def _prefetch_lanes(starts, TILE: tl.constexpr):
+    ROWS: tl.constexpr = starts.shape[0] * starts.shape[1]
+    PIECES: tl.constexpr = max(min(TILE.warps * 32 // ROWS, 16), 1)
+    pieces = tl.arange(0, PIECES)[None, :] * (TILE.prefetch // PIECES)
+    prefetch(tl.reshape(starts, (ROWS, 1)) + pieces, TILE.prefetch // PIECES)
+
+
+@triton.jit(do_not_specialize=[*_COUNTS, "token_count"])
+def sum_kernel(
+    ids, expert_map, id_count, expert_count, router_weights, terms, out, token_count,
+    OP: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A slot without an expert was never written, and is left out."""
+    tokens = tl.program_id(0).to(tl.int64) * ROWS + (0 if ROWS == 1 else tl.arange(0, ROWS)[:, None])
+    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
+    live = tokens < token_count
+    await_inputs(OVERLAP)
+    total = tl.zeros((ROWS, SPAN), tl.float32)
+    for slot in tl.static_range(tl.constexpr(OP.k)):
+        pairs = tokens * OP.k + slot
+        term = tl.load(terms + pairs * OP.width + columns, live & (columns < OP.width), other=0.0)
+        share = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32) if OP.weighs else 1.0
+        written = local_experts(ids, expert_map, pairs, live, id_count, expert_count) >= 0
+        total += tl.where(written, term.to(tl.float32) * share, 0.0)
+    tl.store(out + tokens * OP.width + columns, total.to(out.dtype.element_ty), live & (columns < OP.width))

@@ -1,0 +1,120 @@
+"""Launch heuristics of the experts' kernels, from sweeps on an H100."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fusewright.kernels.launch import power_of_two
+from fusewright.target import Target
+
+
+class Tile(NamedTuple):
+    columns: int
+    depth: int
+    stages: int
+    warps: int
+
+
+class Tiling(NamedTuple):
+    tokens: int  # pairs in a block; 1 is the vector kernel
+    gate_up: Tile
+    down: Tile
+
+
+class Problem(NamedTuple):
+    tokens: int  # rounded up to a power of two
+    k: int
+    experts: int
+    hidden: int
+    inner: int
+    format: str
+    weight_bits: int
+    input_bits: int
+    # For each projection, the step along the depth that one scale covers, or 0.
+    gate_up_group: int
+    down_group: int
+
+    @property
+    def sparse(self) -> bool:
+        """Experts so seldom have two tokens that grouping would cost more than it saves."""
+        return self.tokens == 1 or self.tokens * self.k * 8 <= self.experts
+
+
+@functools.cache
+def choose_tiling(problem: Problem, target: Target) -> Tiling:
+    per_expert = problem.tokens * problem.k / problem.experts
+    if problem.sparse and problem.format == "float":
+        tokens = 1
+    else:
+        tokens = 16 if problem.sparse or per_expert <= 8 else 32 if per_expert <= 16 else 64
+        tokens = 128 if per_expert > 128 or not target.is_gpu else tokens
+    return with_tokens(tokens, problem, target)
+
+
+def with_tokens(tokens: int, problem: Problem, target: Target) -> Tiling:
+    if not target.is_gpu:  # the interpreter's cost is per step
+        tiles = [Tile(128, 256, 1, 4)] * 2
+    elif tokens == 1:
+        tiles = [_vector_tile(2, problem.hidden), _vector_tile(power_of_two(problem.k), problem.inner)]
+    else:
+        tiles = [_matrix_tile(tokens, gated, problem, target) for gated in (True, False)]
+    return fitted(Tiling(tokens, *tiles), problem, target)
+
+
+def _vector_tile(lanes: int, depth: int) -> Tile:
+    step = 512 if depth % 512 == 0 and lanes <= 4 else 256
+    return Tile(max(4096 // (lanes * step), 1), step, 3, 4)
+
+
+def _matrix_tile(tokens: int, gated: bool, problem: Problem, target: Target) -> Tile:
+    threads = 128
+    if tokens < 64:
+        columns, step, stages = 64, 256, 3 if gated else 4  # `step` is in bytes of a row
+    else:
+        columns, step, stages = 64 if gated and tokens == 64 else 128, 128, 4
+        threads = 256 if tokens > 64 else 128
+        if problem.format == "w8a8":  # each step has an accumulator of its own
+            columns, threads = 64 if gated else 128, 256
+    depth = step * 8 // max(problem.weight_bits, problem.input_bits // 2)
+    return Tile(columns, depth, stages, max(threads // target.wave_size, 4))
+
+
+def fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
+    """The nearest tiling that the scales allow and that fits shared memory."""
+
+    def fit(tile: Tile, weights: int, depth: int, group: int) -> Tile:
+        step = min(tile.depth, max(power_of_two(depth), 64), group or tile.depth)
+        step = group if group and problem.format == "w8a8" else step
+        if tiling.tokens > 1 and target.is_gpu:
+            bits = weights * tile.columns * problem.weight_bits + tiling.tokens * problem.input_bits
+            room = target.shared_memory * 7 // 8
+            while step > 32 and not group and bits * step // 8 > room // 2:
+                step //= 2
+            tile = tile._replace(stages=max(min(tile.stages, room // (bits * step // 8)), 1))
+        return tile._replace(depth=step, warps=min(tile.warps, target.max_warps))
+
+    return Tiling(
+        tiling.tokens,
+        fit(tiling.gate_up, 2, problem.hidden, problem.gate_up_group),
+        fit(tiling.down, 1, problem.inner, problem.down_group),
+    )
+
+
+def neighbours(tile: Tile, tokens: int) -> Iterator[Tile]:
+    """The tiles that tuning tries next."""
+    columns, depth, stages, warps = tile
+    narrowest, accumulators = (1, 2**13) if tokens == 1 else (16, 2**15)
+    for other in (
+        Tile(columns * 2, depth, stages, warps),
+        Tile(columns // 2, depth, stages, warps),
+        Tile(columns, depth * 2, stages, warps),
+        Tile(columns, depth // 2, stages, warps),
+        Tile(columns, depth // 2, stages * 2, warps),
+        Tile(columns, depth, stages + 1 + (stages > 3), warps),
+        Tile(columns, depth, stages - 1 - (stages == 3 and tokens == 1), warps),
+        Tile(columns, depth, stages, 12 - warps),
+        Tile(columns * 2, depth, stages, 8),
+    ):
+        fits = other.columns * (other.depth if tokens == 1 else tokens) <= accumulators
+        if fits and other.columns >= narrowest and other.depth >= 32 and other.stages >= 1:
+            yield other

@@ -1,0 +1,38 @@
+"""Timing on a GPU, under CUDA graphs."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+_SAMPLES = 15
+
+
+def captured(work: Callable[[], object]) -> Callable[[], None]:
+    """`work` must have run before. Its results stay allocated, so that each call in it writes its own."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = work()
+
+    def replay(_keep: object = results) -> None:
+        graph.replay()
+
+    return replay
+
+
+def seconds(
+    work: Callable[[], object], repeats: int = 1, before: Callable[[], object] = lambda: None
+) -> float:
+    """The median time of one call, when `repeats` run back to back."""
+    times = []
+    for _ in range(_SAMPLES + 2):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        before()
+        work()  # keeps the card busy while the timed calls are queued
+        start.record()
+        for _ in range(repeats):
+            work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3 / repeats)
+    return statistics.median(times[2:])

@@ -1,0 +1,195 @@
+"""Gives a model's experts and routers a `forward` that calls our ops. Each is found by its structure."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusewright import ops
+from fusewright.compat.modules import is_adapter
+from fusewright.definitions.moe import MoeOperands, MoeSpec
+from fusewright.models import fp8_experts
+from fusewright.models.probe import Experts, Router, identify_dense_block, identify_experts, identify_router
+from fusewright.models.record import Record
+from fusewright.ops.experts import run_experts, run_route
+from fusewright.providers.base import Call
+from fusewright.providers.resolve import providers_for
+from fusewright.reporting.site import Code, Reason, RejectedProvider
+from fusewright.target import Target
+
+_KIND = "_fusewright_kind"
+
+
+def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: bool) -> None:
+    for path, block, name, module in expert_modules(model):
+        found = vars(module).get(_KIND) or _obstacle(block, module) or _identify(block, name, module)
+        if isinstance(found, Reason):
+            record.enter("moe", path, found)
+            continue
+        if quantises:
+            fp8_experts.quantise(module, found, path, record)
+        if _KIND in vars(module):
+            continue
+        if not fp8_experts.is_fp8(module) and not _is_wanted(module, found, target, record, path):
+            continue
+        record.forget("moe", path)
+        _install(block, module, found)
+        routers = [] if found.weight_on_input else _routers(block)
+        for child, router in routers if record.config.enabled("fuse_route") else ():
+            _adapt_router(router, f"{path.removesuffix(name)}{child}", record)
+
+
+def adapted_experts(model: nn.Module) -> Iterator[tuple[MoeSpec, MoeOperands]]:
+    """For each layer whose experts run through our op, a call with no tokens."""
+    for _, block, _, module in expert_modules(model):
+        if kind := vars(module).get(_KIND):
+            routers = _routers(block)
+            dtype = next(p.dtype for p in model.parameters() if p.itemsize > 1)
+            yield _empty_call(module, kind, routers[0][1].top_k if routers else 1, dtype)
+
+
+def expert_modules(model: nn.Module) -> list[tuple[str, nn.Module, str, Any]]:
+    """Each with its path, its parent and its name there."""
+    return [
+        (f"{path}.{name}".lstrip("."), block, name, module)
+        for path, block in model.named_modules()
+        for name, module in block.named_children()
+        if isinstance(weight := getattr(module, "down_proj", None), Tensor) and weight.dim() == 3
+    ]
+
+
+def _routers(block: nn.Module) -> list[tuple[str, Any]]:
+    return [
+        (name, child)
+        for name, child in block.named_children()
+        if type(getattr(child, "top_k", None)) is int
+        and type(weight := getattr(child, "weight", None)) is nn.Parameter
+        and weight.dim() == 2
+    ]
+
+
+def _obstacle(block: nn.Module, module: Any) -> Reason | None:
+    weights = [getattr(module, name, None) for name in ("gate_up_proj", "down_proj")]
+    why = None
+    if weights[0] is None:
+        return Reason(Code.UNSUPPORTED, "the experts have no gate")
+    if is_adapter(block):
+        why = "it is wrapped in an adapter; merge the adapter into the weights first"
+    elif any(type(weight) is not nn.Parameter for weight in weights):
+        why = f"its weight is a {type(weights[0]).__name__}"
+    elif weights[0].is_meta:
+        why = "its weight is offloaded; load the model onto one device"
+    elif "forward" in vars(module):
+        why = "its forward has been replaced"
+    elif any(True for child in module.children() for _ in child.parameters()):
+        why = "it holds further layers"
+    return Reason(Code.SKIPPED, why) if why else None
+
+
+def _identify(block: nn.Module, name: str, module: Any) -> Experts | Reason:
+    found, routers = identify_experts(module), _routers(block)
+    others = [child for child, _ in block.named_children() if child not in (name, *dict(routers))]
+    if isinstance(found, Reason) and len(routers) == 1 and len(others) <= 1 and "forward" not in vars(block):
+        whole = identify_dense_block(block, name, routers[0][0], others[0] if others else None)
+        return found if isinstance(whole, Reason) else whole
+    return found
+
+
+def _is_wanted(module: Any, kind: Experts, target: Target, record: Record, path: str) -> bool:
+    """Experts that no provider would take are faster as Transformers runs them."""
+    if not record.config.enabled("fuse_moe"):
+        record.enter("moe", path, Reason(Code.DISABLED, "fuse_moe is off; set it to true or raise the level"))
+        return False
+    spec, given = _empty_call(module, kind, 1, module.down_proj.dtype)
+    try:
+        spec.validate(*given.flat())
+    except ValueError as error:
+        record.enter("moe", path, Reason(Code.UNSUPPORTED, str(error)))
+        return False
+    rejected = []
+    for provider in providers_for(record.config.providers, target):
+        if (reason := provider.declines(Call(spec, given.flat(), target))) is None:
+            return True
+        rejected.append(RejectedProvider(provider.name, reason))
+    none = Reason(Code.NO_PROVIDER, f"no provider is faster than Transformers' experts on {target.name}")
+    record.enter("moe", path, rejected[0].reason if rejected else none, tuple(rejected))
+    return False
+
+
+def _empty_call(module: Any, kind: Experts, k: int, dtype: torch.dtype) -> tuple[MoeSpec, MoeOperands]:
+    hidden = module.down_proj.shape[2 if kind.transposed else 1]
+    x, shares, ids = (
+        module.down_proj.new_empty(0, size, dtype=own)
+        for size, own in ((hidden, dtype), (k, dtype), (k, torch.int64))
+    )
+    return fp8_experts.with_scales(module, *kind.call(module, x, ids, shares))
+
+
+def _install(block: nn.Module, module: Any, kind: Experts) -> None:
+    """The kernels read fastest along the depth, so transposed weights get new strides for their shape."""
+    for weight in (module.gate_up_proj, module.down_proj) if kind.transposed else ():
+        weight.data = weight.data.mT.contiguous().mT
+    vars(module)[_KIND] = kind
+    if not kind.weight_on_input:
+        module.forward = functools.partial(_experts_forward, module, kind)
+        return
+    router = _routers(block)[0][1]
+    shared = [child for child in block.children() if child is not module and child is not router]
+    vars(block)["forward"] = functools.partial(_block_forward, block, kind, module, router, tuple(shared))
+
+
+def _adapt_router(module: Any, path: str, record: Record) -> None:
+    replaced = Reason(Code.SKIPPED, "its forward has been replaced")
+    found = replaced if "forward" in vars(module) else identify_router(module)
+    if isinstance(found, Reason):
+        record.enter("route", path, found)
+    else:
+        module.forward = functools.partial(_router_forward, module, found)
+
+
+def _trains(module: Any, x: Tensor, weight: Tensor) -> bool:
+    """Then the module's own code runs, unless its weights are FP8."""
+    learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return bool(weight.itemsize > 1 and (learns or module.training))
+
+
+def _experts_forward(
+    module: Any, kind: Experts, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor
+) -> Any:
+    if _trains(module, hidden_states, module.down_proj):
+        return type(module).forward(module, hidden_states, *args, **kwargs)
+    ids, shares = sorted((*args, *kwargs.values()), key=lambda tensor: tensor.is_floating_point())
+    return run_experts(*fp8_experts.with_scales(module, *kind.call(module, hidden_states, ids, shares)))
+
+
+def _block_forward(
+    block: Any, kind: Experts, experts: Any, router: Any, shared: tuple[Any, ...], hidden_states: Tensor
+) -> Any:
+    if _trains(block, hidden_states, experts.down_proj):
+        return type(block).forward(block, hidden_states)
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    logits = router(x)[1]
+    shares, ids = ops.route(logits, router.top_k, scoring="sigmoid")
+    out = run_experts(*fp8_experts.with_scales(experts, *kind.call(experts, x, ids, shares)))
+    return (shared[0](x) + out if shared else out), logits
+
+
+def _router_forward(module: Any, router: Router, hidden_states: Tensor) -> Any:
+    if _trains(module, hidden_states, module.weight):
+        return type(module).forward(module, hidden_states)
+    x, spec = hidden_states.reshape(-1, hidden_states.shape[-1]), router.spec
+    operands: list[Any] = [x, module.weight, getattr(module, "bias", None)]
+    if router.multiplies_in_fp32:
+        operands = [None if tensor is None else tensor.float() for tensor in operands]
+    logits = F.linear(*operands)
+    weights, ids = run_route(
+        replace(spec, dtype=torch.float32 if router.fp32_weights else x.dtype),
+        logits,
+        None if router.bias is None else getattr(module, router.bias),
+    )
+    results = (logits.float() if router.fp32_logits else logits, weights, ids)
+    return tuple(results[index] for index in router.order)

@@ -1,0 +1,152 @@
+"""Routing and experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.definitions.base import FP8_DTYPES
+from fusewright.definitions.expert_weights import FORMATS, Projection, packing
+from fusewright.definitions.moe import MoeOperands, MoeSpec, input_quant
+from fusewright.definitions.route import RouteSpec
+from fusewright.definitions.row import Gate
+from fusewright.ops.dispatch import dispatch, needs_gradients
+from fusewright.ops.library import MOE, ROUTE
+from fusewright.providers.base import Provider
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
+
+
+def route(
+    logits: Tensor,
+    k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = False,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+    out_dtype: torch.dtype = torch.float32,
+    provider: str | Provider | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weights and the ids of each token's `k` best experts, from `[tokens, experts]` logits.
+
+    `scoring` is "softmax" or "sigmoid"; a softmax after top-k is `renormalize=True`. `bias` shifts the scores
+    for choosing only. With `groups`, only the `top_groups` groups whose two best sum highest take part.
+    """
+    spec = RouteSpec(k, out_dtype, scoring, renormalize, groups, top_groups, scale)  # type: ignore[arg-type]
+    return run_route(spec, logits, bias, provider)
+
+
+def run_route(
+    spec: RouteSpec, logits: Tensor, bias: Tensor | None, provider: str | Provider | None = None
+) -> tuple[Tensor, Tensor]:
+    if torch.compiler.is_compiling() and not needs_gradients((logits, bias)):
+        choice = (spec.scoring, spec.renormalise, spec.groups, spec.top_groups, spec.scale)
+        weights, ids = ROUTE(logits, bias, spec.k, spec.dtype, *choice)
+    else:
+        weights, ids = dispatch(spec, (logits, bias), provider)
+    return weights, ids
+
+
+def moe(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    expert_map: Tensor | None = None,
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int | None = None,
+    alpha: float | None = None,
+    limit: float | None = None,
+    transposed: bool = False,
+    interleaved: bool = False,
+    weight_format: str | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
+    gate_up_zero_point: Tensor | None = None,
+    down_zero_point: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    hidden_scale: Tensor | None = None,
+    provider: str | Provider | None = None,
+) -> Tensor:
+    """Each token's weighted sum of gated experts: `[T, H]`, `[E, 2I, H]` gate first, `[E, H, I]`, `[T, k]`.
+
+    `activation` is "silu", "gelu", "gelu_tanh" or gpt-oss's "swigluoai". `limit` clamps gate and up, and
+    `alpha` steepens SiLU. `transposed` swaps the last two dimensions of weights, scales and zero points.
+    `expert_map` takes global ids to local ones; an id that is negative, too large or not local adds nothing.
+
+    `weight_format` is "w8a8" (FP8 or int8), "int8", "int4" or "mxfp4"; floats and FP8 need none. A scale is
+    `[E]`, `[E, rows]`, `[E, rows, groups]` or `[E, rows / 128, depth / 128]`. `x_scale` and `hidden_scale`
+    are the static scales of the two projections' inputs under "w8a8", which are otherwise dynamic.
+    """
+    name, counted = ("w_gate_up", w_gate_up) if expert_map is None else ("expert_map", expert_map)
+    if global_num_experts is not None and counted.shape[:1] != (global_num_experts,):
+        raise ValueError(f"global_num_experts is {global_num_experts}, but {name} is {list(counted.shape)}")
+    stored = _format(weight_format, w_gate_up)
+    spec = MoeSpec(
+        x.dtype, gate_for(activation, alpha, limit), stored, interleaved, apply_router_weight_on_input
+    )
+    gate_up = projection(stored, transposed, w_gate_up, gate_up_scale, gate_up_zero_point, gate_up_bias)
+    down = projection(stored, transposed, w_down, down_scale, down_zero_point, down_bias)
+    given = MoeOperands(x, x_scale, topk_weights, topk_ids, expert_map, hidden_scale, gate_up, down)
+    return run_experts(spec, given, provider)
+
+
+def run_experts(spec: MoeSpec, given: MoeOperands, provider: str | Provider | None = None) -> Tensor:
+    if not torch.compiler.is_compiling() or needs_gradients(given.flat()):
+        return dispatch(spec, given.flat(), provider)[0]
+    x, x_scale = given.x, given.x_scale
+    if spec.format == "w8a8" and given.gate_up.scale is not None:  # so that the norm before it can quantise
+        x, *scales = input_quant(given.gate_up, x_scale is not None).reference(x, x_scale)
+        x_scale = scales[0] if scales else x_scale
+    gate = (spec.gate.activation, spec.gate.alpha, spec.gate.limit, spec.gate.up_offset)
+    layout = (spec.format, spec.interleaved, spec.weight_on_input)
+    out: Tensor = MOE(x, x_scale, *given.flat()[2:], spec.dtype, *gate, *layout)
+    return out
+
+
+def gate_for(activation: Any, alpha: float | None = None, limit: float | None = None) -> Gate:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
+    if activation == "swigluoai":
+        return Gate(
+            alpha=1.702 if alpha is None else alpha, limit=7.0 if limit is None else limit, up_offset=1.0
+        )
+    if alpha is not None and activation != "silu":
+        raise ValueError(f"alpha has no meaning for activation {activation!r}")
+    return Gate(activation, alpha=1.0 if alpha is None else alpha, limit=limit)
+
+
+def _format(name: Any, weight: Tensor) -> Any:
+    if name is None and not weight.is_floating_point():
+        raise ValueError(f"w_gate_up is {weight.dtype}, so weight_format must be one of {FORMATS[1:]}")
+    if name is not None and name not in FORMATS:
+        raise ValueError(f"weight_format must be one of {FORMATS}, not {name!r}")
+    return name or ("w8a8" if weight.dtype in FP8_DTYPES else "float")
+
+
+def projection(
+    stored: str,
+    transposed: bool,
+    weight: Tensor,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    bias: Tensor | None,
+) -> Projection:
+    """Views in the definition's layout. gpt-oss stores MXFP4 with a dimension for each group's 16 bytes."""
+
+    def adapted(tensor: Tensor) -> Tensor:
+        if tensor.dim() in (1, 2):
+            return tensor.reshape(len(tensor), -1, 1)
+        return tensor.mT if transposed and tensor.dim() == 3 else tensor
+
+    weight = weight.flatten(2) if packing(stored) == 2 and weight.dim() == 4 else weight
+    scale, zero_point = (None if tensor is None else adapted(tensor) for tensor in (scale, zero_point))
+    return Projection(adapted(weight) if weight.dim() == 3 else weight, scale, zero_point, bias)

@@ -1,0 +1,85 @@
+"""Experts in every stored format, with exact values that are worked out apart from the definition."""
+
+import torch
+import torch.nn.functional as F
+
+from tests.support.environment import DEVICE
+from tests.support.numerics import FP8_TYPES, randn
+
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+W8A8 = ["fp8 tensor", "fp8 channel", "fp8 block", "last-fp8 channel", "w8a8 channel", "w8a8 block"]
+WEIGHT_ONLY = ["int8 channel", "int8 group", "uint8 group zero", "int4 group", "int4 group zero", "mxfp4"]
+FORMATS = ["float", *W8A8, *WEIGHT_ONLY]
+
+
+def integers(low, high, *shape):
+    return torch.randint(low, high, shape, device=DEVICE)
+
+
+def _packed(codes):
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+
+
+def projection(kind, experts, rows, depth, dtype):
+    """The stored weight, its scale, its zero point, and its values in fp64."""
+    name, *options = kind.split()
+    shape, size = (experts, rows, depth), 2 * depth**-0.5
+    if name == "float":
+        weight = (randn(*shape, dtype=torch.float32) * size).to(dtype)
+        return weight, None, None, weight.double()
+    if name == "mxfp4":
+        codes, exponents = integers(0, 16, *shape), integers(121, 124, experts, rows, depth // 32)
+        values = torch.tensor(E2M1, device=DEVICE)[codes] * 2.0 ** (exponents - 127).repeat_interleave(32, 2)
+        return _packed(codes).unflatten(2, (-1, 16)), exponents.to(torch.uint8), None, values.double()
+    if name.endswith("fp8"):
+        codes = stored = randn(*shape, dtype=FP8_TYPES[-(name != "fp8")])
+    else:
+        low, high = {"int4": (0, 16), "uint8": (0, 256)}.get(name, (-128, 128))
+        codes, size = integers(low, high, *shape), size * 3.5 / (high - low)
+        stored = _packed(codes) if name == "int4" else codes.to(torch.int8 if low else torch.uint8)
+    tile = {"tensor": (rows, depth), "channel": (1, depth), "block": (128, 128), "group": (1, 32)}[options[0]]
+    scale = size * (0.5 + torch.rand(experts, -(-rows // tile[0]), depth // tile[1], device=DEVICE))
+    middle = {"int4": 8, "uint8": 128}.get(name, 0)
+    zero = integers(middle - 2, middle + 3, *scale.shape) if "zero" in options else None
+
+    def spread(tensor):
+        return tensor.double().repeat_interleave(tile[0], 1)[:, :rows].repeat_interleave(tile[1], 2)
+
+    values = (codes.double() - (middle if zero is None else spread(zero))) * spread(scale)
+    scale = {"tensor": scale.flatten(), "channel": scale[:, :, 0]}.get(options[0], scale)
+    return stored, scale, zero if zero is None else zero.to(torch.uint8), values
+
+
+class Layer:
+    def __init__(self, kind="float", experts=4, hidden=128, inner=64, dtype=torch.bfloat16, bias=False):
+        self.dtype, self.hidden, self.experts = dtype, hidden, experts
+        name = kind.split()[0]
+        formats = {"uint8": "int8", "float": None, "fp8": None, "last-fp8": None}
+        self.options, self.weights, self.values = {"weight_format": formats.get(name, name)}, [], []
+        for prefix, rows, depth in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
+            weight, scale, zero, values = projection(kind, experts, rows, depth, dtype)
+            self.weights.append(weight)
+            self.values.append(values)
+            self.options |= {f"{prefix}_scale": scale, f"{prefix}_zero_point": zero}
+            self.options[f"{prefix}_bias"] = randn(experts, rows, dtype=dtype) if bias else None
+
+    def inputs(self, tokens, k=2):
+        ids = torch.rand(tokens, self.experts, device=DEVICE).argsort(1)[:, :k]
+        return randn(tokens, self.hidden, dtype=self.dtype), torch.rand(tokens, k, device=DEVICE) + 0.1, ids
+
+    def exact(
+        self, x, shares, ids, gate=lambda gate, up: F.silu(gate) * up, interleaved=False, on_input=False
+    ):
+        """Every expert on every token, in fp64."""
+        out = torch.zeros(x.shape, dtype=torch.float64, device=DEVICE)
+        biases = [self.options[f"{prefix}_bias"] for prefix in ("gate_up", "down")]
+        for expert in range(self.experts):
+            for share, chosen in zip(shares.double().T, (ids == expert).T, strict=True):
+                first, second = (bias if bias is None else bias[expert].double() for bias in biases)
+                both = F.linear(
+                    x.double() * (share[:, None] if on_input else 1), self.values[0][expert], first
+                )
+                hidden = gate(both[:, ::2], both[:, 1::2]) if interleaved else gate(*both.chunk(2, 1))
+                result = F.linear(hidden, self.values[1][expert], second)
+                out += result * (chosen * (1 if on_input else share))[:, None]
+        return out
