@@ -21,6 +21,7 @@ from tests.support.environment import DEVICE
 from tests.support.graphs import FP8, TRITON, assert_matches_eager, llama_norm, outcomes, per_token
 from tests.support.models import tiny_model, tokens
 from tests.support.numerics import randn, relative_error
+from tests.support.providers import Custom
 
 
 def block(x, residual, weight):
@@ -57,6 +58,19 @@ def test_a_decode_step_is_our_ops_alone_and_updates_its_cache_in_place():
     assert steps.count("= torch.ops.fusewright.") == 6
     assert "extern_kernels.mm" not in steps
     assert not [line for line in steps.splitlines() if "= empty_strided" in line and ", 20, 16)" in line]
+
+
+def test_inductor_never_prints_the_chain_of_ops_behind_a_new_one(monkeypatch):
+    """That takes exponential time in a deep model."""
+
+    def fn(x, weight):
+        return llama_norm(x, weight)
+
+    printed, provider = [], Custom("never seen before")
+    monkeypatch.setattr("torch._inductor.exc.OperatorIssue.operator_str", lambda *args: printed.append(args))
+    torch.compile(fn, backend=fw.Backend(fw.Config(providers=(provider,))))(randn(3, 64), randn(64))
+    assert provider.calls > 1
+    assert printed == []
 
 
 def test_a_host_may_own_the_configuration():

@@ -119,6 +119,18 @@ def test_mutants_are_caught_and_the_next_provider_runs(name):
     assert not any("raised" in fault.message for fault in faults)
 
 
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("normalises", [False, True])
+def test_an_output_head_that_is_cut_for_the_check_passes(tokens, normalises, monkeypatch):
+    def head(x, gain, weight):
+        return F.linear(llama_norm(x, gain) if normalises else x, weight)
+
+    monkeypatch.setattr("fusewright.compiler.check.trials.linear._LARGEST_WEIGHT", 64 * 40)
+    report = fw.explain(head, randn(1, tokens, 64), randn(64), randn(96, 64), config={"providers": "triton"})
+    assert [(site.status, site.check) for site in report.sites] == [("fused", "passed")] * (1 + normalises)
+    assert not any(site.rejected_providers for site in report.sites)
+
+
 def test_a_wide_gate_is_not_refused_for_its_unluckiest_value():
     def unrounded(spec, x, residual, weight, weights, biases):
         total = x + residual

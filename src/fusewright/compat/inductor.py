@@ -75,6 +75,25 @@ class _OuterProductsAsMul(CustomGraphPass):
         return "outer products as mul"
 
 
+def declare_opaque_ops(graph: Graph) -> None:
+    """Register now the fallbacks that Inductor would add as it meets each op.
+
+    Before torch 2.13 it then prints the op's inputs, and theirs in turn. Behind a few layers of our ops,
+    that takes exponential time.
+    """
+    if torch.__version__ >= "2.13" or not inductor_config.implicit_fallbacks:
+        return
+    from torch._inductor import lowering
+    from torch._library.utils import get_layout_constraint_tag
+
+    for node in graph.nodes:
+        for op in (node.target, *node.args[:1]):  # an op that mutates is its wrapper's first argument
+            known = lowering.lowerings, lowering.decompositions
+            if isinstance(op, torch._ops.OpOverload) and not any(op in table for table in known):
+                tag = get_layout_constraint_tag(op, with_default=True)
+                lowering.make_fallback(op, lowering.tag_to_layout_constraint(tag), warn=False)
+
+
 def settings_for(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     """`torch.compile`'s `mode` and `options` as Inductor settings."""
     from_mode = torch._inductor.list_mode_options(mode) if mode and mode != "default" else {}

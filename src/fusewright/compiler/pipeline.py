@@ -6,7 +6,7 @@ from functools import partial
 
 from torch.fx import Graph, Node
 
-from fusewright.compat.inductor import graph_kind, is_erased, stable_topological_sort
+from fusewright.compat.inductor import declare_opaque_ops, graph_kind, is_erased, stable_topological_sort
 from fusewright.compiler.graph.provenance import calling_frame, module_path
 from fusewright.compiler.graph.subgraph import splice
 from fusewright.compiler.plan.attention import plan_attention, plan_rope
@@ -60,6 +60,7 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
                 splice(choice.replacement, choice.region.inputs, list(choice.region.results), plan.anchors[0])
     if any(site.status == "fused" for site in sites):
         stable_topological_sort(graph)
+        declare_opaque_ops(graph)
     return sites
 
 
