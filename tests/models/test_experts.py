@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusewright as fw
-from fusewright.models.experts import expert_modules
+from fusewright.models.experts import adapted_experts, expert_modules
 from fusewright.models.loading import load_model
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
@@ -57,10 +57,12 @@ def test_a_prepared_model_computes_saves_and_copies_as_before(family, tmp_path):
     assert relative_error(logits(twin), expected) > 1e-3 > relative_error(logits(model), expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name in FAMILIES[:2])) for name in FAMILIES]
+)
 def test_fp8_experts_stay_packed_and_the_norm_quantises_for_them(family, tmp_path):
     model = one_layer(family, torch.bfloat16)
-    exact, names = logits(in_fp32(model)), set(model.state_dict())
+    exact = logits(in_fp32(model))
     actual = logits(fw.optimize(model, TRITON, "fp8"))
     assert experts_of(model).gate_up_proj.dtype == experts_of(model).down_proj.dtype == FP8
     assert outcomes(model) == outcomes(model, "route") == [("fused", "triton")]
@@ -71,18 +73,23 @@ def test_fp8_experts_stay_packed_and_the_norm_quantises_for_them(family, tmp_pat
     assert "experts" not in quantisers
     assert typical_error(actual, exact) < 0.12
 
-    assert names <= set(model.state_dict())
     pytest.importorskip("compressed_tensors")
     model.save_pretrained(tmp_path)
     reloaded = fw.prepare(load_model(str(tmp_path), DEVICE), TRITON, "fp8")
-    assert torch.equal(experts_of(reloaded).down_proj.float(), experts_of(model).down_proj.float())
+    assert outcomes(reloaded) == []
+    codes = [given.down.weight.float() for own in (model, reloaded) for _, given in adapted_experts(own)]
+    assert torch.equal(*codes)
     assert typical_error(logits(reloaded), actual) < 0.06
 
 
-def test_loading_weights_into_fp8_experts_quantises_them():
-    model, other = (fw.prepare(one_layer(dtype=torch.bfloat16), quantize="fp8") for _ in range(2))
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("gpt_oss", "mlp.experts.down_proj"), ("llama4_text", "feed_forward.experts.1.up_proj.weight_scale")],
+)
+def test_fp8_experts_load_their_own_state(family, name):
+    model, other = (fw.prepare(one_layer(family, torch.bfloat16), quantize="fp8") for _ in range(2))
     weights = model.state_dict()
-    weights["model.layers.0.mlp.experts.down_proj"] *= 4
+    weights[f"model.layers.0.{name}"] *= 4
     other.load_state_dict(weights)
     torch.testing.assert_close(other.state_dict(), weights, rtol=0, atol=0, check_device=False)
 

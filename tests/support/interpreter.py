@@ -57,7 +57,8 @@ def _patch_builder():
 
     def binary_op(self, a, b, op):
         if not _is_narrow(a.dtype, b.dtype):
-            return binary(self, a, b, op)
+            result = binary(self, a, b, op)  # it gives a comparison its operands' type, which a splat keeps
+            return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
         result = op(_widen(a), _widen(b))
         return (
             interpreter.TensorHandle(result, tl.int1)

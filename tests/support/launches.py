@@ -180,7 +180,8 @@ def expert_launches(target, fp8):
         "experts: FP8 blocks": launch(1024, "w8a8", fp8, lambda rows, depth: (rows // 128, depth // 128)),
         "experts: int8": launch(32, "w8a8", torch.int8, lambda *_: (1, 1)),
         "experts: int4": launch(32, "int4", torch.uint8, groups(128)),
-        "experts: mxfp4": launch(1, "mxfp4", torch.uint8, groups(32), **odd),
+        "experts: mxfp4": launch(32, "mxfp4", torch.uint8, groups(32), **odd),
+        "vector: mxfp4": launch(1, "mxfp4", torch.uint8, groups(32), **odd),
     }
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 from transformers.generation import GenerationMixin
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 # Renamed during 5.x.
@@ -46,6 +47,12 @@ def use_attention(model: PreTrainedModel, name: str) -> None:
     text = model.config.get_text_config()
     parts = [key for key in model.config.sub_configs if getattr(model.config, key) is text]
     model.set_attn_implementation(dict.fromkeys(parts, name) if parts else name)
+
+
+def loads_as_separate_experts(module: Any) -> bool:
+    """Whether, for a compressed-tensors checkpoint, Transformers replaces these experts by a list of MLPs."""
+    patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
+    return patch is not None and "compressed-tensors" in patch["quantization_methods"]
 
 
 def use_experts(module: Any, name: str) -> None:

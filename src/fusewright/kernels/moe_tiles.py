@@ -39,15 +39,19 @@ class Problem(NamedTuple):
         """Experts so seldom have two tokens that grouping would cost more than it saves."""
         return self.tokens == 1 or self.tokens * self.k * 8 <= self.experts
 
+    @property
+    def suits_vectors(self) -> bool:
+        return self.sparse and self.format in ("float", "mxfp4")
+
 
 @functools.cache
 def choose_tiling(problem: Problem, target: Target) -> Tiling:
     per_expert = problem.tokens * problem.k / problem.experts
-    if problem.sparse and problem.format == "float":
+    if problem.suits_vectors:
         tokens = 1
     else:
         tokens = 16 if problem.sparse or per_expert <= 8 else 32 if per_expert <= 16 else 64
-        tokens = 128 if per_expert > 128 or not target.is_gpu else tokens
+        tokens = 128 if per_expert > 64 + 64 * (problem.format == "w8a8") or not target.is_gpu else tokens
     return with_tokens(tokens, problem, target)
 
 
@@ -55,23 +59,28 @@ def with_tokens(tokens: int, problem: Problem, target: Target) -> Tiling:
     if not target.is_gpu:  # the interpreter's cost is per step
         tiles = [Tile(128, 256, 1, 4)] * 2
     elif tokens == 1:
-        tiles = [_vector_tile(2, problem.hidden), _vector_tile(power_of_two(problem.k), problem.inner)]
+        sizes = ((2, problem.hidden), (power_of_two(problem.k), problem.inner))
+        tiles = [_vector_tile(*size, problem.format) for size in sizes]
     else:
         tiles = [_matrix_tile(tokens, gated, problem, target) for gated in (True, False)]
     return fitted(Tiling(tokens, *tiles), problem, target)
 
 
-def _vector_tile(lanes: int, depth: int) -> Tile:
-    step = 512 if depth % 512 == 0 and lanes <= 4 else 256
-    return Tile(max(4096 // (lanes * step), 1), step, 3, 4)
+def _vector_tile(lanes: int, depth: int, format: str) -> Tile:
+    if format == "mxfp4":
+        return Tile(max(32 // lanes, 1), 1024, 3, 4)
+    step = 512 if depth >= 2048 and lanes <= 4 else 256
+    return Tile(max(4096 // (lanes * step), 1), step, 3 if step == 512 else 4, 4)
 
 
 def _matrix_tile(tokens: int, gated: bool, problem: Problem, target: Target) -> Tile:
     threads = 128
-    if tokens < 64:
-        columns, step, stages = 64, 256, 3 if gated else 4  # `step` is in bytes of a row
+    if problem.format == "mxfp4":  # larger tiles unpack far more slowly
+        columns, step, stages = (64, 64, 3) if gated else (32, 128, 4)  # `step` is in bytes of a row
+    elif tokens < 64:
+        columns, step, stages = 64, 256, 3 if gated else 4
     else:
-        columns, step, stages = 64 if gated and tokens == 64 else 128, 128, 4
+        columns, step, stages = min(tokens, 128) * (1 if gated else 2), 128, 4
         threads = 256 if tokens > 64 else 128
         if problem.format == "w8a8":  # each step has an accumulator of its own
             columns, threads = 64 if gated else 128, 256
@@ -103,7 +112,7 @@ def fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
 def neighbours(tile: Tile, tokens: int) -> Iterator[Tile]:
     """The tiles that tuning tries next."""
     columns, depth, stages, warps = tile
-    narrowest, accumulators = (1, 2**13) if tokens == 1 else (16, 2**15)
+    narrowest, accumulators = (1, 2**14) if tokens == 1 else (16, 2**15)
     for other in (
         Tile(columns * 2, depth, stages, warps),
         Tile(columns // 2, depth, stages, warps),

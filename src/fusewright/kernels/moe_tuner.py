@@ -95,4 +95,4 @@ def _candidates(tiling: Tiling, field: str, problem: Problem, target: Target) ->
         yield with_tokens(16, problem, target)
     else:
         sizes = (tiling.tokens // 2, tiling.tokens * 2)
-        yield from (with_tokens(size, problem, target) for size in sizes if 16 <= size <= 256)
+        yield from (with_tokens(size, problem, target) for size in sizes if 16 <= size <= 128)

@@ -34,7 +34,7 @@ def stored_tiling(problem: Problem, target: Target) -> Tiling | None:
     except OSError:
         return None
     tiling = _entries(path, status.st_ino, status.st_mtime_ns).get(_key(problem, target))
-    if tiling is None or (tiling.tokens == 1 and not (problem.sparse and problem.format == "float")):
+    if tiling is None or (tiling.tokens == 1 and not problem.suits_vectors):
         return None
     return fitted(tiling, problem, target)
 

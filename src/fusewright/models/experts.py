@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fusewright import ops
 from fusewright.compat.modules import is_adapter
 from fusewright.definitions.moe import MoeOperands, MoeSpec
-from fusewright.models import fp8_experts
+from fusewright.models import fp8_experts, separate_experts
 from fusewright.models.probe import Experts, Router, identify_dense_block, identify_experts, identify_router
 from fusewright.models.record import Record
 from fusewright.ops.experts import run_experts, run_route
@@ -25,6 +25,9 @@ _KIND = "_fusewright_kind"
 
 
 def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: bool) -> None:
+    for block in filter(_routers, model.modules()):
+        for listed in filter(separate_experts.can_stack, block.children()):
+            separate_experts.stack(listed)
     for path, block, name, module in expert_modules(model):
         found = vars(module).get(_KIND) or _obstacle(block, module) or _identify(block, name, module)
         if isinstance(found, Reason):
@@ -77,6 +80,8 @@ def _obstacle(block: nn.Module, module: Any) -> Reason | None:
     why = None
     if weights[0] is None:
         return Reason(Code.UNSUPPORTED, "the experts have no gate")
+    if isinstance(module, nn.ModuleList):  # stacked above
+        return None
     if is_adapter(block):
         why = "it is wrapped in an adapter; merge the adapter into the weights first"
     elif any(type(weight) is not nn.Parameter for weight in weights):

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewright.compat.transformers import loads_as_separate_experts
 from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.models.fp8 import FP8, NOT_FINITE, per_channel
 from fusewright.models.probe import Experts
 from fusewright.models.record import Record
+from fusewright.models.separate_experts import as_layers
 
 _WEIGHTS = ("gate_up_proj", "down_proj")
 
@@ -45,8 +47,8 @@ def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec
 
 
 def quantise(module: Any, kind: Experts, path: str, record: Record) -> None:
-    """A scale for each output channel. `state_dict()` expands the weights again, since Transformers saves
-    fused experts under each family's own names, and knows none for their scales.
+    """A scale for each output channel. `state_dict()` gives what Transformers will load again: a list's FP8
+    layers, or else the weights in 16 bits, since it knows no names for the scales of fused experts.
     """
     if module.down_proj.itemsize == 1:
         return
@@ -59,7 +61,8 @@ def quantise(module: Any, kind: Experts, path: str, record: Record) -> None:
         setattr(module, name, nn.Parameter(codes, requires_grad=False))
         module.register_buffer(f"{name}_channel_scale", scales, persistent=False)
     module.requires_grad_(False)
-    module.register_state_dict_post_hook(_expand)
+    separate = loads_as_separate_experts(module)
+    module.register_state_dict_post_hook(_separate if separate else _expand)
     module.register_load_state_dict_pre_hook(_pack)
     record.enter("fp8", path)
 
@@ -83,8 +86,26 @@ def _expand(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
             expert.copy_((own_codes.float() * (own_scales.T if transposed else own_scales)).to(dtype))
 
 
+def _layers(module: Any, name: str) -> dict[str, Tensor]:
+    codes, transposed = getattr(module, name).detach(), vars(module)["_fusewright_stored"][1]
+    return as_layers(name, codes.mT if transposed else codes, getattr(module, f"{name}_channel_scale"))
+
+
+def _separate(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    dtype = vars(module)["_fusewright_stored"][0]
+    for name in _WEIGHTS:
+        del state[prefix + name]
+        for key, piece in _layers(module, name).items():
+            state[prefix + key] = piece if piece.itemsize == 1 else piece.to(dtype)
+
+
 def _pack(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name in _WEIGHTS:
+        if prefix + name not in state and all(prefix + key in state for key in _layers(module, name)):
+            for key, piece in _layers(module, name).items():
+                piece.copy_(state.pop(prefix + key))
+            state[prefix + name] = getattr(module, name)
+            continue
         weight = state.get(prefix + name)
         if weight is None or weight.shape != getattr(module, name).shape:
             continue  # torch reports it

@@ -1,5 +1,6 @@
 """Learns what a layer's experts and router compute, from a miniature of each and our definitions."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import Gate
 from fusewright.errors import first_line
+from fusewright.models.separate_experts import LAYERS
 from fusewright.ops.experts import projection
 from fusewright.reporting.site import Code, Reason
 
@@ -126,7 +128,13 @@ def _small_experts(module: Any) -> tuple[Any, bool, int]:
         tensors[name] = weight.mT if transposed else weight
         if getattr(module, f"{name}_bias", None) is not None:
             tensors[f"{name}_bias"] = noise.normal([count, rows]).double()
-    return stand_in(module, tensors, {}), transposed, hidden
+    children = {}
+    for index, expert in enumerate(module) if isinstance(module, nn.ModuleList) else ():
+        weights = (*tensors["gate_up_proj"][index].chunk(2), tensors["down_proj"][index])
+        layers: list[Any] = [functools.partial(F.linear, weight=weight) for weight in weights]
+        names = itertools.chain(*LAYERS.values())
+        children[str(index)] = stand_in(expert, {}, dict(zip(names, layers, strict=True)))
+    return stand_in(module, tensors, children), transposed, hidden
 
 
 def _small_router(module: Any, noise: Noise, dtype: torch.dtype) -> Any:

@@ -82,7 +82,7 @@ def matrix_kernel(
     if GATE is not None:
         await_inputs(TILE.overlap)
     if order is None:
-        expert = local_experts(ids, expert_map, block, True, id_count, expert_count).to(tl.int64)
+        expert = local_experts(ids, expert_map, block, block >= 0, id_count, expert_count).to(tl.int64)
         pairs = tl.where(lanes == 0, block, -1).to(tl.int64)
     else:
         expert = tl.load(block_experts + block).to(tl.int64)
@@ -129,12 +129,36 @@ def matrix_kernel(
     tl.store(out + pairs * OP.width + wanted, total.to(DTYPE), live & (wanted < OP.width))
 
 
+@triton.jit
+def _every_eighth(values):
+    even, odd = tl.split(tl.reshape(values, (values.shape[0], 1, values.shape[2] // 8, 2, 2, 2)))
+    x04, x26 = tl.split(even)
+    x15, x37 = tl.split(odd)
+    x0, x4 = tl.split(x04)
+    x1, x5 = tl.split(x15)
+    x2, x6 = tl.split(x26)
+    x3, x7 = tl.split(x37)
+    return x0, x1, x2, x3, x4, x5, x6, x7
+
+
+@triton.jit
+def _mxfp4_products(words, exponents, values):
+    """For words of eight codes. With its bits in a float's sign and lowest exponent, a code is 2^-126 times
+    its value, which the other two factors make up for.
+    """
+    values, total = _every_eighth(values * 2.0**63), tl.zeros(words.shape, tl.float32)
+    for code in tl.static_range(8):
+        bits = (words << (28 - 4 * code) >> 6) & (0x01C00000 - 2**31)
+        total += bits.to(tl.float32, bitcast=True) * values[code]
+    return total * ((tl.minimum(exponents.to(tl.int32), 191) + 63) << 23).to(tl.float32, bitcast=True)
+
+
 @triton.jit(do_not_specialize=_COUNTS)
 def vector_kernel(
-    ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
+    ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out, scale,
     OP: tl.constexpr, GATE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """For unquantised experts with about one token each, without the matrix units.
+    """For experts with about one token each, in floats or in int32 words of MXFP4.
 
     A program's lanes are the gate and up of one pair, or all the slots of one token, which it also sums.
     """
@@ -150,7 +174,7 @@ def vector_kernel(
     else:
         await_inputs(TILE.overlap)
         pairs, sources, rows = row, row // OP.k, rows + lanes * OP.up_offset
-        experts = local_experts(ids, expert_map, pairs, True, id_count, expert_count)
+        experts = local_experts(ids, expert_map, pairs, pairs >= 0, id_count, expert_count)
     live, experts = experts >= 0, tl.maximum(experts, 0).to(tl.int64)
     starts = weight + experts * OP.expert_stride + rows * OP.row_stride
     if GATE is None:
@@ -162,12 +186,21 @@ def vector_kernel(
         share = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
     if bias is not None:
         shift = tl.load(bias + experts * OP.rows + rows).to(tl.float32)
-    total = tl.zeros((LANES, wanted.shape[1], tl.constexpr(TILE.depth)), tl.float32)
+    STORED: tl.constexpr = TILE.depth // OP.packing
+    total = tl.zeros((LANES, wanted.shape[1], STORED), tl.float32)
     for step in tl.range(0, (OP.depth + TILE.depth - 1) // TILE.depth, num_stages=TILE.stages):
         depths = step * TILE.depth + tl.arange(0, TILE.depth)[None, None, :]
         inside = live if OP.depth % TILE.depth == 0 else live & (depths < OP.depth)
         values = tl.load(x + sources * x_stride + depths, inside, other=0.0).to(tl.float32)
-        total += tl.load(starts + depths * OP.depth_stride, inside, other=0.0).to(tl.float32) * values
+        if scale is None:
+            total += tl.load(starts + depths * OP.depth_stride, inside, other=0.0).to(tl.float32) * values
+        else:
+            words = step * STORED + tl.arange(0, STORED)[None, None, :]
+            stored = live & (words < OP.depth // 8)
+            exponents = tl.load(
+                scale + experts * OP.scale_count + rows * OP.groups + words // 4, stored, other=0
+            )
+            total += _mxfp4_products(tl.load(starts + words, stored, other=0), exponents, values)
 
     sums = tl.sum(total, 2, keep_dims=True)
     if GATE is None:
