@@ -126,7 +126,7 @@ def test_all_tokens_on_one_expert(tokens):
 
 @pytest.mark.parametrize("kind", ["float", "fp8 channel"])
 def test_many_experts_and_few_tokens(kind):
-    layer = Layer(kind, 70, 32, 32)
+    layer = Layer(kind, 70, 32, 128)
     for tokens in (2, 9):
         assert_right(layer, layer.inputs(tokens, 3), quantised=kind != "float")
 

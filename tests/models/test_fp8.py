@@ -31,7 +31,8 @@ def assert_runs_in_fp8(model, family="llama"):
     for graph in ("prefill", "decode"):
         quantisers = ["+".join(site.parts) for site in sites_with(report, "quant", graph)]
         assert quantisers == ["rms_norm+quant", "add+rms_norm+quant", "swiglu+quant", "quant"], report
-        assert [site.status for site in sites_with(report, "linear", graph)] == ["fused"] * 8, report
+        linears = [site.status for site in sites_with(report, "linear", graph) if site.parts == ("linear",)]
+        assert linears == ["fused"] * 8, report
     report.require("quant", "linear", "merge")
     assert report.notes == []
 

@@ -70,6 +70,7 @@ def linear_launches(target, fp8):
         "linear: blocks, many tokens": launch(2047, qkv, 5120, **blocks),
         "vector: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=Gate()),
         "vector: narrow": launch(1, (1024,), 3072, BF16),
+        "vector: narrow fp32": launch(1, (136, 24), 384, torch.float32),
         "vector: narrow FP8": launch(1, (576,), 1536),
         "linear: bf16, odd": launch(17, (576, 192, 192), 576, BF16),
     }
@@ -181,7 +182,7 @@ def expert_launches(target, fp8):
         "experts: int8": launch(32, "w8a8", torch.int8, lambda *_: (1, 1)),
         "experts: int4": launch(32, "int4", torch.uint8, groups(128)),
         "experts: mxfp4": launch(32, "mxfp4", torch.uint8, groups(32), **odd),
-        "vector: mxfp4": launch(1, "mxfp4", torch.uint8, groups(32), **odd),
+        "experts: mxfp4, one token": launch(1, "mxfp4", torch.uint8, groups(32), **odd),
     }
 
 

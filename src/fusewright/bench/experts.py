@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusewright.bench.peers import Peer, peers_for
+from fusewright.compat.transformers import use_experts
 from fusewright.definitions.base import relative_error
 from fusewright.definitions.expert_weights import MX_GROUP, Projection
 from fusewright.definitions.moe import MoeOperands
@@ -73,7 +74,7 @@ def _moved(calls: Sequence[MoeOperands]) -> float:
 
 def _stock(module: Any, peer: Peer, calls: Sequence[MoeOperands], expected: Tensor) -> float:
     torch.compiler.reset()
-    peer.choose_experts(module)
+    use_experts(module, peer.experts)
     compiled = torch.compile(module, dynamic=False, fullgraph=True, options=peer.options)
     return _microseconds(lambda call: compiled(call.x, call.ids, call.router_weights), calls, expected)
 

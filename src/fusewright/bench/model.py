@@ -38,10 +38,15 @@ def run(
             quantise_with_torchao(model)
         rows = [_measure("eager", model, work, Runner(graphs=False), truth)]
         yield rows[-1]
-        for peer in peers_for(peers, bool(hit), work.tokens_per_step):
-            peer.choose_experts(model)
+        for peer in peers_for(peers, bool(hit), work.tokens_per_call):
             rows.append(
-                _measure(f"torch.compile, {peer.name}", model, work, Runner(options=peer.options), truth)
+                _measure(
+                    f"torch.compile, {peer.name}",
+                    model,
+                    work,
+                    Runner(True, peer.options, peer.experts),
+                    truth,
+                )
             )
             yield rows[-1]
         del model

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusewright.compat.transformers import use_experts
-
 PEER_OPTIONS: dict[str, dict[str, Any]] = {"default": {}, "tuned": {"coordinate_descent_tuning": True}}
 _MOST_FOR_BATCHED = 4  # `batched_mm` reads an expert once for each of its tokens
 
@@ -23,12 +21,9 @@ class Peer:
     def options(self) -> dict[str, Any]:
         return PEER_OPTIONS[self.inductor]
 
-    def choose_experts(self, module: Any) -> None:
-        if self.experts:
-            use_experts(module, self.experts)
-
 
 def peers_for(variants: Sequence[str], has_experts: bool, tokens: int) -> list[Peer]:
+    """`tokens` is the most that one call of the model takes."""
     experts: list[Any] = (
         ["grouped_mm", "batched_mm"][: 1 + (tokens <= _MOST_FOR_BATCHED)] if has_experts else [None]
     )

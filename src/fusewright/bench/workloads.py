@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import CompileConfig, StaticCache
 
-from fusewright.compat.transformers import CACHE_ARGUMENT
+from fusewright.compat.transformers import CACHE_ARGUMENT, use_experts
 from fusewright.kernels import timing
 
 _STEPS_AT_ONCE = 8
@@ -23,8 +23,10 @@ class Runner:
 
     graphs: bool = True
     options: dict[str, Any] | None = None  # Inductor's, for stock `torch.compile`
+    experts: str | None = None  # Transformers' implementation, likewise
 
     def callable(self, model: Any) -> Any:
+        use_experts(model, self.experts)
         return (
             model
             if self.options is None
@@ -48,6 +50,10 @@ class Workload(ABC):
     @property
     def tokens_per_step(self) -> int:
         return self.batch
+
+    @property
+    def tokens_per_call(self) -> int:
+        return self.batch * self.context
 
     @property
     def cached_tokens(self) -> int:
@@ -74,9 +80,14 @@ def _timed(step: Callable[[], Tensor], runner: Runner, repeats: int, rewind: Cal
 class Decode(Workload):
     """One step, with `context` tokens in a static cache of twice that."""
 
+    @property
+    def tokens_per_call(self) -> int:
+        return self.batch
+
     def start(self, model: Any, runner: Runner) -> Started:
         cache = StaticCache(model.config, max_cache_len=2 * self.context + (self.context < 16) * 16)
         inputs = {CACHE_ARGUMENT: cache, "use_cache": True}
+        use_experts(model, "grouped_mm" if runner.experts else None)  # `batched_mm` cannot fit a prompt
         getattr(model.forward, "__uncompiled__", model)(
             self.prompt(model, self.context), logits_to_keep=1, **inputs
         )

@@ -55,9 +55,10 @@ def loads_as_separate_experts(module: Any) -> bool:
     return patch is not None and "compressed-tensors" in patch["quantization_methods"]
 
 
-def use_experts(module: Any, name: str) -> None:
-    """For a whole model, or for one layer's experts."""
-    module.config.get_text_config()._experts_implementation = name
+def use_experts(module: Any, name: str | None) -> None:
+    """For a whole model, or for one layer's experts. `None` changes nothing."""
+    if name is not None:
+        module.config.get_text_config()._experts_implementation = name
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.definitions.expert_weights import Projection
+from fusewright.definitions.expert_weights import Projection, packing
 from fusewright.definitions.moe import MoeOperands, MoeSpec, input_quant
 from fusewright.definitions.row import RowSpec
 from fusewright.kernels.jit.moe import matrix_kernel, sum_kernel, vector_kernel
@@ -153,13 +153,8 @@ class _Launch:
         return order, block_experts, count
 
     def _by_vector(self, x: Tensor, projection: Projection, tile: Tile, out: Tensor) -> None:
-        gated = projection is self._given.gate_up
-        if self._spec.format == "mxfp4":
-            projection = projection._replace(weight=projection.weight.contiguous().view(torch.int32))
-        arguments, options = self._common(x, projection, gated, tile, out)
-        vector_kernel[-(-out.shape[1] // tile.columns), len(out)](
-            *arguments, _dense(projection.scale), **options
-        )
+        arguments, options = self._common(x, projection, tile, out)
+        vector_kernel[-(-out.shape[1] // tile.columns), len(out)](*arguments, **options)
 
     def _by_matrix(
         self,
@@ -170,7 +165,7 @@ class _Launch:
         blocks: tuple[Tensor | None, Tensor | None, int],
         out: Tensor,
     ) -> _Op:
-        arguments, options = self._common(x, projection, projection is self._given.gate_up, tile, out)
+        arguments, options = self._common(x, projection, tile, out)
         scale_strides = (0, 0) if x_scale is None or x_scale.numel() == 1 else x_scale.stride()
         scales = (_dense(projection.scale), _dense(projection.zero_point), x_scale, *scale_strides)
         matrix_kernel[(blocks[2] * -(-out.shape[1] // tile.columns),)](
@@ -180,9 +175,9 @@ class _Launch:
         return op
 
     def _common(
-        self, x: Tensor, projection: Projection, gated: bool, tile: Tile, out: Tensor
+        self, x: Tensor, projection: Projection, tile: Tile, out: Tensor
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        spec, target = self._spec, self._target
+        spec, target, gated = self._spec, self._target, projection is self._given.gate_up
         x, weight = dense_rows(x), projection.weight
         prefetch = _prefetch(weight) if target.overlaps_launches and self._problem.sparse and not gated else 0
         arguments = (
@@ -195,7 +190,7 @@ class _Launch:
             out,
         )
         return arguments, {
-            "OP": _options(spec, projection, self._problem.k, x.shape[1], gated),
+            "OP": _options(spec, projection, self._problem.k, gated),
             "GATE": gate_options(spec.gate if gated else None),
             "TILE": _Tile(self._tiling.tokens, *tile, prefetch, target.overlaps_launches),
             "num_stages": tile.stages,
@@ -203,7 +198,7 @@ class _Launch:
         }
 
 
-def _options(spec: MoeSpec, projection: Projection, k: int, depth: int, gated: bool) -> _Op:
+def _options(spec: MoeSpec, projection: Projection, k: int, gated: bool) -> _Op:
     weight, scale = projection.weight, projection.scale
     _, rows, stored = weight.shape
     width, alternate = rows // (1 + gated), gated and spec.interleaved
@@ -216,8 +211,8 @@ def _options(spec: MoeSpec, projection: Projection, k: int, depth: int, gated: b
         power_of_two(k),
         gated == spec.weight_on_input,
         spec.format,
-        depth // stored,
-        depth,
+        packing(spec.format),
+        stored * packing(spec.format),
         width,
         rows,
         2 if alternate else 1,

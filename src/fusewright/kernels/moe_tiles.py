@@ -41,7 +41,7 @@ class Problem(NamedTuple):
 
     @property
     def suits_vectors(self) -> bool:
-        return self.sparse and self.format in ("float", "mxfp4")
+        return self.sparse and self.format == "float"
 
 
 @functools.cache
@@ -60,15 +60,13 @@ def with_tokens(tokens: int, problem: Problem, target: Target) -> Tiling:
         tiles = [Tile(128, 256, 1, 4)] * 2
     elif tokens == 1:
         sizes = ((2, problem.hidden), (power_of_two(problem.k), problem.inner))
-        tiles = [_vector_tile(*size, problem.format) for size in sizes]
+        tiles = [_vector_tile(*size) for size in sizes]
     else:
         tiles = [_matrix_tile(tokens, gated, problem, target) for gated in (True, False)]
     return fitted(Tiling(tokens, *tiles), problem, target)
 
 
-def _vector_tile(lanes: int, depth: int, format: str) -> Tile:
-    if format == "mxfp4":
-        return Tile(max(32 // lanes, 1), 1024, 3, 4)
+def _vector_tile(lanes: int, depth: int) -> Tile:
     step = 512 if depth >= 2048 and lanes <= 4 else 256
     return Tile(max(4096 // (lanes * step), 1), step, 3 if step == 512 else 4, 4)
 
@@ -77,6 +75,7 @@ def _matrix_tile(tokens: int, gated: bool, problem: Problem, target: Target) -> 
     threads = 128
     if problem.format == "mxfp4":  # larger tiles unpack far more slowly
         columns, step, stages = (64, 64, 3) if gated else (32, 128, 4)  # `step` is in bytes of a row
+        step *= 1 + problem.sparse
     elif tokens < 64:
         columns, step, stages = 64, 256, 3 if gated else 4
     else:
@@ -112,7 +111,7 @@ def fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
 def neighbours(tile: Tile, tokens: int) -> Iterator[Tile]:
     """The tiles that tuning tries next."""
     columns, depth, stages, warps = tile
-    narrowest, accumulators = (1, 2**14) if tokens == 1 else (16, 2**15)
+    narrowest, accumulators = (1, 2**13) if tokens == 1 else (16, 2**15)
     for other in (
         Tile(columns * 2, depth, stages, warps),
         Tile(columns // 2, depth, stages, warps),

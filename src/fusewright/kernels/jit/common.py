@@ -54,8 +54,11 @@ def prefetch(pointers, COUNT: tl.constexpr):
 
 @triton.jit
 def prefetch_rows(weight, first, width, STRIDE: tl.constexpr, TILE: tl.constexpr):
-    """Weights do not depend on the kernel before, so memory need not idle while that one runs."""
-    PIECES: tl.constexpr = max(min(TILE.warps * 32 // TILE.columns, TILE.prefetch // 16), 1)
+    """Weights do not depend on the kernel before, so memory need not idle while that one runs.
+
+    `TILE.prefetch` is a multiple of 512 bytes, so each piece is a multiple of 16, as the instruction needs.
+    """
+    PIECES: tl.constexpr = max(min(TILE.warps * 32 // TILE.columns, 32 if TILE.prefetch >= 512 else 16), 1)
     SIZE: tl.constexpr = TILE.prefetch // PIECES
     lanes = tl.arange(0, TILE.columns * PIECES)
     rows = weight + tl.minimum(first + lanes // PIECES, width - 1).to(tl.int64) * STRIDE

@@ -129,36 +129,12 @@ def matrix_kernel(
     tl.store(out + pairs * OP.width + wanted, total.to(DTYPE), live & (wanted < OP.width))
 
 
-@triton.jit
-def _every_eighth(values):
-    even, odd = tl.split(tl.reshape(values, (values.shape[0], 1, values.shape[2] // 8, 2, 2, 2)))
-    x04, x26 = tl.split(even)
-    x15, x37 = tl.split(odd)
-    x0, x4 = tl.split(x04)
-    x1, x5 = tl.split(x15)
-    x2, x6 = tl.split(x26)
-    x3, x7 = tl.split(x37)
-    return x0, x1, x2, x3, x4, x5, x6, x7
-
-
-@triton.jit
-def _mxfp4_products(words, exponents, values):
-    """For words of eight codes. With its bits in a float's sign and lowest exponent, a code is 2^-126 times
-    its value, which the other two factors make up for.
-    """
-    values, total = _every_eighth(values * 2.0**63), tl.zeros(words.shape, tl.float32)
-    for code in tl.static_range(8):
-        bits = (words << (28 - 4 * code) >> 6) & (0x01C00000 - 2**31)
-        total += bits.to(tl.float32, bitcast=True) * values[code]
-    return total * ((tl.minimum(exponents.to(tl.int32), 191) + 63) << 23).to(tl.float32, bitcast=True)
-
-
 @triton.jit(do_not_specialize=_COUNTS)
 def vector_kernel(
-    ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out, scale,
+    ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
     OP: tl.constexpr, GATE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """For experts with about one token each, in floats or in int32 words of MXFP4.
+    """For unquantised experts with about one token each, without the matrix units.
 
     A program's lanes are the gate and up of one pair, or all the slots of one token, which it also sums.
     """
@@ -186,21 +162,12 @@ def vector_kernel(
         share = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
     if bias is not None:
         shift = tl.load(bias + experts * OP.rows + rows).to(tl.float32)
-    STORED: tl.constexpr = TILE.depth // OP.packing
-    total = tl.zeros((LANES, wanted.shape[1], STORED), tl.float32)
+    total = tl.zeros((LANES, wanted.shape[1], tl.constexpr(TILE.depth)), tl.float32)
     for step in tl.range(0, (OP.depth + TILE.depth - 1) // TILE.depth, num_stages=TILE.stages):
         depths = step * TILE.depth + tl.arange(0, TILE.depth)[None, None, :]
         inside = live if OP.depth % TILE.depth == 0 else live & (depths < OP.depth)
         values = tl.load(x + sources * x_stride + depths, inside, other=0.0).to(tl.float32)
-        if scale is None:
-            total += tl.load(starts + depths * OP.depth_stride, inside, other=0.0).to(tl.float32) * values
-        else:
-            words = step * STORED + tl.arange(0, STORED)[None, None, :]
-            stored = live & (words < OP.depth // 8)
-            exponents = tl.load(
-                scale + experts * OP.scale_count + rows * OP.groups + words // 4, stored, other=0
-            )
-            total += _mxfp4_products(tl.load(starts + words, stored, other=0), exponents, values)
+        total += tl.load(starts + depths * OP.depth_stride, inside, other=0.0).to(tl.float32) * values
 
     sums = tl.sum(total, 2, keep_dims=True)
     if GATE is None:
