@@ -145,7 +145,9 @@ def test_what_only_looks_alike_is_left_with_the_reason(part, change):
 
 
 def test_experts_that_nobody_wants_are_reported():
-    assert outcomes(fw.prepare(one_layer(), {"fuse_moe": False})) == [("declined", "disabled")]
+    model = fw.prepare(one_layer(), {"fuse_moe": False}, "fp8")
+    assert outcomes(model) == [("declined", "disabled")]
+    assert experts_of(model).down_proj.dtype == torch.float32
     assert outcomes(fw.prepare(one_layer(), {"target": "cpu"})) == [("delegated", "no_provider")]
 
 

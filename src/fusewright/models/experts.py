@@ -1,6 +1,7 @@
 """Gives a model's experts and routers a `forward` that calls our ops. Each is found by its structure."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from fusewright import ops
 from fusewright.compat.modules import is_adapter
+from fusewright.compiler.plan.region import switched_off
 from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.models import fp8_experts, separate_experts
 from fusewright.models.probe import Experts, Router, identify_dense_block, identify_experts, identify_router
@@ -33,11 +35,15 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: b
         if isinstance(found, Reason):
             record.enter("moe", path, found)
             continue
+        is_new, in_fp8 = _KIND not in vars(module), quantises or fp8_experts.is_fp8(module)
+        if is_new and (
+            unwanted := _unwanted(_empty_call(model, block, module, found), in_fp8, target, record)
+        ):
+            record.enter("moe", path, *unwanted)
+            continue
         if quantises:
             fp8_experts.quantise(module, found, path, record)
-        if _KIND in vars(module):
-            continue
-        if not fp8_experts.is_fp8(module) and not _is_wanted(module, found, target, record, path):
+        if not is_new:
             continue
         record.forget("moe", path)
         _install(block, module, found)
@@ -50,9 +56,7 @@ def adapted_experts(model: nn.Module) -> Iterator[tuple[MoeSpec, MoeOperands]]:
     """For each layer whose experts run through our op, a call with no tokens."""
     for _, block, _, module in expert_modules(model):
         if kind := vars(module).get(_KIND):
-            routers = _routers(block)
-            dtype = next(p.dtype for p in model.parameters() if p.itemsize > 1)
-            yield _empty_call(module, kind, routers[0][1].top_k if routers else 1, dtype)
+            yield _empty_call(model, block, module, kind)
 
 
 def expert_modules(model: nn.Module) -> list[tuple[str, nn.Module, str, Any]]:
@@ -104,28 +108,37 @@ def _identify(block: nn.Module, name: str, module: Any) -> Experts | Reason:
     return found
 
 
-def _is_wanted(module: Any, kind: Experts, target: Target, record: Record, path: str) -> bool:
-    """Experts that no provider would take are faster as Transformers runs them."""
+def _unwanted(
+    call: tuple[MoeSpec, MoeOperands], in_fp8: bool, target: Target, record: Record
+) -> tuple[Reason, tuple[RejectedProvider, ...]] | None:
+    """Experts that no provider takes are faster as Transformers runs them, but on a CPU it has no FP8."""
     if not record.config.enabled("fuse_moe"):
-        record.enter("moe", path, Reason(Code.DISABLED, "fuse_moe is off; set it to true or raise the level"))
-        return False
-    spec, given = _empty_call(module, kind, 1, module.down_proj.dtype)
+        return switched_off("fuse_moe"), ()
+    spec, operands = call[0], call[1].flat()
     try:
-        spec.validate(*given.flat())
+        spec.validate(*operands)
     except ValueError as error:
-        record.enter("moe", path, Reason(Code.UNSUPPORTED, str(error)))
-        return False
+        return Reason(Code.UNSUPPORTED, str(error)), ()
     rejected = []
     for provider in providers_for(record.config.providers, target):
-        if (reason := provider.declines(Call(spec, given.flat(), target))) is None:
-            return True
+        if (reason := provider.declines(Call(spec, operands, target))) is None:
+            return None
         rejected.append(RejectedProvider(provider.name, reason))
+    if rejected:
+        return rejected[0].reason, tuple(rejected)
     none = Reason(Code.NO_PROVIDER, f"no provider is faster than Transformers' experts on {target.name}")
-    record.enter("moe", path, rejected[0].reason if rejected else none, tuple(rejected))
-    return False
+    return None if in_fp8 else (none, ())
 
 
-def _empty_call(module: Any, kind: Experts, k: int, dtype: torch.dtype) -> tuple[MoeSpec, MoeOperands]:
+def _empty_call(
+    model: nn.Module, block: nn.Module, module: Any, kind: Experts
+) -> tuple[MoeSpec, MoeOperands]:
+    k = next((router.top_k for _, router in _routers(block)), 1)
+    dtype = next(
+        weight.dtype
+        for weight in itertools.chain([module.down_proj], model.parameters())
+        if weight.itemsize > 1
+    )
     hidden = module.down_proj.shape[2 if kind.transposed else 1]
     x, shares, ids = (
         module.down_proj.new_empty(0, size, dtype=own)
