@@ -35,6 +35,11 @@ class Target:
         return 1024 // self.wave_size
 
     @property
+    def max_stages(self) -> int:
+        """With four, AMD's compiler takes any two products in a loop for attention's, and may abort."""
+        return 3 if self.vendor == "amd" else 16
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether a kernel may start while the one before it drains (programmatic dependent launch)."""
         return self.vendor == "nvidia" and int(self.arch.removeprefix("sm_")) >= 90

@@ -24,6 +24,8 @@ def test_kernels_compile_and_fit(name):
             assert kernel["warps"] <= target.max_warps, case
             assert kernel["spilled"] == 0, case
             assert not kernel["repeats_a_cast"], f"{case}: ptxas miscompiles the FP8 cast of a repeated value"
+            if kernel["matrix"] and target.vendor == "nvidia":
+                assert kernel["pipelined"], case
         if case.startswith(("linear", "attention")):
             assert kernels[0]["matrix"], case
         if case.startswith("experts"):

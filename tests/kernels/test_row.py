@@ -6,6 +6,7 @@ import torch
 import fusewright as fw
 from fusewright.ops import Quant
 from tests.support.environment import DEVICE
+from tests.support.marks import slow
 from tests.support.numerics import FP8_TYPES, assert_outputs_match, ones, randn
 from tests.support.targets import TARGETS
 
@@ -189,8 +190,9 @@ def test_a_nan_stays_visible_and_in_its_row():
     assert codes[1].isfinite().all()
 
 
-def test_a_row_has_the_same_bits_in_any_batch():
-    row, weight = randn(1, 4096, dtype=torch.float32), randn(4096, dtype=torch.float32)
+@pytest.mark.parametrize("width", [128, slow(4096)])
+def test_a_row_has_the_same_bits_in_any_batch(width):
+    row, weight = randn(1, width, dtype=torch.float32), randn(width, dtype=torch.float32)
     results = [
         fw.ops.rms_norm(row.repeat(count, 1), weight, provider="triton").out for count in (1, 255, 256, 257)
     ]

@@ -11,6 +11,7 @@ from fusewright.models.loading import load_model
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
+from tests.support.marks import slow
 from tests.support.models import in_fp32, sites_with, tiny_model, tokens
 from tests.support.numerics import relative_error
 
@@ -58,7 +59,8 @@ def test_a_prepared_model_computes_saves_and_copies_as_before(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name in FAMILIES[:2])) for name in FAMILIES]
+    "family",
+    [slow("mixtral"), slow("qwen3_moe"), slow("granitemoe"), "deepseek_v3", "gpt_oss", "llama4_text"],
 )
 def test_fp8_experts_stay_packed_and_the_norm_quantises_for_them(family, tmp_path):
     model = one_layer(family, torch.bfloat16)

@@ -6,11 +6,21 @@ import torch
 import fusewright as fw
 from fusewright.models.experts import expert_modules
 from tests.support.graphs import TRITON
-from tests.support.models import FAMILIES, generated_logits, left_padded, sites_with, tiny_model, tokens
+from tests.support.marks import slow
+from tests.support.models import (
+    FAMILIES,
+    generated_logits,
+    in_fp32,
+    left_padded,
+    sites_with,
+    tiny_model,
+    tokens,
+)
 from tests.support.numerics import relative_error
 
 pytestmark = pytest.mark.usefixtures("without_cpp")
 WITHOUT_ROPE_SITES = ("deepseek_v3", "llama4_text")  # interleaved and complex rotation stay with Inductor
+WITH_UNEQUAL_LAYERS = ("gemma2", "gemma3_text", "gpt_oss", "deepseek_v3")
 
 
 def called_norms(model):
@@ -26,10 +36,13 @@ def called_norms(model):
     return called
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [slow(name) if name in ("qwen2", "granitemoe") else name for name in FAMILIES]
+)
 def test_every_norm_is_fused_in_prefill_and_decode(family):
-    model, inputs = tiny_model(family), left_padded()
-    norms, exact = called_norms(model), generated_logits(tiny_model(family).float(), inputs)
+    layers = 2 if family in WITH_UNEQUAL_LAYERS else 1
+    model, inputs = tiny_model(family, num_hidden_layers=layers), left_padded()
+    norms, exact = called_norms(model), generated_logits(in_fp32(model), inputs)
     unmodified = generated_logits(model, inputs)
     optimised = generated_logits(fw.optimize(model, TRITON), inputs)
     report = fw.report(model)
@@ -41,7 +54,7 @@ def test_every_norm_is_fused_in_prefill_and_decode(family):
         sites = sites_with(report, "rms_norm", graph)
         assert {site.module for site in sites} == norms
         assert all(site.source.startswith("modeling_") and site.check == "passed" for site in sites)
-        assert len(sites_with(report, "attention", graph)) == 2
+        assert len(sites_with(report, "attention", graph)) == layers
         moe_layers = len(expert_modules(model))
         assert len(sites_with(report, "moe", graph)) == len(sites_with(report, "route", graph)) == moe_layers
         assert bool(sites_with(report, "cache_write", graph)) == (family not in WITHOUT_ROPE_SITES)
@@ -53,8 +66,17 @@ def test_every_norm_is_fused_in_prefill_and_decode(family):
     assert typical_error(optimised) <= 1.5 * typical_error(unmodified)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
-@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize(
+    ("family", "cached"),
+    [
+        ("qwen3", False),
+        ("gemma2", True),
+        ("gpt_oss", False),
+        slow("qwen3", True),
+        slow("gemma2", False),
+        slow("gpt_oss", True),
+    ],
+)
 def test_unpadded_prefill(family, cached):
     model, ids = tiny_model(family, torch.float32, experts_implementation="eager"), tokens(2, 9)
     expected = model(ids).logits

@@ -8,6 +8,7 @@ from fusewright.models.loading import load_model
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
+from tests.support.marks import slow
 from tests.support.models import generated_logits, sites_with, tiny_model, tokens
 from tests.support.numerics import relative_error
 
@@ -37,7 +38,7 @@ def assert_runs_in_fp8(model, family="llama"):
     assert report.notes == []
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("family", [slow("llama"), "qwen2"])
 def test_quantising_a_bf16_model(family):
     model = fw.prepare(one_layer(family), quantize="fp8")
     assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
@@ -55,7 +56,7 @@ def test_a_quantised_model_saves_as_compressed_tensors_and_loads_again(tmp_path)
     assert relative_error(plain(tokens()).logits, expected) < FP8_ERROR
 
 
-@pytest.mark.parametrize("kind", ["dynamic", "static", "block", "fine-grained"])
+@pytest.mark.parametrize("kind", ["dynamic", "static", slow("block"), "fine-grained"])
 def test_checkpoints_stay_in_fp8(kind, tmp_path):
     if kind != "fine-grained":
         pytest.importorskip("compressed_tensors")

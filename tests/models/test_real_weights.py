@@ -4,14 +4,16 @@ import torch
 import fusewright as fw
 from tests.support import smollm
 from tests.support.graphs import TRITON
+from tests.support.marks import slow
 from tests.support.models import sites_with
 from tests.support.numerics import relative_error
 
 
 @pytest.mark.usefixtures("without_cpp")
-def test_logits_are_as_accurate_as_the_unmodified_model_s():
+@pytest.mark.parametrize("cut", [{"num_hidden_layers": 4}, slow({})], ids=["four layers", "full depth"])
+def test_logits_are_as_accurate_as_the_unmodified_model_s(cut):
     ids = smollm.encode("Tom has 3 apples and buys 4 more. How many does he have?")
-    exact, model = smollm.load(torch.float32)(ids).logits, smollm.load()
+    exact, model = smollm.load(torch.float32, **cut)(ids).logits, smollm.load(**cut)
     unmodified = relative_error(model(ids).logits, exact)
     optimised = relative_error(fw.optimize(model, TRITON)(ids, use_cache=False).logits, exact)
     print(f"error against fp32: unmodified {unmodified:.5f}, optimised {optimised:.5f}")

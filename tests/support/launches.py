@@ -68,6 +68,7 @@ def linear_launches(target, fp8):
         "linear: per tensor": launch(64, (17408, 17408), 5120, scale=lambda width: (1,)),
         "linear: blocks": launch(32, qkv, 5120, **blocks),
         "linear: blocks, many tokens": launch(2047, qkv, 5120, **blocks),
+        "linear: gated": launch(8, (17408, 17408), 5120, gate=Gate()),
         "vector: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=Gate()),
         "vector: narrow": launch(1, (1024,), 3072, BF16),
         "vector: narrow fp32": launch(1, (136, 24), 384, torch.float32),
@@ -141,7 +142,10 @@ def decode_launches(target):
 
 
 def expert_launches(target, fp8):
-    def launch(tokens, stored="float", dtype=BF16, scale=None, k=8, hidden=2048, inner=768, bias=False):
+    def launch(*args, **options):  # allocates when it runs: all these weights together take gigabytes
+        return partial(run, *args, **options)
+
+    def run(tokens, stored="float", dtype=BF16, scale=None, k=8, hidden=2048, inner=768, bias=False):
         def projection(rows, depth):
             scales = scale and empty(
                 64, *scale(rows, depth), dtype=dtype if stored == "mxfp4" else torch.float32
@@ -152,16 +156,7 @@ def expert_launches(target, fp8):
 
         routing = empty(tokens, k), empty(tokens, k, dtype=torch.int64), empty(128, dtype=torch.int32)
         weights = *projection(2 * inner, hidden), *projection(hidden, inner)
-        return partial(
-            run_moe,
-            MoeSpec(BF16, Gate(), stored),
-            target,
-            empty(tokens, hidden),
-            None,
-            *routing,
-            None,
-            *weights,
-        )
+        run_moe(MoeSpec(BF16, Gate(), stored), target, empty(tokens, hidden), None, *routing, None, *weights)
 
     def groups(size):
         return lambda rows, depth: (rows, depth // size)

@@ -58,6 +58,7 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "warps": kernel.metadata.num_warps,
         "repeats_a_cast": bool(re.search(r"e4m3x2\.f32\s+%rs\d+, (%\w+), \1;", assembly)),
+        "pipelined": "cp.async" in assembly,
         "spilled": spilled(kernel),
         "matrix": sorted(set(re.findall(r"v_mfma\w+|(?:wgmma\.mma_async|mma\.sync)[\w.]+", assembly))),
     }

@@ -10,8 +10,8 @@ from tests.support.environment import DEVICE
 NAME = os.environ.get("FUSEWRIGHT_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-def load(dtype=torch.bfloat16):
-    return AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype).to(DEVICE).eval()
+def load(dtype=torch.bfloat16, **changes):
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype, **changes).to(DEVICE).eval()
 
 
 def encode(text):

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusewright.definitions.base import FLOAT_DTYPES, Spec
 from fusewright.definitions.quant import Quant
@@ -133,8 +134,10 @@ class RowSpec(Spec):
             scale is None or zero_point.numel() != 1 or zero_point.device != x.device
         ):
             raise ValueError("zero_point must be one element beside a static scale")
-        if self.quant and self.quant.scheme == "group" and self.codes_width(width) % self.quant.group_size:
-            raise ValueError(f"group_size {self.quant.group_size} does not divide {self.codes_width(width)}")
+        if self.quant and self.quant.scheme == "group":
+            size, span = self.quant.group_size, self.codes_width(width)
+            if statically_known_true(span % size != 0):  # a symbolic width is tested when the op runs
+                raise ValueError(f"group_size {size} does not divide {span}")
 
     def allocate(self, x: Tensor, *_: Tensor | None) -> list[Tensor]:
         *rows, width = x.shape

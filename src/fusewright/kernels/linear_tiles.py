@@ -70,4 +70,4 @@ def _matrix_tile(problem: Problem, tokens: int, target: Target) -> tuple[int, in
     shares_cores = problem.width > columns * target.cores and tokens < 64
     in_flight = (1024 if problem.gated else 768) if shares_cores else 1536
     room = target.shared_memory * 7 // 8 // ((columns * (1 + problem.gated) + tokens) * step)
-    return columns, step // problem.itemsize, max(1, min(in_flight // step, room))
+    return columns, step // problem.itemsize, max(1, min(in_flight // step, room, target.max_stages))

@@ -8,6 +8,7 @@ from torch.fx import Node
 from fusewright.compiler.graph.nodes import (
     CAST,
     ahead,
+    argument,
     aten,
     behind,
     describe,
@@ -128,19 +129,29 @@ def _dynamic(
     per_row = same_size(width(x), span) and same_shape(shape(divisor), (*shape(x)[:-1], 1))
     if not (per_row or is_single_element(divisor) or same_shape(shape(divisor), shape(x))):
         return _lookalike(divisor, "does not give each row its own scale")
-    group_size = static_size(span)
+    group_size = _known_size(span, views)
     scales, by_columns = copies_of_scale(scale)
     for source in reversed(views):
         if same_size(width(source), span):
             quant = Quant("token", dtype=value(anchor).dtype, **options)
             return QuantMatch(source, quant, anchor, tuple(scales))
-        if group_size in GROUP_SIZES and _divides(group_size, source, views):
+        if group_size in GROUP_SIZES and _divides(span, source, views):
             quant = Quant("group", group_size, value(anchor).dtype, column_major_scales=by_columns, **options)
             return QuantMatch(source, quant, anchor, tuple(scales))
     return Reason(Code.UNSUPPORTED, f"{describe(scale)} is per group of {span}, not of one of {GROUP_SIZES}")
 
 
-def _divides(group_size: int, source: Node, views: list[Node]) -> bool:
+def _known_size(span: Any, views: list[Node]) -> int | None:
+    """A view of width `s` as groups of 128 may have the width `s // (s // 128)`, but its argument is 128."""
+    asked = (
+        argument(view, "shape")[-1]
+        for view in views
+        if is_op(view, aten.reshape) and shape(view) and same_size(width(view), span)
+    )
+    return static_size(span) or next((size for size in asked if isinstance(size, int) and size > 0), None)
+
+
+def _divides(group_size: Any, source: Node, views: list[Node]) -> bool:
     """A symbolic width is known to divide if some view splits it into groups."""
     splits = any(
         same_shape(shape(view)[:-2], shape(source)[:-1]) and same_size(width(view), group_size)

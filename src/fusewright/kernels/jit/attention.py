@@ -106,8 +106,9 @@ def attention_kernel(
         best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, best), best)
         total = tl.where(split == 0, 1.0, total)
     result = tl.zeros((ROWS, V_SPAN), tl.float32)
-    for start in tl.range(aligned, end, TILE.keys, num_stages=TILE.stages):
-        keys = tl.multiple_of(start, 16) + tl.arange(0, TILE.keys)
+    # Given a loop that starts at a reduction's result, Triton 3.9 reads K and V element by element.
+    for step in tl.range(0, end - aligned, TILE.keys, num_stages=TILE.stages):
+        keys = tl.multiple_of(aligned + step, 16) + tl.arange(0, TILE.keys)
         offsets, inside = keys.to(tl.int64)[:, None], (keys[:, None] >= first) & (keys[:, None] < end)
         seen = keys[None, :] < end
         if mask is not None:
