@@ -1,7 +1,19 @@
+import gc
+import os
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 
 from tests.support.environment import DEVICE
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and the collector would walk all of torch's again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(items):

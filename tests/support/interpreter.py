@@ -4,6 +4,8 @@ Unpatched, it truncates to bf16, does bf16 arithmetic on bit patterns and loses 
 FP8. These are private names: tests/kernels/test_interpreter.py fails if a patch stops applying.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton
@@ -110,6 +112,26 @@ def _patch_triton_3_6():
         )
 
 
+def _skip_idle_work():
+    """It patches the language anew in every helper, and computes overflow tests whose result it drops."""
+    launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch_afresh, patch_once
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+
 def install():
+    _skip_idle_work()
     _patch_builder()
     _patch_triton_3_6()
