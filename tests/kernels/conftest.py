@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 from fusewright.compiler.check.poison import PoisonedMemory
+from tests.support.environment import DEVICE
 from tests.support.targets import TARGETS
 
 
@@ -8,6 +10,12 @@ from tests.support.targets import TARGETS
 def poisoned():
     with PoisonedMemory():
         yield
+
+
+@pytest.fixture(scope="session")
+def huge_storage():
+    """Room for more than 2^31 two-byte elements. On a CPU, untouched pages cost nothing."""
+    return torch.UntypedStorage(2 * (2**31 + 2048), device=DEVICE)
 
 
 @pytest.fixture(params=TARGETS, ids=lambda target: target.name)

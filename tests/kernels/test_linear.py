@@ -102,10 +102,9 @@ def test_real_sizes(target, kind, tokens, widths, depth):
     assert_right(run_linear, target, *problem(kind, tokens, widths, depth))
 
 
-def test_offsets_past_int32(target):
+def test_offsets_past_int32(target, huge_storage):
     rows = randn(3, 64)
-    storage = torch.UntypedStorage(2 * (2**31 + 128), device=DEVICE)  # untouched pages cost nothing
     far_apart = (
-        torch.tensor([], dtype=BF16, device=DEVICE).set_(storage, 0, rows.shape, (2**30, 1)).copy_(rows)
+        torch.tensor([], dtype=BF16, device=DEVICE).set_(huge_storage, 0, rows.shape, (2**30, 1)).copy_(rows)
     )
     assert_right(run_linear, target, LinearSpec(BF16), (far_apart, None, [far_apart], [], []))

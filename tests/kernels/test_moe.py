@@ -151,12 +151,11 @@ def test_chunks_bound_the_scratch_memory(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
-def test_offsets_past_int32(tokens):
+def test_offsets_past_int32(tokens, huge_storage):
     layer = Layer("float", 3, 32, 16)
     x, shares, ids = layer.inputs(tokens)
-    storage = torch.UntypedStorage(2 * (2**31 + 2048), device=DEVICE)  # untouched pages cost nothing
     layer.weights = [
-        x.new_empty(0).set_(storage, start, weight.shape, (2**30, weight.shape[2], 1)).copy_(weight)
+        x.new_empty(0).set_(huge_storage, start, weight.shape, (2**30, weight.shape[2], 1)).copy_(weight)
         for start, weight in zip((0, 1024), layer.weights, strict=True)
     ]
     assert_right(layer, (x, shares, torch.full_like(ids, 2)))

@@ -200,12 +200,11 @@ def test_a_row_has_the_same_bits_in_any_batch(width):
 
 
 @pytest.mark.parametrize("strides", [(2**30, 1), (1, 2**25)])
-def test_offsets_past_int32(strides):
+def test_offsets_past_int32(strides, huge_storage):
     rows = randn(3, 65)
-    storage = torch.UntypedStorage(2 * (2**31 + 128), device=DEVICE)  # untouched pages cost nothing
     far_apart = (
         torch.tensor([], dtype=torch.bfloat16, device=DEVICE)
-        .set_(storage, 0, rows.shape, strides)
+        .set_(huge_storage, 0, rows.shape, strides)
         .copy_(rows)
     )
     assert_outputs_match(

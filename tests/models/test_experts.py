@@ -96,7 +96,7 @@ def test_fp8_experts_load_their_own_state(family, name):
     torch.testing.assert_close(other.state_dict(), weights, rtol=0, atol=0, check_device=False)
 
 
-@pytest.mark.parametrize("kind", ["fine-grained", "dynamic"])
+@pytest.mark.parametrize("kind", ["fine-grained", slow("dynamic")])
 def test_fp8_checkpoints(kind, tmp_path):
     if kind == "dynamic":
         pytest.importorskip("compressed_tensors")

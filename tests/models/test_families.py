@@ -37,7 +37,7 @@ def called_norms(model):
 
 
 @pytest.mark.parametrize(
-    "family", [slow(name) if name in ("qwen2", "granitemoe") else name for name in FAMILIES]
+    "family", [slow(name) if name in ("qwen2", "gemma2", "granitemoe") else name for name in FAMILIES]
 )
 def test_every_norm_is_fused_in_prefill_and_decode(family):
     layers = 2 if family in WITH_UNEQUAL_LAYERS else 1
@@ -69,7 +69,7 @@ def test_every_norm_is_fused_in_prefill_and_decode(family):
 @pytest.mark.parametrize(
     ("family", "cached"),
     [
-        ("qwen3", False),
+        slow("qwen3", False),
         ("gemma2", True),
         ("gpt_oss", False),
         slow("qwen3", True),
