@@ -122,7 +122,7 @@ def size_hint(size: Any) -> int:
     if size.node.hint is not None:
         return int(size.node.hint)
     shape_env, expression = size.node.shape_env, size.node.expr
-    hints = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
+    hints = shape_env.backed_var_to_val
     ranges = {symbol: shape_env.var_to_range[symbol] for symbol in expression.free_symbols}
     return int(expression.subs({s: hints.get(s, max(r.lower, min(r.upper, 8))) for s, r in ranges.items()}))
 
