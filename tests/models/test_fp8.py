@@ -71,6 +71,10 @@ def test_checkpoints_stay_in_fp8(kind, tmp_path):
             assert torch.equal(state[name].cpu().float(), tensor.float())
 
 
+@pytest.mark.skipif(
+    DEVICE.type == "cpu" and torch.__version__ < "2.12",
+    reason="torchao's own per-row matmul needs a GPU there",
+)
 def test_a_model_that_torchao_quantised():
     pytest.importorskip("torchao")
     model = one_layer()

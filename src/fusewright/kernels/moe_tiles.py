@@ -98,6 +98,8 @@ def fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
             room = target.shared_memory * 7 // 8
             while step > 32 and not group and bits * step // 8 > room // 2:
                 step //= 2
+            if problem.format == "mxfp4":  # Triton 3.6 cannot compile a smaller step for gfx942
+                step = max(step, 64, 8 * tile.warps * target.wave_size // tiling.tokens)
             stages = min(tile.stages, room // (bits * step // 8), target.max_stages)
             tile = tile._replace(stages=max(stages, 1))
         return tile._replace(depth=step, warps=min(tile.warps, target.max_warps))
