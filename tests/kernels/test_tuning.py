@@ -76,10 +76,13 @@ def test_tuning_takes_the_fastest_tiling_that_is_right_and_later_calls_use_it(mo
         MoeOperands(x, None, shares, ids, None, None, *map(Projection, layer.weights)),
     )
     default = choose_tiling(launcher.problem_of(spec, call), target)
-    fast, wrong = (default._replace(down=default.down._replace(columns=columns)) for columns in (32, 16))
+    widths = (32, 16, 8)
+    fast, wrong, unbuildable = (default._replace(down=default.down._replace(columns=n)) for n in widths)
     launch = launcher._Launch.run
 
     def run(self, out):
+        if self._tiling == unbuildable:
+            raise RuntimeError("failed to translate module to LLVM IR")
         used.append(self._tiling)
         launch(self, out)
         out.mul_(1.1 if self._tiling == wrong else 1)
@@ -89,7 +92,7 @@ def test_tuning_takes_the_fastest_tiling_that_is_right_and_later_calls_use_it(mo
         return {fast: 2.0, wrong: 1.0}.get(used[-1], 3.0)
 
     monkeypatch.setattr(launcher._Launch, "run", run)
-    monkeypatch.setattr(moe_tuner, "neighbours", lambda tile, _: [tile._replace(columns=n) for n in (32, 16)])
+    monkeypatch.setattr(moe_tuner, "neighbours", lambda tile, _: [tile._replace(columns=n) for n in widths])
     assert moe_tuner.tune(spec, target, [call], clock) == moe_tuner.Tuned(fast, 2.0, 3.0)
     used.clear()
     out = fw.ops.moe(x, *layer.weights, shares, ids, provider="triton")

@@ -72,7 +72,7 @@ def test_checkpoints_stay_in_fp8(kind, tmp_path):
 
 
 @pytest.mark.skipif(
-    DEVICE.type == "cpu" and torch.__version__ < "2.12",
+    DEVICE.type == "cpu" and torch.__version__ < "2.13",
     reason="torchao's own per-row matmul needs a GPU there",
 )
 def test_a_model_that_torchao_quantised():

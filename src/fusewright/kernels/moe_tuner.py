@@ -75,7 +75,9 @@ def tune(
     def seconds(tiling: Tiling) -> float:
         try:
             agrees = relative_error(run(tiling, calls[:1])[0], expected) <= _AGREEMENT
-        except TritonError:  # it does not compile, or does not fit the card
+        except (torch.AcceleratorError, torch.OutOfMemoryError):
+            raise
+        except (TritonError, RuntimeError):  # it does not compile, or does not fit the card
             agrees = False
         return clock(lambda: run(tiling, calls)) / len(calls) if agrees else float("inf")
 
