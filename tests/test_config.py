@@ -72,6 +72,7 @@ def test_vllm_keys_with_no_meaning_here_warn(settings):
         ('{"pass_confg": {}}', "did you mean 'pass_config'"),
         ('{"level": 4}', "0, 1, 2 or 3"),
         ('{"level": true}', "0, 1, 2 or 3"),
+        ('{"level": NaN}', "0, 1, 2 or 3, not nan"),
         ('{"fuse_norm": "no"}', "true, false or null"),
         ('{"fuse_norm": true, "fuse-norm": false}', "set twice"),
         ('{"require": ["qunat"]}', "did you mean 'quant'"),

@@ -39,8 +39,7 @@ def read_settings(source: str | PathLike[str] | Mapping[str, Any], known: Sequen
     older: dict[str, Any] = {}
     for name, value in _flatten(_as_mapping(source)):
         if name in known:
-            if current.setdefault(name, value) != value:
-                raise ConfigError(f"{name} is set twice, to {current[name]!r} and to {value!r}")
+            _set_once(current, name, value)
         elif name in _OLDER_NAMES:
             older |= dict.fromkeys(_OLDER_NAMES[name], value)
         elif name.split(".")[0].rstrip("+") in _VLLM_ONLY:
@@ -99,9 +98,14 @@ def _json_object(text: str | bytes, origin: str) -> Mapping[str, Any]:
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for key, value in pairs:
-        if data.setdefault(key, value) != value:
-            raise ConfigError(f"{key} is set twice, to {data[key]!r} and to {value!r}")
+        _set_once(data, key, value)
     return data
+
+
+def _set_once(settings: dict[str, Any], name: str, value: Any) -> None:
+    if name in settings and settings[name] != value:
+        raise ConfigError(f"{name} is set twice, to {settings[name]!r} and to {value!r}")
+    settings[name] = value
 
 
 def _value(text: str) -> Any:
