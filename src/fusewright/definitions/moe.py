@@ -47,6 +47,11 @@ class MoeOperands(NamedTuple):
         return torch.where((ids >= 0) & (ids < len(self.gate_up.weight)), ids, -1)
 
 
+def is_sparse(tokens: int, k: int, experts: int) -> bool:
+    """Experts so seldom have two tokens that grouping would cost more than it saves."""
+    return tokens == 1 or tokens * k * 8 <= experts
+
+
 def input_quant(projection: Projection, static: bool) -> Quant:
     """How a W8A8 projection wants its input."""
     assert projection.scale is not None

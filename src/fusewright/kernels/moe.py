@@ -12,6 +12,7 @@ from fusewright.definitions.row import RowSpec
 from fusewright.kernels.jit.moe import matrix_kernel, sum_kernel, vector_kernel
 from fusewright.kernels.jit.route import group_kernel
 from fusewright.kernels.launch import dense_rows, gate_options, launch_options, on_device, power_of_two
+from fusewright.kernels.linear_tiles import LinearTile
 from fusewright.kernels.moe_tiles import Problem, Tile, Tiling, choose_tiling
 from fusewright.kernels.row import run_row
 from fusewright.kernels.tuning import stored_tiling
@@ -40,16 +41,6 @@ class _Op(NamedTuple):
     rows_per_scale: int
     scale_count: int
     default_zero: int
-
-
-class _Tile(NamedTuple):
-    tokens: int
-    columns: int
-    depth: int
-    stages: int
-    warps: int
-    prefetch: int  # elements of each weight row to fetch into L2 before the input is ready
-    overlap: bool
 
 
 def problem_of(spec: MoeSpec, given: MoeOperands) -> Problem:
@@ -192,7 +183,7 @@ class _Launch:
         return arguments, {
             "OP": _options(spec, projection, self._problem.k, gated),
             "GATE": gate_options(spec.gate if gated else None),
-            "TILE": _Tile(self._tiling.tokens, *tile, prefetch, target.overlaps_launches),
+            "TILE": LinearTile(self._tiling.tokens, *tile, prefetch, target.overlaps_launches),
             "num_stages": tile.stages,
             **launch_options(target, tile.warps),
         }

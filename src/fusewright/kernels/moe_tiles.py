@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fusewright.definitions.moe import is_sparse
 from fusewright.kernels.launch import power_of_two
 from fusewright.target import Target
 
@@ -36,8 +37,7 @@ class Problem(NamedTuple):
 
     @property
     def sparse(self) -> bool:
-        """Experts so seldom have two tokens that grouping would cost more than it saves."""
-        return self.tokens == 1 or self.tokens * self.k * 8 <= self.experts
+        return is_sparse(self.tokens, self.k, self.experts)
 
     @property
     def suits_vectors(self) -> bool:

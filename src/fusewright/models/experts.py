@@ -80,7 +80,7 @@ def _routers(block: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _obstacle(block: nn.Module, module: Any) -> Reason | None:
-    weights = [getattr(module, name, None) for name in ("gate_up_proj", "down_proj")]
+    weights = [getattr(module, name, None) for name in separate_experts.WEIGHTS]
     why = None
     if weights[0] is None:
         return Reason(Code.UNSUPPORTED, "the experts have no gate")

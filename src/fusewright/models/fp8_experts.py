@@ -11,9 +11,7 @@ from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.models.fp8 import FP8, NOT_FINITE, per_channel
 from fusewright.models.probe import Experts
 from fusewright.models.record import Record
-from fusewright.models.separate_experts import as_layers
-
-_WEIGHTS = ("gate_up_proj", "down_proj")
+from fusewright.models.separate_experts import WEIGHTS, as_layers
 
 
 def is_fp8(module: Any) -> bool:
@@ -26,7 +24,7 @@ def _scale(module: Any, name: str) -> Tensor | None:
 
 
 def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec, MoeOperands]:
-    gate_up, down = (_scale(module, name) for name in _WEIGHTS)
+    gate_up, down = (_scale(module, name) for name in WEIGHTS)
     if gate_up is None or down is None:
         return spec, given
     if given.down.weight.itemsize > 1:
@@ -36,7 +34,7 @@ def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec
     if getattr(module, "block_size", ()) is None and gate_up.shape[1] == 2:  # one for the gate, one for up
         gate_up = gate_up.repeat_interleave(given.inner, 1)
     # Tokens are quantised once for all experts, so a static scale must cover them all.
-    static = [getattr(module, f"{name}_activation_scale", None) for name in _WEIGHTS]
+    static = [getattr(module, f"{name}_activation_scale", None) for name in WEIGHTS]
     x_scale, hidden_scale = (None if scale is None else scale.amax() for scale in static)
     return replace(spec, format="w8a8"), given._replace(
         x_scale=x_scale,
@@ -52,12 +50,12 @@ def quantise(module: Any, kind: Experts, path: str, record: Record) -> None:
     """
     if module.down_proj.itemsize == 1:
         return
-    quantised = [_quantised(getattr(module, name).detach(), kind.transposed) for name in _WEIGHTS]
+    quantised = [_quantised(getattr(module, name).detach(), kind.transposed) for name in WEIGHTS]
     if None in quantised:
         record.enter("fp8", path, NOT_FINITE)
         return
     vars(module)["_fusewright_stored"] = (module.down_proj.dtype, kind.transposed)
-    for name, (codes, scales) in zip(_WEIGHTS, filter(None, quantised), strict=True):
+    for name, (codes, scales) in zip(WEIGHTS, filter(None, quantised), strict=True):
         setattr(module, name, nn.Parameter(codes, requires_grad=False))
         module.register_buffer(f"{name}_channel_scale", scales, persistent=False)
     module.requires_grad_(False)
@@ -79,7 +77,7 @@ def _quantised(weight: Tensor, transposed: bool) -> tuple[Tensor, Tensor] | None
 def _expand(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     """On the host, since the card may have no room for all experts in 16 bits."""
     dtype, transposed = vars(module)["_fusewright_stored"]
-    for name in _WEIGHTS:
+    for name in WEIGHTS:
         codes, scales = getattr(module, name), getattr(module, f"{name}_channel_scale")
         state[prefix + name] = weight = torch.empty(codes.shape, dtype=dtype, device="cpu")
         for expert, own_codes, own_scales in zip(weight, codes, scales, strict=True):
@@ -93,14 +91,14 @@ def _layers(module: Any, name: str) -> dict[str, Tensor]:
 
 def _separate(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     dtype = vars(module)["_fusewright_stored"][0]
-    for name in _WEIGHTS:
+    for name in WEIGHTS:
         del state[prefix + name]
         for key, piece in _layers(module, name).items():
             state[prefix + key] = piece if piece.itemsize == 1 else piece.to(dtype)
 
 
 def _pack(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name in _WEIGHTS:
+    for name in WEIGHTS:
         if prefix + name not in state and all(prefix + key in state for key in _layers(module, name)):
             for key, piece in _layers(module, name).items():
                 piece.copy_(state.pop(prefix + key))

@@ -16,7 +16,7 @@ from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import Gate
 from fusewright.errors import first_line
-from fusewright.models.separate_experts import LAYERS
+from fusewright.models.separate_experts import LAYERS, WEIGHTS
 from fusewright.ops.experts import projection
 from fusewright.reporting.site import Code, Reason
 
@@ -33,12 +33,12 @@ class Experts:
     weight_on_input: bool = False
 
     def call(self, module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> tuple[MoeSpec, MoeOperands]:
-        """As unquantised weights; `models/experts.py` adds the scales."""
+        """As unquantised weights; `fp8_experts.with_scales` adds the scales."""
         gate_up, down = (
             projection(
                 "float", self.transposed, getattr(module, n), None, None, getattr(module, f"{n}_bias", None)
             )
-            for n in ("gate_up_proj", "down_proj")
+            for n in WEIGHTS
         )
         spec = MoeSpec(x.dtype, self.gate, "float", self.interleaved, self.weight_on_input)
         return spec, MoeOperands(x, None, shares, ids, None, None, gate_up, down)

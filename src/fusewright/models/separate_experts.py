@@ -9,6 +9,7 @@ from fusewright.compat.modules import Fp8Layout
 from fusewright.models.fp8_linear import Fp8Linear
 
 LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+WEIGHTS = tuple(LAYERS)  # as fused experts name them
 
 
 def can_stack(module: nn.Module) -> bool:

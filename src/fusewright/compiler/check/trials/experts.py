@@ -11,7 +11,7 @@ from fusewright.compiler.check.execute import traced_shape
 from fusewright.compiler.check.trials.base import Noise, Trial, has_symbolic_rows, in_layout_of
 from fusewright.compiler.graph.nodes import value
 from fusewright.compiler.plan.region import Region
-from fusewright.definitions.moe import MoeOperands, MoeSpec
+from fusewright.definitions.moe import MoeOperands, MoeSpec, is_sparse
 
 _EXPERTS = 3
 _PAIRS_PER_EXPERT = (3, 12, 40, 140)  # one for each size of tile
@@ -48,7 +48,7 @@ def moe_trials(region: Region) -> Iterator[Trial]:
     loads = (
         _PAIRS_PER_EXPERT if has_symbolic_rows(x) else [min(tokens * k / all_experts, _PAIRS_PER_EXPERT[-1])]
     )
-    sparse = has_symbolic_rows(x) or tokens == 1 or tokens * k * 8 <= all_experts
+    sparse = has_symbolic_rows(x) or is_sparse(tokens, k, all_experts)
     counts = {max(math.ceil(load * experts / k), 2) for load in loads if tokens > 1} | (
         {1} if sparse else set()
     )
