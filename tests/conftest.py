@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -31,7 +32,8 @@ def fresh_inference_state(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("tuning")))
     torch.manual_seed(0)
     torch.compiler.reset()
-    with torch.no_grad():
+    # Inductor's cache outlives a run, and a hit skips the pass under test. Compiled C++ is still shared.
+    with torch.no_grad(), torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):
         yield
 
 
