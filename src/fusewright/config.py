@@ -11,6 +11,7 @@ from fusewright.reporting.site import PARTS
 from fusewright.target import named_target
 
 BUILT_IN_PROVIDERS = ("triton", "reference")
+_A_DAY = 86_400
 
 
 def _switch(level: int, *parts: str) -> Any:
@@ -43,6 +44,8 @@ class Config:
     fuse_rope_attention: bool | None = _switch(1, "rope", "attention")
     fuse_moe: bool | None = _switch(1, "moe")
     fuse_route: bool | None = _switch(1, "route")
+    allreduce_max_bytes: int | None = None
+    collective_timeout: float = 600.0
 
     def __post_init__(self) -> None:
         if type(self.level) is not int or not 0 <= self.level <= 3:
@@ -50,6 +53,11 @@ class Config:
         for name in SWITCHES:
             if not isinstance(getattr(self, name), bool | None):
                 raise ConfigError(f"{name} must be true, false or null, not {getattr(self, name)!r}")
+        limit, timeout = self.allreduce_max_bytes, self.collective_timeout
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise ConfigError(f"allreduce_max_bytes must be a whole number from 0, or null, not {limit!r}")
+        if type(timeout) not in (int, float) or not 0 < timeout <= _A_DAY:
+            raise ConfigError(f"collective_timeout must be above 0 and at most {_A_DAY} s, not {timeout!r}")
         object.__setattr__(self, "require", _as_tuple("require", self.require))
         for part in self.require:
             if part not in PARTS:
