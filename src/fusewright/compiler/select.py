@@ -9,7 +9,7 @@ from fusewright.compiler.check.checker import Checker, Outcome
 from fusewright.compiler.graph.nodes import describe, value
 from fusewright.compiler.plan.region import Plan, Region
 from fusewright.config import Config
-from fusewright.errors import FusionWarning
+from fusewright.errors import FusionError, FusionWarning
 from fusewright.providers.base import Call, Provider
 from fusewright.providers.resolve import providers_for
 from fusewright.reporting.site import Code, DroppedPart, Reason, RejectedProvider, Site, Status, Verdict
@@ -112,11 +112,15 @@ class Selector:
                         None,
                     )
                     return Choice(site, region, replacement)
-                reason = outcome.reason
+                reason, what = outcome.reason, " + ".join(region.spec.parts)
+                if "all_reduce" in region.spec.parts:  # other ranks may have passed, and would wait for us
+                    raise FusionError(
+                        f"provider {provider.name!r} cannot be used for {what}: {reason}; "
+                        "set fuse_allreduce_rms=false on all ranks"
+                    )
                 if outcome.verdict == "failed":
                     search.failed.add(provider.name)
                     search.rejected[provider.name] = reason
-                what = " + ".join(region.spec.parts)
                 warnings.warn(
                     f"not using provider {provider.name!r} for {what}: {reason}", FusionWarning, stacklevel=1
                 )
