@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fusewright.compiler.backend import Backend
     from fusewright.compiler.fusion_pass import FusionPass
     from fusewright.config import Config
-    from fusewright.errors import FusionError, FusionWarning
+    from fusewright.errors import CollectiveError, FusionError, FusionWarning
     from fusewright.models.explain import explain
     from fusewright.models.optimize import optimize, report
     from fusewright.models.prepare import prepare
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Backend",
+    "CollectiveError",
     "Config",
     "FusionError",
     "FusionPass",
@@ -35,6 +36,7 @@ __all__ = [
 # Loaded on first use, so that reading a report or asking for `--help` does not import torch.
 _HOMES = {
     "Backend": "compiler.backend",
+    "CollectiveError": "errors",
     "Config": "config",
     "FusionError": "errors",
     "FusionPass": "compiler.fusion_pass",

@@ -5,10 +5,10 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from fusewright.errors import ConfigError, FusionWarning, unknown_name
+from fusewright.files import json_object, read_text, set_once
 
 _OLDER_NAMES = {
     "enable_noop": ("eliminate_noops",),
@@ -39,7 +39,7 @@ def read_settings(source: str | PathLike[str] | Mapping[str, Any], known: Sequen
     older: dict[str, Any] = {}
     for name, value in _flatten(_as_mapping(source)):
         if name in known:
-            _set_once(current, name, value)
+            set_once(current, name, value)
         elif name in _OLDER_NAMES:
             older |= dict.fromkeys(_OLDER_NAMES[name], value)
         elif name.split(".")[0].rstrip("+") in _VLLM_ONLY:
@@ -73,39 +73,16 @@ def _as_mapping(source: object) -> Mapping[str, Any]:
     if isinstance(source, str):
         text = source.strip()
         if not text or text.startswith(("{", "[")):
-            return _json_object(text, "the configuration")
+            return json_object(text, "the configuration")
         assignment = _ASSIGNMENT.fullmatch(text)
         if assignment:
             return {assignment[1]: _value(assignment[2].strip())}
     try:
-        return _json_object(Path(source).expanduser().read_bytes(), str(source))
+        return json_object(read_text(source, "configuration"), str(source))
     except OSError as error:
         raise ConfigError(
             f"{str(source)!r} is not JSON, key=value or a readable file ({error.strerror})"
         ) from None
-
-
-def _json_object(text: str | bytes, origin: str) -> Mapping[str, Any]:
-    try:
-        data = json.loads(text, object_pairs_hook=_without_conflicts)
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ConfigError(f"{origin} is not valid JSON: {error}") from None
-    if not isinstance(data, dict):
-        raise ConfigError(f"{origin} must hold a JSON object, not {type(data).__name__}")
-    return data
-
-
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    data: dict[str, Any] = {}
-    for key, value in pairs:
-        _set_once(data, key, value)
-    return data
-
-
-def _set_once(settings: dict[str, Any], name: str, value: Any) -> None:
-    if name in settings and settings[name] != value:
-        raise ConfigError(f"{name} is set twice, to {settings[name]!r} and to {value!r}")
-    settings[name] = value
 
 
 def _value(text: str) -> Any:

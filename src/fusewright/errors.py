@@ -5,7 +5,11 @@ from collections.abc import Iterable
 
 
 class FusionError(RuntimeError):
-    """A part named in `Config.require` was not fused."""
+    """A part named in `Config.require` was not fused, or a collective's replacement failed its check."""
+
+
+class CollectiveError(RuntimeError):
+    """A rank did not arrive in time, or the ranks of a group disagree."""
 
 
 class ConfigError(ValueError):

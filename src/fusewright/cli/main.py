@@ -12,6 +12,7 @@ from fusewright.cli import bench, explain, run, tune
 from fusewright.cli.options import progress, with_dotted_settings
 from fusewright.errors import (
     BenchmarkError,
+    CollectiveError,
     ConfigError,
     FusionError,
     FusionWarning,
@@ -57,7 +58,7 @@ def main() -> None:
 
 
 def _message(error: BaseException) -> str:
-    if isinstance(error, ConfigError | ModelError | FusionError | BenchmarkError | OSError):
+    if isinstance(error, ConfigError | ModelError | FusionError | BenchmarkError | CollectiveError | OSError):
         return first_line(error)
     if is_out_of_memory(error):
         return f"too little memory; try a smaller model, batch or length ({first_line(error)})"

@@ -39,12 +39,14 @@ class Code(StrEnum):
     NOT_ROW_LOCAL = "not_row_local"
     INTERMEDIATE_USED = "intermediate_used"
     CYCLE = "cycle"
+    COLLECTIVE_ORDER = "collective_order"
     CHECK_FAILED = "check_failed"
     UNCHECKED = "unchecked"
     NO_MATCH = "no_match"
     SKIPPED = "skipped"
     GRAPH_BREAK = "graph_break"
     SLOW_PATH = "slow_path"
+    OWN_ALL_REDUCE = "own_all_reduce"
 
 
 @dataclass(frozen=True)
