@@ -105,6 +105,11 @@ def detect_target(device: "torch.device") -> Target:
     return describe_card(card.name, arch, card.warp_size, shared_memory, card.multi_processor_count)
 
 
+def target_for(name: str | None, device: "torch.device") -> Target:
+    """The target that a configuration names, or else the device's."""
+    return named_target(name) if name else detect_target(device)
+
+
 def default_device() -> "torch.device":
     import torch
 

@@ -19,9 +19,8 @@ def uneven(*shape, dtype=torch.float32):
 
 
 def problem(kind, tokens, widths, depth, *, bias=False, gate=None, together=False):
-    dtype = {"bf16": BF16, "fp16": torch.float16, "fp32": torch.float32, "last fp8": FP8_TYPES[-1]}.get(
-        kind, FP8_TYPES[0]
-    )
+    fp8, kind = FP8_TYPES[-kind.startswith("last ")], kind.removeprefix("last ")  # the last is fnuz
+    dtype = {"bf16": BF16, "fp16": torch.float16, "fp32": torch.float32}.get(kind, fp8)
     x, stacked = randn(tokens, depth, dtype=dtype), randn(sum(widths), depth, dtype=dtype)
     weights = [piece if together else piece.clone() for piece in stacked.split(widths)]
     x_scale, scales = None, []
@@ -55,14 +54,14 @@ def test_odd_sizes(target, kind, width, depth, tokens):
     assert_right(run_linear, target, *problem(kind, tokens, [width], depth))
 
 
-@pytest.mark.parametrize("kind", ["bf16", "fp16", "fp32", "channel", "last fp8", "tensor", "block"])
+@pytest.mark.parametrize("kind", ["bf16", "fp16", "fp32", "channel", "last channel", "tensor", "block"])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_siblings(target, kind, bias, tokens):
     assert_right(run_linear, target, *problem(kind, tokens, [136, 24, 40], 384, bias=bias))
 
 
-@pytest.mark.parametrize("kind", ["bf16", "channel", "block"])
+@pytest.mark.parametrize("kind", ["bf16", "channel", "block", "last tensor", "last block"])
 @pytest.mark.parametrize("gate", [Gate(rounding=BF16), Gate("gelu_tanh")])
 def test_gates(target, kind, gate):
     assert_right(run_linear, target, *problem(kind, 3, [136, 136], 256, bias=True, gate=gate))

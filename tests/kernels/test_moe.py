@@ -54,9 +54,10 @@ def test_dtypes(kind, dtype, tokens):
     assert_right(layer, (x, shares.to(x.dtype), ids.int()))
 
 
-@pytest.mark.parametrize("kind", ["fp8 tensor", "w8a8 channel", "fp8 block"])
+@pytest.mark.parametrize("kind", ["fp8 tensor", "w8a8 channel", "fp8 block", "last-fp8 tensor"])
 def test_static_scales(kind):
     layer, step = Layer(kind, 3, 256, 128), 0.01 if "fp8" in kind else 0.04
+    step *= 2 if layer.weights[0].dtype == torch.float8_e4m3fnuz else 1  # it has half the range
     scales = {
         "x_scale": torch.tensor(step, device=DEVICE),
         "hidden_scale": torch.tensor([8 * step], device=DEVICE),

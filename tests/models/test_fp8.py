@@ -108,7 +108,7 @@ def test_torchao_s_per_tensor_scales_keep_their_quantiser_and_gain_the_matmul():
 
 
 def test_a_card_without_fp8_says_so_and_keeps_bf16():
-    with pytest.warns(fw.FusionWarning, match="a100 cannot multiply"):
+    with pytest.warns(fw.FusionWarning, match="a100 cannot multiply FP8"):
         model = fw.prepare(one_layer(), fw.Config(target="a100", fuse_attention=False), "fp8")
     assert torch.equal(model(tokens()).logits, one_layer()(tokens()).logits)
     assert "a100" in str(fw.report(model).notes[0])

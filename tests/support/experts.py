@@ -7,7 +7,8 @@ from tests.support.environment import DEVICE
 from tests.support.numerics import FP8_TYPES, randn
 
 E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
-W8A8 = ["fp8 tensor", "fp8 channel", "fp8 block", "last-fp8 channel", "w8a8 channel", "w8a8 block"]
+W8A8 = ["fp8 tensor", "fp8 channel", "fp8 block", "w8a8 channel", "w8a8 block"]
+W8A8 += ["last-fp8 channel", "last-fp8 block"]  # fnuz, in the interpreter and on gfx942
 WEIGHT_ONLY = ["int8 channel", "int8 group", "uint8 group zero", "int4 group", "int4 group zero", "mxfp4"]
 FORMATS = ["float", *W8A8, *WEIGHT_ONLY]
 

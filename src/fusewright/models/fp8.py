@@ -14,12 +14,12 @@ from fusewright.compat.modules import (
     torchao_obstacle,
 )
 from fusewright.models.fp8_linear import Fp8Linear
+from fusewright.models.fp8_types import FP8, native_type
 from fusewright.models.record import Record
 from fusewright.models.survey import Layer
 from fusewright.reporting.site import Code, Reason
-from fusewright.target import Target
+from fusewright.target import Target, target_for
 
-FP8 = torch.float8_e4m3fn
 NOT_FINITE = Reason(Code.CHECK_FAILED, "its weight holds NaN or infinity")
 _ALIGNMENT = 16  # of both sizes of a weight, for the vendors' FP8 matmuls
 _ELEMENTS_AT_ONCE = 2**22
@@ -27,7 +27,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def missing_fp8(target: Target) -> str | None:
-    return None if target.fp8_dtype == "float8_e4m3fn" else f"{target.name} cannot multiply float8_e4m3fn"
+    return None if target.fp8_dtype else f"{target.name} cannot multiply FP8"
 
 
 def adopt_checkpoint(model: nn.Module, target: Target, record: Record) -> None:
@@ -36,7 +36,9 @@ def adopt_checkpoint(model: nn.Module, target: Target, record: Record) -> None:
         if torchao_codes(weight := getattr(module, "weight", None)) is not None:  # type: ignore[arg-type]
             if obstacle := torchao_obstacle(weight):
                 record.enter("fp8", name, Reason(Code.UNSUPPORTED, obstacle))
-        elif not isinstance(module, Fp8Linear) and (layout := checkpoint_layout(module)):
+        elif isinstance(module, Fp8Linear):  # it may have been prepared for another card
+            module.use_type(native_type(target))
+        elif layout := checkpoint_layout(module):
             found[name] = (module, missing_fp8(target) or layout)
     refused = {name: why for name, (_, why) in found.items() if isinstance(why, str)}
     for name, (module, layout) in found.items():
@@ -45,7 +47,7 @@ def adopt_checkpoint(model: nn.Module, target: Target, record: Record) -> None:
         if isinstance(layout, str):
             record.enter("fp8", name, Reason(Code.UNSUPPORTED, layout))
         else:
-            Fp8Linear.take_over(module, layout)
+            Fp8Linear.take_over(module, layout, native_type(target))
             record.enter("fp8", name)
     if refused:
         name, why = next(iter(refused.items()))
@@ -61,7 +63,7 @@ def share_input_scales(group: list[Layer]) -> None:
     """Siblings with one static scale then quantise their input once."""
     leaders: dict[float, Tensor] = {}
     for module in (layer.module for layer in group if not layer.obstacle):
-        if isinstance(module, Fp8Linear) and module.layout.scheme == "static":
+        if isinstance(module, Fp8Linear) and module.layout.scheme == "static" and not module.weight.is_meta:
             scale = getattr(module, module.layout.input_scale)
             setattr(module, module.layout.input_scale, leaders.setdefault(scale.item(), scale))
 
@@ -81,18 +83,22 @@ def quantise_layer(model: Any, layer: Layer, record: Record) -> None:
         return
     module.weight = nn.Parameter(codes, requires_grad=False)
     module.weight_scale = nn.Parameter(scales, requires_grad=False)
-    Fp8Linear.take_over(module, Fp8Layout())
+    Fp8Linear.take_over(module, Fp8Layout(), native_type(target_for(record.config.target, codes.device)))
     record.enter("fp8", layer.name)
 
 
-def per_channel(weight: Tensor, codes: Tensor, scales: Tensor) -> bool:
-    """Fills `codes` and `scales`, and says whether they give `weight` back."""
+def per_channel(weight: Tensor, codes: Tensor, scales: Tensor, largest: Tensor | None = None) -> bool:
+    """Fills `codes` and `scales`, and says whether they give `weight` back.
+
+    `largest` is each row's largest magnitude, where `weight` holds only part of each row.
+    """
+    if weight.is_meta:
+        return True
     rows, limit = max(_ELEMENTS_AT_ONCE // weight.shape[1], 1), torch.finfo(FP8).max
-    for values, own_codes, own_scales in zip(
-        weight.split(rows), codes.split(rows), scales.split(rows), strict=True
-    ):
-        largest = values.abs().amax(1, keepdim=True).float()
-        own_scales.copy_((largest / limit).clamp_min(torch.finfo(weight.dtype).smallest_normal))
+    for start in range(0, len(weight), rows):
+        values, own_codes, own_scales = (tensor[start : start + rows] for tensor in (weight, codes, scales))
+        peaks = values.abs().amax(1, keepdim=True) if largest is None else largest[start : start + rows]
+        own_scales.copy_((peaks.float() / limit).clamp_min(torch.finfo(weight.dtype).smallest_normal))
         own_codes.copy_((values.float() / own_scales).clamp(-limit, limit))
         error = (own_codes.float() * own_scales - values).abs()
         if not (error <= values.abs().float() / 15 + own_scales * 2**-9).all():  # half a step of FP8

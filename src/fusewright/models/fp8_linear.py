@@ -1,6 +1,6 @@
 """A linear layer that multiplies in FP8."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fusewright import ops
 from fusewright.compat.modules import Fp8Layout, drop_library_forward
 from fusewright.definitions.quant import Quant
+from fusewright.models.fp8_types import FNUZ, convert, from_checkpoint, to_checkpoint
 
 
 class Fp8Linear(nn.Linear):
@@ -18,15 +19,21 @@ class Fp8Linear(nn.Linear):
     stored_scale_dtype: torch.dtype
 
     @classmethod
-    def take_over(cls, module: nn.Linear, layout: Fp8Layout) -> None:
+    def take_over(cls, module: nn.Linear, layout: Fp8Layout, dtype: torch.dtype) -> None:
+        convert(module, *_names(layout), dtype)
         module.__class__ = cls
         drop_library_forward(module)
         module.requires_grad_(False)
         scale = getattr(module, layout.weight_scale)
         vars(module)["stored_scale_dtype"], scale.data = scale.dtype, scale.data.float()  # as matmuls take it
-        vars(module).update(
-            layout=layout, quant=Quant(layout.scheme, column_major_scales=layout.scheme == "group")
-        )
+        vars(module)["layout"] = layout
+        cast(Fp8Linear, module).use_type(dtype)
+
+    def use_type(self, dtype: torch.dtype) -> None:
+        """Hold the weight, and quantise the input, in this FP8 type."""
+        convert(self, *_names(self.layout), dtype)
+        scheme = self.layout.scheme
+        self.quant = Quant(scheme, dtype=dtype, column_major_scales=scheme == "group")
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.itemsize > 1:
@@ -49,11 +56,23 @@ class Fp8Linear(nn.Linear):
         )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """As the checkpoint had it: the weight's scale in its own dtype, and no input scale shared."""
+        """As the checkpoint had it: e4m3fn, the weight's scale in its own dtype, no input scale shared."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars:
             return
+        if self.weight.dtype == FNUZ:
+            to_checkpoint(destination, *_names(self.layout, prefix))
         name = prefix + self.layout.weight_scale
         destination[name] = destination[name].to(self.stored_scale_dtype)
         if (name := prefix + self.layout.input_scale) in destination:
             destination[name] = destination[name].clone()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self.weight.dtype == FNUZ:
+            state_dict = dict(state_dict)
+            from_checkpoint(state_dict, *_names(self.layout, prefix))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _names(layout: Fp8Layout, prefix: str = "") -> tuple[list[str], list[str]]:
+    return [f"{prefix}weight"], [prefix + layout.weight_scale, prefix + layout.input_scale]

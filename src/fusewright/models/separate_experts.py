@@ -29,11 +29,11 @@ def can_stack(module: nn.Module) -> bool:
 
 def stack(module: Any) -> None:
     """Adds the fused weights as buffers. Each layer keeps its parameters, now as slices of those."""
-    _share(module)
-    module.register_load_state_dict_post_hook(_share)  # moving the model to a device parts the two
+    share(module)
+    module.register_load_state_dict_post_hook(share)  # moving the model to a device parts the two
 
 
-def _share(module: Any, _: Any = None) -> None:
+def share(module: Any, _: Any = None) -> None:
     for fused, names in LAYERS.items():
         for buffer, parameter in ((fused, "weight"), (f"{fused}_channel_scale", "weight_scale")):
             pieces = [getattr(getattr(expert, name), parameter) for expert in module for name in names]

@@ -1,5 +1,7 @@
 """Judges one output. Both the original and the replacement are measured against an fp64 run."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -48,6 +50,26 @@ def compare(
         _require((error <= 2 * comparable + slack).all(1), f"{name} has a wrong value")
         bound = 2 * source_error.norm(dim=1) + noise * size + underflow * truth.shape[1] ** 0.5
         _require(error.norm(dim=1) <= bound, f"{name} is less accurate than the original")
+
+
+def excuse_idle_scales(names: Sequence[str], actual: list[Tensor], original: list[Tensor]) -> list[Tensor]:
+    """Where a group's codes are all zero on both sides, any finite positive scale means the same.
+
+    Libraries differ in the one they give, so there `actual` gets the original's.
+    """
+    if "codes" not in names:
+        return actual
+    got, source = (outputs[names.index("codes")].float() for outputs in (actual, original))
+
+    def excused(scales: Tensor, wanted: Tensor) -> Tensor:
+        if (got.shape, scales.shape, scales.dtype) != (source.shape, wanted.shape, wanted.dtype):
+            return scales
+        idle = ((got == 0) & (source == 0)).reshape(scales.numel(), -1).all(1).view(scales.shape)
+        return scales.clone().copy_(wanted.where(idle & (scales > 0) & scales.isfinite(), scales))
+
+    return [
+        excused(a, o) if name == "scales" else a for name, a, o in zip(names, actual, original, strict=True)
+    ]
 
 
 def compare_padding(name: str, actual: Tensor, original: Tensor, rows: int, width: int) -> None:
