@@ -27,6 +27,7 @@ class Config:
     providers: Sequence[Any] | None = None
     require: Sequence[str] = ()
     target: str | None = None
+    dump: str | PathLike[str] | None = field(default=None, kw_only=True)
     fuse_norm_quant: bool | None = _switch(1, "rms_norm", "quant")
     fuse_act_quant: bool | None = _switch(1, "swiglu|geglu", "quant")
     fuse_act_padding: bool | None = _switch(1, "pad")
@@ -67,6 +68,8 @@ class Config:
             for provider in self.providers:
                 if provider not in BUILT_IN_PROVIDERS and not hasattr(provider, "declines"):
                     raise unknown_name("provider", provider, BUILT_IN_PROVIDERS)
+        if not isinstance(self.dump, str | PathLike | None):
+            raise ConfigError(f"dump must be a folder's path, not {self.dump!r}")
         if self.target is not None:
             object.__setattr__(self, "target", named_target(self.target).name)
 
@@ -92,7 +95,7 @@ class Config:
         data: dict[str, Any] = {"level": self.level}
         for option in fields(self):
             value = getattr(self, option.name)
-            if value != option.default:
+            if value != option.default and option.name != "dump":  # which changes no result
                 is_list = isinstance(value, tuple)
                 data[option.name] = [getattr(item, "name", item) for item in value] if is_list else value
         return data

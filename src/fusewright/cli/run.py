@@ -18,6 +18,7 @@ from fusewright.cli.options import (
     stage,
 )
 from fusewright.errors import ModelError
+from fusewright.files import write_atomically
 
 
 def run(
@@ -57,7 +58,7 @@ def run(
     elapsed, count = time.perf_counter() - began, output.shape[1] - length
     print(f"\n{count} tokens in {elapsed:.2f} s: {count / elapsed:.1f} tokens per second\n\n{report(model)}")
     if report_file:
-        report_file.write_text(report(model).to_json() + "\n")
+        write_atomically(report_file, report(model).to_json() + "\n")
         progress.print(f"Wrote {report_file}")
 
 

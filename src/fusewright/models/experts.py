@@ -31,7 +31,7 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: b
         for listed in filter(separate_experts.can_stack, block.children()):
             separate_experts.stack(listed)
     for path, block, name, module in expert_modules(model):
-        found = vars(module).get(_KIND) or _obstacle(block, module) or _identify(block, name, module)
+        found = vars(module).get(_KIND) or _obstacle(block, module, record) or _identify(block, name, module)
         if isinstance(found, Reason):
             record.enter("moe", path, found)
             continue
@@ -79,7 +79,7 @@ def _routers(block: nn.Module) -> list[tuple[str, Any]]:
     ]
 
 
-def _obstacle(block: nn.Module, module: Any) -> Reason | None:
+def _obstacle(block: nn.Module, module: Any, record: Record) -> Reason | None:
     weights = [getattr(module, name, None) for name in separate_experts.WEIGHTS]
     why = None
     if weights[0] is None:
@@ -90,7 +90,7 @@ def _obstacle(block: nn.Module, module: Any) -> Reason | None:
         why = "it is wrapped in an adapter; merge the adapter into the weights first"
     elif any(type(weight) is not nn.Parameter for weight in weights):
         why = f"its weight is a {type(weights[0]).__name__}"
-    elif weights[0].is_meta:
+    elif weights[0].is_meta and not record.weightless:
         why = "its weight is offloaded; load the model onto one device"
     elif "forward" in vars(module):
         why = "its forward has been replaced"

@@ -2,16 +2,19 @@
 
 import contextlib
 import itertools
+import json
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from fusewright.compat.transformers import block_scales_kept
 from fusewright.errors import ModelError, first_line, is_out_of_memory
+from fusewright.files import json_object, read_text
 from fusewright.models.experts import expert_modules
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin")
@@ -37,13 +40,24 @@ def has_weights(name: str) -> bool:
 
 
 def load_config(name: str) -> Any:
-    if name.startswith((".", "/", "~")) and not Path(name).exists():
+    path = Path(name)
+    if name.startswith((".", "/", "~")) and not path.exists():
         raise ModelError(f"there is no model at {name}")
+    if path.exists():
+        with _explained(name, "configuration"), tempfile.TemporaryDirectory() as folder:
+            file = path / "config.json" if path.is_dir() else path
+            settings = json_object(read_text(file, "configuration"), file.name)
+            if settings.get("model_type") not in CONFIG_MAPPING:
+                raise ValueError(f"Transformers knows no model_type {settings.get('model_type')!r}")
+            Path(folder, "config.json").write_text(json.dumps(settings))  # Transformers refuses a BOM
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = name
+        return config
     try:
         with _explained(name, "configuration"):
-            return AutoConfig.from_pretrained(name)
+            return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except ModelError as error:
-        if Path(name).exists() or not isinstance(error.__cause__, OSError):
+        if not isinstance(error.__cause__, OSError):
             raise
         cause = first_line(error.__cause__)
         raise ModelError(f"{name} is neither a folder nor a model that the hub gives us: {cause}") from error
@@ -114,4 +128,4 @@ def random_model(config: Any, device: torch.device, dtype: str = "auto") -> Any:
 
 def load_tokenizer(name: str) -> Any:
     with _explained(name, "tokenizer"):
-        return AutoTokenizer.from_pretrained(name)
+        return AutoTokenizer.from_pretrained(name, config=load_config(name))

@@ -50,7 +50,7 @@ def _move_companions(modules: list[nn.Linear]) -> None:
 
 def _move_together(weights: list[torch.Tensor]) -> Reason | None:
     values = [weight.detach() for weight in weights]
-    if joined(values) is not None:
+    if values[0].is_meta or joined(values) is not None:
         return None
     try:
         pieces = torch.cat(values).split([len(value) for value in values])

@@ -91,7 +91,7 @@ def _may_quantise(model: Any, target: Target, record: Record) -> bool:
 
 
 def _groups(model: nn.Module, inputs: Sequence[Any] | None, record: Record) -> list[list[Layer]]:
-    layers = linear_layers(model)
+    layers = linear_layers(model, weightless=record.weightless)
     if inputs is None and (tokens := sample_tokens(model)) is not None:
         inputs = (tokens,)
     obstacle = "no input is known for it; give example_inputs"

@@ -17,6 +17,7 @@ class Record:
     config: Config
     sites: dict[str, Site] = field(default_factory=dict)  # what `prepare` did, by id
     notes: list[Reason] = field(default_factory=list)
+    weightless: bool = False  # a skeleton on the meta device, which is planned for and never run
 
     def enter(
         self,
@@ -32,7 +33,7 @@ class Record:
             graph="prepare",
             status="fused" if not reason else "delegated" if reason.code == Code.NO_PROVIDER else "declined",
             parts=(part,),
-            check="unchecked" if reason else "passed",
+            check="unchecked" if reason or self.weightless else "passed",
             reason=reason,
             rejected_providers=rejected,
             module=module,

@@ -27,15 +27,15 @@ class Layer:
         return self.module.weight if codes is None else codes
 
 
-def linear_layers(model: nn.Module) -> dict[nn.Module, Layer]:
+def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Module, Layer]:
     plain = [p for _, p in model.named_parameters(remove_duplicate=False) if type(p) is nn.Parameter]
-    uses = Counter((weight.device, weight.data_ptr()) for weight in plain)
+    uses = Counter(map(_address, plain))
     adapters = tuple(f"{name}." for name, module in model.named_modules() if is_adapter(module))
 
     def obstacle(name: str, module: nn.Linear) -> str | None:
         if name.startswith(adapters):
             return "it is wrapped in an adapter; merge the adapter into the weights first"
-        if is_offloaded(module):
+        if is_offloaded(module) and not weightless:
             return "its weight is offloaded; load the model onto one device"
         if has_hooks(module):
             return "it is hooked; remove the hook"
@@ -44,8 +44,7 @@ def linear_layers(model: nn.Module) -> dict[nn.Module, Layer]:
         if type(module.weight) is not nn.Parameter:
             known = torchao_codes(module.weight) is not None
             return None if known else f"its weight is a {type(module.weight).__name__}"
-        tied = uses[module.weight.device, module.weight.data_ptr()] > 1
-        return "its weight is tied to another" if tied else None
+        return "its weight is tied to another" if uses[_address(module.weight)] > 1 else None
 
     layers: dict[nn.Module, Layer] = {}
     for name, module in model.named_modules():
@@ -53,6 +52,10 @@ def linear_layers(model: nn.Module) -> dict[nn.Module, Layer]:
             why = obstacle(name, module)
             layers[module] = Layer(name, module, Reason(Code.SKIPPED, why) if why else None)
     return layers
+
+
+def _address(weight: Tensor) -> tuple[torch.device, int]:
+    return weight.device, id(weight) if weight.is_meta else weight.data_ptr()
 
 
 def sample_tokens(model: Any) -> Tensor | None:

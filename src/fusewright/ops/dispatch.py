@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.compat.fake import lacks_values
 from fusewright.definitions.base import Spec
 from fusewright.errors import FusionWarning
 from fusewright.providers.base import Call, Provider
@@ -22,6 +23,8 @@ def dispatch(spec: Spec, operands: tuple[Any, ...], provider: str | Provider | N
     spec.validate(*operands)
     if torch.compiler.is_compiling():
         return spec.run_reference(*operands)
+    if lacks_values(operands[0]):
+        return spec.allocate(*operands)
     call = Call(spec, operands, detect_target(operands[0].device))
     for candidate in providers_for(None if provider is None else (provider,), call.target):
         reason = _TRAINING if needs_gradients(operands) else None
