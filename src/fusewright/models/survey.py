@@ -1,16 +1,21 @@
 """Which linear layers a model calls, on which inputs, and which of them may be touched."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from fusewright.compat.distributed import named_group
 from fusewright.compat.modules import has_hooks, is_adapter, is_offloaded, torchao_codes
 from fusewright.models.fp8_linear import Fp8Linear
+from fusewright.models.shards import summing_group
 from fusewright.reporting.site import Code, Reason
 
 
@@ -26,6 +31,17 @@ class Layer:
         codes = torchao_codes(self.module.weight)
         return self.module.weight if codes is None else codes
 
+    def row_maxima(self) -> Tensor | None:
+        """For a shard that holds only part of each row, the whole rows' largest magnitudes. Collective."""
+        weight, group = self.module.weight, summing_group(self.module)
+        if group is None or weight.is_meta:
+            return None
+        largest = (
+            torch.linalg.vector_norm(weight, math.inf, 1, keepdim=True).float().nan_to_num(math.inf, math.inf)
+        )
+        dist.all_reduce(largest, dist.ReduceOp.MAX, named_group(group))
+        return largest
+
 
 def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Module, Layer]:
     plain = [p for _, p in model.named_parameters(remove_duplicate=False) if type(p) is nn.Parameter]
@@ -37,6 +53,8 @@ def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Modu
             return "it is wrapped in an adapter; merge the adapter into the weights first"
         if is_offloaded(module) and not weightless:
             return "its weight is offloaded; load the model onto one device"
+        if isinstance(module.weight, DTensor):
+            return "it is sharded unevenly, or in a style other than colwise and rowwise"
         if has_hooks(module):
             return "it is hooked; remove the hook"
         if type(module) not in (nn.Linear, Fp8Linear):
