@@ -40,6 +40,11 @@ def named_group(name: str) -> dist.ProcessGroup:
     return group
 
 
+def keep_card_busy() -> None:
+    """For a few milliseconds, in which the host can queue launches."""
+    torch.cuda._sleep(5_000_000)
+
+
 def symmetric_bytes(count: int, device: torch.device) -> Tensor:
     import torch.distributed._symmetric_memory as symmetric
 

@@ -159,13 +159,6 @@ def is_erased(node: Node) -> bool:
     return node._erased
 
 
-def is_all_reduce_result(node: Node) -> bool:
-    collectives = torch.ops._c10d_functional
-    if not torch.distributed.is_available() or node.target is not collectives.wait_tensor.default:
-        return False
-    return node.all_input_nodes[0].target is collectives.all_reduce.default
-
-
 @contextlib.contextmanager
 def faking(values: Sequence[Any]) -> Iterator[None]:
     """The fake mode of `values`. What torch asks about sizes to pick a view's strides adds no guard."""

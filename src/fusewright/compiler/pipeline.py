@@ -7,6 +7,7 @@ from functools import partial
 from torch.fx import Graph, Node
 
 from fusewright.compat.inductor import declare_opaque_ops, graph_kind, is_erased, stable_topological_sort
+from fusewright.compiler.graph.order import number_collectives, pin_order
 from fusewright.compiler.graph.provenance import calling_frame, module_path
 from fusewright.compiler.graph.subgraph import splice
 from fusewright.compiler.plan.attention import plan_attention, plan_rope
@@ -33,6 +34,7 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
         return []
     if kind == "inference" and config.level > 0:
         graph.eliminate_dead_code()  # a dead reader would count as a consumer
+    number_collectives(graph)
     rows, linears = RowPlanner(config), LinearPlanner(config, graph)
     rounds: tuple[Callable[[Node], Plan | None], ...] = (
         partial(plan_rope, config),
@@ -43,6 +45,7 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
         rows.plan_quantiser,
         linears.plan,
         partial(rows.plan_core, bare_gates=True),
+        rows.plan_all_reduce,
     )
     sites: list[Site] = []
     for find in rounds:
@@ -59,6 +62,7 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
                 sites += [_located(replace(choice.site, parts=parts), anchor) for anchor, parts in absorbed]
                 splice(choice.replacement, choice.region.inputs, list(choice.region.results), plan.anchors[0])
     if any(site.status == "fused" for site in sites):
+        pin_order(graph)
         stable_topological_sort(graph)
         declare_opaque_ops(graph)
     return sites

@@ -1,5 +1,6 @@
 """What each op means: its options, the layout of its outputs and a plain-torch reference."""
 
+from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
 from fusewright.definitions.linear import LinearSpec
@@ -18,4 +19,5 @@ KINDS = (
     RopeAttentionSpec,
     RouteSpec,
     MoeSpec,
+    AllReduceSpec,
 )

@@ -28,6 +28,12 @@ class _Op(NamedTuple):
     per_token: bool
 
 
+def row_options(spec: RowSpec, width: int, has_other: bool) -> _Op:
+    per_token = spec.quant is not None and spec.quant.scheme == "token"
+    dtype = TRITON_DTYPES[spec.dtype]
+    return _Op(width, spec.pad_to or width, spec.codes_width(width), dtype, has_other, per_token)
+
+
 def run_row(
     spec: RowSpec,
     target: Target,
@@ -45,15 +51,7 @@ def run_row(
     if row_count == 0:
         return outputs
     norm, quant = norm_options(spec.norm, weight is not None), quant_options(spec.quant)
-    per_token = quant is not None and quant.scheme == "token"
-    op = _Op(
-        width,
-        spec.pad_to or width,
-        spec.codes_width(width),
-        TRITON_DTYPES[spec.dtype],
-        other is not None,
-        per_token,
-    )
+    op = row_options(spec, width, other is not None)
     if tile is None:
         group_size = quant.group_size if quant and quant.scheme == "group" else 1
         tile = choose_tile(op.span, norm is not None or op.per_token, group_size, target)

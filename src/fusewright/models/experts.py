@@ -35,7 +35,7 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: b
         if isinstance(found, Reason):
             record.enter("moe", path, found)
             continue
-        is_new, in_fp8 = _KIND not in vars(module), quantises or fp8_experts.is_fp8(module)
+        is_new, in_fp8 = not is_adapted(module), quantises or fp8_experts.is_fp8(module)
         if is_new and (
             unwanted := _unwanted(_empty_call(model, block, module, found), in_fp8, target, record)
         ):
@@ -43,6 +43,7 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: b
             continue
         if quantises:
             fp8_experts.quantise(module, found, path, record)
+        fp8_experts.use_type(module, found, target)
         if not is_new:
             continue
         record.forget("moe", path)
@@ -50,6 +51,10 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: b
         routers = [] if found.weight_on_input else _routers(block)
         for child, router in routers if record.config.enabled("fuse_route") else ():
             _adapt_router(router, f"{path.removesuffix(name)}{child}", record)
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return _KIND in vars(module)
 
 
 def adapted_experts(model: nn.Module) -> Iterator[tuple[MoeSpec, MoeOperands]]:
@@ -144,7 +149,12 @@ def _empty_call(
         module.down_proj.new_empty(0, size, dtype=own)
         for size, own in ((hidden, dtype), (k, dtype), (k, torch.int64))
     )
-    return fp8_experts.with_scales(module, *kind.call(module, x, ids, shares))
+    return _call(module, kind, x, ids, shares)
+
+
+def _call(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> tuple[MoeSpec, MoeOperands]:
+    spec, given = fp8_experts.with_scales(module, *kind.call(module, x, ids, shares))
+    return spec, given._replace(expert_map=getattr(module, "expert_map", None))
 
 
 def _install(block: nn.Module, module: Any, kind: Experts) -> None:
@@ -170,9 +180,9 @@ def _adapt_router(module: Any, path: str, record: Record) -> None:
 
 
 def _trains(module: Any, x: Tensor, weight: Tensor) -> bool:
-    """Then the module's own code runs, unless its weights are FP8."""
+    """Then the module's own code runs, unless its weights are FP8 or it holds only some of the experts."""
     learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    return bool(weight.itemsize > 1 and (learns or module.training))
+    return bool(weight.itemsize > 1 and not hasattr(module, "expert_map") and (learns or module.training))
 
 
 def _experts_forward(
@@ -181,7 +191,7 @@ def _experts_forward(
     if _trains(module, hidden_states, module.down_proj):
         return type(module).forward(module, hidden_states, *args, **kwargs)
     ids, shares = sorted((*args, *kwargs.values()), key=lambda tensor: tensor.is_floating_point())
-    return run_experts(*fp8_experts.with_scales(module, *kind.call(module, hidden_states, ids, shares)))
+    return run_experts(*_call(module, kind, hidden_states, ids, shares))
 
 
 def _block_forward(
@@ -192,7 +202,7 @@ def _block_forward(
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits = router(x)[1]
     shares, ids = ops.route(logits, router.top_k, scoring="sigmoid")
-    out = run_experts(*fp8_experts.with_scales(experts, *kind.call(experts, x, ids, shares)))
+    out = run_experts(*_call(experts, kind, x, ids, shares))
     return (shared[0](x) + out if shared else out), logits
 
 

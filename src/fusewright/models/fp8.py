@@ -78,7 +78,7 @@ def quantise_layer(model: Any, layer: Layer, record: Record) -> None:
         return
     weight = module.weight.detach()
     codes, scales = torch.empty_like(weight, dtype=FP8), weight.new_empty(len(weight), 1)
-    if not per_channel(weight, codes, scales):
+    if not per_channel(weight, codes, scales, layer.row_maxima()):
         record.enter("fp8", layer.name, NOT_FINITE)
         return
     module.weight = nn.Parameter(codes, requires_grad=False)

@@ -7,11 +7,14 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusewright.compat.distributed import named_group
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.models.forward import CompiledForward
 from fusewright.models.generate import FastGenerate
 from fusewright.models.prepare import Model, prepare, target_of, unwrapped
 from fusewright.models.record import record_of
+from fusewright.models.shards import summing_groups
+from fusewright.ops.collective import connect
 from fusewright.reporting.report import Report
 
 
@@ -22,10 +25,16 @@ def optimize(
     *,
     example_inputs: Sequence[Any] | None = None,
 ) -> Model:
-    """`prepare` the model, and compile `forward()` and `generate()` at their first calls. In place."""
+    """`prepare` the model, and compile `forward()` and `generate()` at their first calls. In place.
+
+    For a sharded model this also sets up its process group, so call it on all ranks.
+    """
     settings = as_config(config)
     prepare(model, settings, quantize, example_inputs=example_inputs)
-    install(unwrapped(model), settings)
+    inner = unwrapped(model)
+    for group in summing_groups(inner) if settings.enabled("fuse_allreduce_rms") else ():
+        connect(named_group(group), settings, next(inner.parameters()).device)
+    install(inner, settings)
     return model
 
 

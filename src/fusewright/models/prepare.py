@@ -1,5 +1,6 @@
 """The weight step: FP8, merged projections, experts and the attention hook."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -13,9 +14,10 @@ from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import first_line, unknown_name
 from fusewright.models import fp8
 from fusewright.models.attention import swap_attention
-from fusewright.models.experts import adapt_experts, expert_modules
+from fusewright.models.experts import adapt_experts, expert_modules, is_adapted
 from fusewright.models.merge import merge_group
 from fusewright.models.record import Record, open_record
+from fusewright.models.shards import on_shards
 from fusewright.models.survey import Layer, linear_layers, sample_tokens, sibling_groups
 from fusewright.models.tune import tune_experts
 from fusewright.providers.resolve import providers_for
@@ -42,8 +44,10 @@ def prepare(
     if quantize not in (None, "fp8"):
         raise unknown_name("quantize", quantize, ["fp8"])
     record, target = open_record(inner, settings), target_of(inner, settings)
-    with torch.inference_mode(False), torch.no_grad():
-        if settings.level > 0 or quantize:
+    changes = settings.level > 0 or quantize
+    shards = on_shards(inner, is_adapted) if changes else contextlib.nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), shards:
+        if changes:
             fp8.adopt_checkpoint(inner, target, record)
         packs = quantize is not None and _may_quantise(inner, target, record)
         adapt_experts(inner, target, record, packs)

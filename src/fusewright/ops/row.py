@@ -42,13 +42,26 @@ def rms_norm(
     and only its codes are written. `plain=True` keeps the plain output beside them. `scale` is the scale
     of `Quant("static")`.
     """
+    spec = norm_spec(x, residual, eps, weight_offset, round_before_weight, out_dtype, pad_to, quant, plain)
+    return _run(spec, x, residual, weight, scale, provider)
+
+
+def norm_spec(
+    x: Tensor,
+    residual: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    round_before_weight: bool,
+    out_dtype: torch.dtype | None,
+    pad_to: int | None,
+    quant: Quant | None,
+    plain: bool | None,
+) -> RowSpec:
     if eps < 0:
         raise ValueError(f"eps must not be negative, but is {eps}")
     sum_dtype = None if residual is None else torch.promote_types(x.dtype, residual.dtype)
     norm = Norm(eps, weight_offset, x.dtype if round_before_weight else torch.float32, sum_dtype, sum_dtype)
-    return _run(
-        _spec(out_dtype or x.dtype, norm, None, pad_to, quant, plain), x, residual, weight, scale, provider
-    )
+    return _spec(out_dtype or x.dtype, norm, None, pad_to, quant, plain)
 
 
 def swiglu(

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.comm.assembly import Assembly
+from fusewright.comm.link import Link
 from fusewright.definitions.base import Spec
 from fusewright.reporting.site import Reason
 from fusewright.target import Target
@@ -48,6 +50,13 @@ class Provider(ABC):
 
     def unavailable(self, device: torch.device) -> Reason | None:
         """Why the provider cannot run on this machine's `device`. It may still plan for a named target."""
+        return None
+
+    def open_link(self, assembly: Assembly) -> Link | None:
+        """Its peer memory for a group, if it has an all-reduce of its own. Called on all ranks at once.
+
+        Local steps go through `assembly.everywhere`. `fusewright.ops.connect` then tests and times the link.
+        """
         return None
 
     @staticmethod

@@ -2,12 +2,17 @@
 
 import importlib.util
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusewright.comm.assembly import Assembly, Refused
+from fusewright.comm.communicator import link_for
+from fusewright.comm.link import Link
 from fusewright.definitions import KINDS
+from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.base import FP8_DTYPES, Spec, dtype_name
 from fusewright.definitions.decode import RopeAttentionSpec
@@ -17,7 +22,7 @@ from fusewright.definitions.rope import RopeCacheSpec
 from fusewright.definitions.row import RowSpec
 from fusewright.providers.base import Call, Op, Provider
 from fusewright.reporting.site import Code, Reason
-from fusewright.target import detect_target
+from fusewright.target import Target, detect_target
 
 _WIDEST_HEAD = 256
 
@@ -25,7 +30,21 @@ _WIDEST_HEAD = 256
 def _run(spec: Spec, first: Tensor, *others: Any) -> list[Tensor]:
     from fusewright.kernels.dispatch import LAUNCHERS
 
+    if isinstance(spec, AllReduceSpec):
+        return _all_reduce(spec, detect_target(first.device), first, *others)
     return LAUNCHERS[spec.op](spec, detect_target(first.device), first, *others)
+
+
+def _all_reduce(spec: AllReduceSpec, target: Target, x: Tensor, *others: Any) -> list[Tensor]:
+    from fusewright.kernels.all_reduce import fits, rehearse
+    from fusewright.kernels.row import run_row
+
+    if spec.rehearsal is None:
+        if link := link_for(TritonProvider.name, spec, x):
+            return link.run(spec, x, *others)
+    elif (shots := spec.rehearsal % 3) and fits(spec, x):
+        return rehearse(spec, target, shots, x, *others)
+    return spec.around(partial(run_row, spec.row, target), x, *others)
 
 
 _OPS = {kind.op: Provider.define_op("triton", kind, _run) for kind in KINDS}
@@ -58,10 +77,19 @@ class TritonProvider(Provider):
     def emit(self, call: Call) -> Op:
         return _OPS[call.spec.op]
 
+    def open_link(self, assembly: Assembly) -> Link:
+        if reason := next(filter(None, assembly.gather(self.unavailable(assembly.device))), None):
+            raise Refused(reason.message)
+        from fusewright.comm.peer_link import PeerLink
+
+        return PeerLink(assembly)
+
 
 def _obstacle(call: Call) -> str | None:
     match call.spec, call.operands:
-        case RowSpec(quant=quant), _ if quant and quant.dtype in FP8_DTYPES:
+        case ((RowSpec(quant=quant) | AllReduceSpec(row=RowSpec(quant=quant))), _) if (
+            quant and quant.dtype in FP8_DTYPES
+        ):
             return _missing_fp8("quant.dtype", quant.dtype, call)
         case LinearSpec(), (x, *_) if x.dtype in FP8_DTYPES:
             return _missing_fp8("x", x.dtype, call)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from fusewright.compat.inductor import real_tensors
-from fusewright.compiler.check.compare import FP32_NOISE, compare, compare_padding
+from fusewright.compiler.check.compare import FP32_NOISE, compare, compare_padding, excuse_idle_scales
 from fusewright.compiler.check.execute import WrongResult, execute
 from fusewright.compiler.check.poison import PoisonedMemory
 from fusewright.compiler.check.trials import TRIALS
@@ -21,6 +21,7 @@ from fusewright.errors import first_line
 from fusewright.reporting.site import Code, Reason, Verdict
 
 _MOST_WATCHED = 2**25
+_ROW_OPS = ("row", "all_reduce")
 
 
 @dataclass(frozen=True)
@@ -93,16 +94,17 @@ def _judge(
     tensors = [item for item in trial.inputs if isinstance(item, Tensor)]
     before = [_watched_bytes(tensor).clone() for tensor in tensors]
     with PoisonedMemory():
-        actual = execute(replacement, trial.inputs, trial.rows)
+        actual = execute(replacement, trial.inputs, trial.rows, rehearsal=trial.rehearsal)
     if not all(map(torch.equal, map(_watched_bytes, tensors), before)):
         raise WrongResult("it changes an input")
     rounded = [node for node in region.members if is_tensor(node) and value(node).dtype in FLOAT_DTYPES]
     noise = max(torch.finfo(narrowest(rounded)).eps, FP32_NOISE)
+    actual = excuse_idle_scales(list(region.results.values()), actual, original)
     for (node, name), got, source, truth in zip(region.results.items(), actual, original, exact, strict=True):
         if not (node in region.any_strides or got.shape != source.shape or same_strides(got, source)):
             raise WrongResult(f"{name} differs in strides")
         rows = trial.rows.count if trial.rows else source.numel() // source.shape[-1]
-        compare(name, got, source, truth, rows, noise, mixes=name == "out" and region.spec.op != "row")
+        compare(name, got, source, truth, rows, noise, mixes=name == "out" and region.spec.op not in _ROW_OPS)
         if "pad" in region.spec.parts:
             compare_padding(name, got, source, rows, tensors[0].shape[-1])
 

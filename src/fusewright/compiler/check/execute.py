@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +10,20 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from fusewright.compat.dispatch import FUNCTIONALIZED, mutated_arguments, tree_leaves, tree_map
+from fusewright.compat.distributed import is_all_reduce, is_wait, named_group
 from fusewright.compiler.check.exact import exact_product, widened
-from fusewright.compiler.graph.nodes import RESHAPES, aten, is_op, is_our_op, is_view, operand, shape
+from fusewright.compiler.graph.nodes import (
+    RESHAPES,
+    aten,
+    is_all_reduce_op,
+    is_op,
+    is_our_op,
+    is_view,
+    operand,
+    shape,
+)
 from fusewright.compiler.graph.subgraph import same_strides, size_hint
+from fusewright.definitions.all_reduce import AllReduceSpec, synthetic_sum
 
 
 class WrongResult(Exception):
@@ -43,8 +54,13 @@ class Rows:
         return list(sizes)
 
 
-def execute(graph: Graph, inputs: Sequence[Any], rows: Rows | None, *, exact: bool = False) -> list[Tensor]:
-    """With `exact`, every floating type is fp64, FP8 included, so nothing is rounded."""
+def execute(
+    graph: Graph, inputs: Sequence[Any], rows: Rows | None, *, exact: bool = False, rehearsal: int = 0
+) -> list[Tensor]:
+    """With `exact`, every floating type is fp64, FP8 included, so nothing is rounded.
+
+    Nothing is communicated: a rank that hit the compile cache would never join in.
+    """
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.nodes:
         args: Any = map_arg(node.args, values.__getitem__)
@@ -58,12 +74,18 @@ def execute(graph: Graph, inputs: Sequence[Any], rows: Rows | None, *, exact: bo
             continue
         if exact and not is_op(node, aten.permute):  # a weight is too large to widen whole
             args, kwargs = tree_map(widened, (args, dict(kwargs)))
+        if is_all_reduce_op(node):
+            args = (*args[:-1], replace(AllReduceSpec.decode(args[-1]), rehearsal=rehearsal).encode())
         values[node] = _call(node, args, kwargs, rows)
     raise ValueError("the graph has no output")
 
 
 def _call(node: Node, args: Any, kwargs: Any, rows: Rows | None) -> Any:
     target: Any = node.target
+    if is_wait(node):
+        return args[0]
+    if is_all_reduce(node):
+        return synthetic_sum(args[0], named_group(args[2]).size())
     if rows and is_op(node, aten.full):
         return target(rows.resize(traced_shape(node)), *args[1:], **kwargs)
     reshapes = is_op(node, *RESHAPES, aten.expand) or (is_op(node, aten.slice) and is_view(node))

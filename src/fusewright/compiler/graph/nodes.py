@@ -33,6 +33,11 @@ def is_our_op(node: Node) -> bool:
     return getattr(op, "namespace", None) == "fusewright"
 
 
+def is_all_reduce_op(node: Node) -> bool:
+    """Any provider's op for an all-reduce and a norm."""
+    return is_our_op(node) and str(node.target).startswith("fusewright.all_reduce_")
+
+
 def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
 

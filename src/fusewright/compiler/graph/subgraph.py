@@ -18,8 +18,9 @@ from fusewright.compiler.graph.nodes import (
     static_size,
     value,
 )
+from fusewright.compiler.graph.order import TURN
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "mutation_region_id")
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "mutation_region_id", TURN)
 
 
 def between(inputs: Collection[Node], outputs: Iterable[Node]) -> list[Node]:

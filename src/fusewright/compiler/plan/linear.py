@@ -70,7 +70,7 @@ class LinearPlanner:
             or any(user not in linear.members for v in ahead(x, is_row_view) for user in v.users)
         ):
             return None
-        anchor, norm = found[0], plain_norm_region(found[1])
+        anchor, norm = found[0], plain_norm_region(found[1], self._config)
         if norm is None or any(
             value(node).dtype != value(x).dtype for node in filter(None, norm.operands[:2])
         ):

@@ -1,29 +1,24 @@
-"""Regions of the row op: `[residual add] -> core -> any of: plain output, zero pad, FP8 quantise`."""
+"""Sites of the row op: which parts stand round each core, and which of them may be fused."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 
 from torch.fx import Node
 
-from fusewright.compat.inductor import is_all_reduce_result
 from fusewright.compiler.graph.nodes import (
     ahead,
-    aten,
-    behind,
     describe,
-    is_glue,
-    is_op,
-    is_pointwise,
     is_view,
-    keeps_rows,
     keeps_values,
-    value,
 )
+from fusewright.compiler.graph.order import TURN
 from fusewright.compiler.graph.subgraph import between
-from fusewright.compiler.plan.region import Plan, Region, cycle_through, switched_off, used_outside
+from fusewright.compiler.plan.all_reduce import plan_lone_all_reduce, turn_of
+from fusewright.compiler.plan.region import Plan, Region, switched_off
+from fusewright.compiler.plan.row_region import RowParts, row_region, shrinking
+from fusewright.compiler.recognize.all_reduce import recognize_all_reduce
 from fusewright.compiler.recognize.gate import GateMatch, recognize_gate
 from fusewright.compiler.recognize.norm import (
-    AddMatch,
     NormMatch,
     is_norm_anchor,
     recognize_add,
@@ -37,25 +32,7 @@ from fusewright.compiler.recognize.quant import (
     recognize_quant,
 )
 from fusewright.config import Config
-from fusewright.definitions.row import RowSpec
 from fusewright.reporting.site import Code, DroppedPart, Reason
-
-
-@dataclass(frozen=True)
-class _Parts:
-    core: NormMatch | GateMatch | None
-    add: AddMatch | None = None
-    pads: tuple[Node, ...] = ()
-    quantisers: tuple[QuantMatch, ...] = ()  # all equal
-
-    def without(self, part: str) -> "_Parts":
-        if part == "pad":
-            return replace(self, pads=(), quantisers=() if self.quantises_padding else self.quantisers)
-        return replace(self, add=None) if part == "add" else replace(self, quantisers=())
-
-    @property
-    def quantises_padding(self) -> bool:
-        return bool(self.quantisers) and self.quantisers[0].source in self.pads
 
 
 class RowPlanner:
@@ -83,10 +60,13 @@ class RowPlanner:
         if isinstance(core, GateMatch) and not (pads or quantisers or bare_gates):
             return None
         self._owned.add(anchor)
-        parts = _Parts(core, add, pads, quantisers)
+        parts = _with_all_reduce(RowParts(core, add, pads, quantisers), self._owned)
         if add:
             self._owned.add(add.total)
-        dropped += [DroppedPart("quant", reason) for reason in misses] + self._collectives(parts)
+        dropped += [DroppedPart("quant", reason) for reason in misses]
+        if parts.all_reduce:
+            self._owned.update(parts.all_reduce.collectives)
+            anchor.meta[TURN] = turn_of(parts.all_reduce)  # the op that replaces it inherits this
         return self._plan(anchor, parts, dropped, "fuse_norm" if isinstance(core, NormMatch) else "fuse_act")
 
     def plan_quantiser(self, anchor: Node) -> Plan | None:
@@ -97,7 +77,10 @@ class RowPlanner:
         if isinstance(match, Reason):
             return Plan((anchor,), ("quant",), declined=match)
         quantisers, _ = self._equal_quantisers((match.source,), match)
-        return self._plan(anchor, _Parts(None, quantisers=quantisers), [], "fuse_quant")
+        return self._plan(anchor, RowParts(None, quantisers=quantisers), [], "fuse_quant")
+
+    def plan_all_reduce(self, anchor: Node) -> Plan | None:
+        return None if anchor in self._owned else plan_lone_all_reduce(anchor)
 
     def _equal_quantisers(
         self, sources: tuple[Node, ...], first: QuantMatch | None = None
@@ -113,32 +96,32 @@ class RowPlanner:
         self._owned.update(match.codes for match in equal)
         return equal, [outcome for outcome in outcomes if isinstance(outcome, Reason)][:1]
 
-    def _collectives(self, parts: _Parts) -> list[DroppedPart]:
-        if not _follows_all_reduce(parts):
-            return []
-        if not self._config.enabled("fuse_allreduce_rms"):
-            return [DroppedPart("all_reduce", switched_off("fuse_allreduce_rms"))]
-        return [DroppedPart("all_reduce", Reason(Code.UNSUPPORTED, "no provider fuses collectives"))]
-
-    def _plan(self, anchor: Node, found: _Parts, dropped: list[DroppedPart], switch: str) -> Plan:
-        largest = _region(found)
+    def _plan(self, anchor: Node, found: RowParts, dropped: list[DroppedPart], switch: str) -> Plan:
+        largest = row_region(found, self._config)
         if not self._config.enabled(switch):
             return Plan((anchor,), largest.spec.parts, dropped=tuple(dropped), declined=switched_off(switch))
         parts = found
         if found.core is not None:
-            for part in ("add", "pad", "quant"):
+            for part in ("all_reduce", "add", "pad", "quant"):
                 if off := self._blocking_switch(parts, part):
                     parts = parts.without(part)
-                    lost = (
-                        set(largest.spec.parts) - set(_region(parts).spec.parts) - {d.part for d in dropped}
-                    )
+                    kept = row_region(parts, self._config).spec.parts
+                    lost = set(largest.spec.parts) - set(kept) - {d.part for d in dropped}
                     dropped += [DroppedPart(name, switched_off(off)) for name in sorted(lost)]
-        regions = tuple(largest if subset is found else _region(subset) for subset in _shrinking(parts))
+        regions = tuple(
+            largest if subset is found else row_region(subset, self._config) for subset in shrinking(parts)
+        )
         return Plan((anchor,), regions[0].spec.parts, regions, tuple(dropped))
 
-    def _blocking_switch(self, parts: _Parts, part: str) -> str | None:
+    def _blocking_switch(self, parts: RowParts, part: str) -> str | None:
         assert parts.core is not None
-        if part == "add" and parts.add:
+        if part == "all_reduce" and parts.all_reduce and isinstance(parts.core, NormMatch):
+            reduced, term = parts.all_reduce, parts.add.x if parts.add else parts.core.x
+            switch, link = (
+                "fuse_allreduce_rms",
+                between([*reduced.collectives, *filter(None, [reduced.bias])], [term]),
+            )
+        elif part == "add" and parts.add:
             switch, link = "fuse_add_norm", between([parts.add.total, *_weights(parts)], [parts.core.out])
         elif part == "pad" and parts.pads:
             switch, link = "fuse_act_padding", between([parts.core.out], parts.pads)
@@ -159,18 +142,29 @@ class RowPlanner:
         )
 
 
-def plain_norm_region(norm: NormMatch) -> Region | None:
-    """The norm with its residual add, for another op to build on."""
-    parts = _Parts(norm, recognize_add(norm.x))
-    region = _region(parts)
-    return None if region.refusal or _follows_all_reduce(parts) else region
+def plain_norm_region(norm: NormMatch, config: Config) -> Region | None:
+    """The norm with its residual add, for another op to build on. An all-reduce has the better claim."""
+    parts = _with_all_reduce(RowParts(norm, recognize_add(norm.x)), ())
+    if parts.all_reduce:
+        return None
+    region = row_region(parts, config)
+    return None if region.refusal else region
 
 
-def _follows_all_reduce(parts: _Parts) -> bool:
+def _with_all_reduce(parts: RowParts, owned: Collection[Node]) -> RowParts:
+    """Of two terms that are both all-reduced, only the later has the other ready in time."""
     if not isinstance(parts.core, NormMatch):
-        return False
-    terms = (parts.add.x, parts.add.residual) if parts.add else (parts.core.x,)
-    return any(is_all_reduce_result(behind(term, keeps_rows)) for term in terms)
+        return parts
+    add = parts.add
+    sides = (add, replace(add, x=add.residual, residual=add.x)) if add else (None,)
+    found = [
+        (match, side)
+        for side in sides
+        if (match := recognize_all_reduce(side.x if side else parts.core.x))
+        and not any(node in owned for node in match.collectives)
+    ]
+    match, add = max(found, key=lambda pair: turn_of(pair[0]), default=(None, add))
+    return replace(parts, add=add, all_reduce=match)
 
 
 def _equal_pads(source: Node) -> tuple[tuple[Node, ...], list[DroppedPart]]:
@@ -186,78 +180,5 @@ def _equal_pads(source: Node) -> tuple[tuple[Node, ...], list[DroppedPart]]:
     return tuple(pad for pad in pads if pad not in others), dropped
 
 
-def _shrinking(parts: _Parts) -> Iterator[_Parts]:
-    yield parts
-    if parts.core is None:
-        return
-    if parts.pads and parts.quantisers:
-        yield parts.without("quant")
-        if not parts.quantises_padding:
-            yield parts.without("pad")
-    bare = parts.without("quant").without("pad")
-    if bare != parts:
-        yield bare
-    if bare.add:
-        yield bare.without("add")
-
-
-def _weights(parts: _Parts) -> list[Node]:
+def _weights(parts: RowParts) -> list[Node]:
     return [parts.core.weight] if isinstance(parts.core, NormMatch) and parts.core.weight else []
-
-
-def _region(parts: _Parts) -> Region:
-    core, add = parts.core, parts.add
-    first = parts.quantisers[0] if parts.quantisers else None
-    roles: dict[Node, str] = dict.fromkeys(parts.pads, "padded")
-    for quantiser in parts.quantisers:
-        roles |= {quantiser.codes: "codes"} | dict.fromkeys(quantiser.scales, "scales")
-    rows: tuple[Node, Node | None]
-    if core is None:
-        assert first is not None
-        rows = (first.source, None)
-    else:
-        roles[core.out] = "out"
-        rows = (core.gate, core.up) if isinstance(core, GateMatch) else (core.x, None)
-    if add:
-        rows = (add.x, add.residual)
-        roles |= dict.fromkeys((add.total, *add.narrowed), "residual")
-    weight = core.weight if isinstance(core, NormMatch) else None
-    constants = (weight, *((first.static_scale, first.zero_point) if first else (None, None)))
-    parameters = tuple(node for node in constants if node is not None)
-    operands = (*rows, *constants)
-    outputs, refusal = used_outside([node for node in operands if node is not None], roles)
-    refusal = refusal or cycle_through(parameters, roles)
-    results = {node: roles[node] for node in outputs}
-
-    norm = core.norm if isinstance(core, NormMatch) else None
-    if norm and add:
-        stored = [value(node).dtype for node in outputs if roles[node] == "residual"]
-        widest = max(stored, key=lambda dtype: dtype.itemsize, default=None)
-        widest = value(add.total).dtype if add.total in results else widest
-        norm = replace(norm, sum_rounding=value(add.total).dtype, residual_dtype=widest)
-    spec = RowSpec(
-        value(core.out if core else rows[0]).dtype,
-        norm,
-        core.core if isinstance(core, GateMatch) else None,
-        plain="out" in results.values(),
-        padded="padded" in results.values(),
-        pad_to=padded_width(parts.pads[0]) if parts.pads else None,
-        quant=first.quant if first else None,
-        quant_padded=parts.quantises_padding,
-    )
-    return Region(spec, operands, results, parameters, refusal, _no_gain(spec, core))
-
-
-def _no_gain(spec: RowSpec, core: NormMatch | GateMatch | None) -> Reason | None:
-    """An op is a barrier to Inductor's own fusion, so it must save more than it costs."""
-    if spec.norm is None and (spec.quant is None or (spec.gate is None and spec.quant.scheme == "static")):
-        return Reason(Code.NO_GAIN, "it is pointwise, which Inductor already does in one pass")
-    if core is None or spec.parts != ("rms_norm",):
-        return None
-    views = list(ahead(core.out, lambda node: keeps_values(node) or is_op(node, aten.permute, aten.slice)))
-    readers = [user for view in views for user in view.users if user not in views and not is_glue(user)]
-    if readers and all(map(is_pointwise, readers)):
-        return Reason(
-            Code.NO_GAIN, f"Inductor fuses this norm into {describe(readers[0])}, which saves a kernel"
-        )
-    return None

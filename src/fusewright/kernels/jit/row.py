@@ -34,7 +34,7 @@ def _read(inputs, steps, cols, live, width, OP: tl.constexpr, NORM: tl.constexpr
 
 
 @triton.jit
-def _read_weight(weight, cols, OP: tl.constexpr):
+def read_weight(weight, cols, OP: tl.constexpr):
     if weight is None:
         gain = cols
     else:
@@ -54,7 +54,7 @@ def _finish(value, inverse_rms, gain, cols, width, OP: tl.constexpr, NORM: tl.co
 
 
 @triton.jit
-def _store(pointer, value, rows, cols, live, WIDTH: tl.constexpr):
+def store_row(pointer, value, rows, cols, live, WIDTH: tl.constexpr):
     if pointer is not None:
         tl.store(pointer + rows * WIDTH + cols, value.to(pointer.dtype.element_ty), live & (cols < WIDTH))
 
@@ -66,8 +66,8 @@ def _write(
 ):  # fmt: skip
     cols = start + tl.arange(0, TILE.chunk)[None, :]
     live = rows < row_count
-    _store(out, value, rows, cols, live, OP.width)
-    _store(padded, value, rows, cols, live, OP.span)
+    store_row(out, value, rows, cols, live, OP.width)
+    store_row(padded, value, rows, cols, live, OP.span)
     if QUANT is not None:
         if QUANT.scheme == "group":
             SIZE: tl.constexpr = QUANT.group_size
@@ -86,7 +86,7 @@ def _write(
             quantised = to_codes(value / scale, QUANT)
         else:
             quantised = to_codes(value / scale + shift, QUANT)
-        _store(codes, quantised, rows, cols, live, OP.codes_width)
+        store_row(codes, quantised, rows, cols, live, OP.codes_width)
 
 
 @triton.jit
@@ -99,6 +99,39 @@ def _token_scale(magnitudes, scales, rows, live, QUANT: tl.constexpr):
     scale = dynamic_scale(tl.max(magnitudes, 1, keep_dims=True), QUANT)
     tl.store(scales + rows, scale, live)
     return scale
+
+
+@triton.jit
+def finish_resident(
+    values, gains, scale, shift, first, rows, row_count, width, out, residual, padded, codes, scales,
+    OP: tl.constexpr, NORM: tl.constexpr, QUANT: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """All that follows the reading, for rows whose chunks are in registers."""
+    CHUNKS: tl.constexpr = TILE.chunks
+    live = rows < row_count
+    lanes = tl.arange(0, TILE.chunk)[None, :]
+    inverse_rms = 1.0
+    if NORM is not None:
+        squares = tl.zeros_like(values[0])
+        for i in tl.static_range(CHUNKS):
+            squares += values[i] * values[i]
+            store_row(residual, values[i], rows, i * TILE.chunk + lanes, live, OP.width)
+        inverse_rms = _inverse_rms(squares, OP, NORM)
+    results = ()
+    for i in tl.static_range(CHUNKS):
+        results = results + (
+            _finish(values[i], inverse_rms, gains[i], i * TILE.chunk + lanes, width, OP, NORM),
+        )
+    if OP.per_token:
+        magnitudes = tl.abs(results[0])
+        for i in tl.static_range(1, CHUNKS):
+            magnitudes = tl.maximum(magnitudes, tl.abs(results[i]))
+        scale = _token_scale(magnitudes, scales, rows, live, QUANT)
+    for i in tl.static_range(CHUNKS):
+        _write(
+            results[i], scale, shift, first + i * TILE.chunk, rows, row_count, out, padded, codes, scales,
+            OP, QUANT, TILE,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -134,35 +167,18 @@ def row_kernel(
             values = values + (
                 _read(inputs, steps, first + i * TILE.chunk + lanes, live, width, OP, NORM, GATE),
             )
-            gains = gains + (_read_weight(weight, first + i * TILE.chunk + lanes, OP),)
-        if NORM is not None:
-            squares = zeros
-            for i in tl.static_range(CHUNKS):
-                squares += values[i] * values[i]
-                _store(residual, values[i], rows, i * TILE.chunk + lanes, live, OP.width)
-            inverse_rms = _inverse_rms(squares, OP, NORM)
-        results = ()
-        for i in tl.static_range(CHUNKS):
-            results = results + (
-                _finish(values[i], inverse_rms, gains[i], i * TILE.chunk + lanes, width, OP, NORM),
-            )
-        if OP.per_token:
-            magnitudes = tl.abs(results[0])
-            for i in tl.static_range(1, CHUNKS):
-                magnitudes = tl.maximum(magnitudes, tl.abs(results[i]))
-            scale = _token_scale(magnitudes, scales, rows, live, QUANT)
-        for i in tl.static_range(CHUNKS):
-            _write(
-                results[i], scale, shift, first + i * TILE.chunk, rows, row_count, out, padded, codes, scales,
-                OP, QUANT, TILE,
-            )  # fmt: skip
+            gains = gains + (read_weight(weight, first + i * TILE.chunk + lanes, OP),)
+        finish_resident(
+            values, gains, scale, shift, first, rows, row_count, width, out, residual, padded, codes, scales,
+            OP, NORM, QUANT, TILE,
+        )  # fmt: skip
     else:
         if NORM is not None:
             squares = zeros
             for start in range(0, OP.width, TILE.chunk):
                 value = _read(inputs, steps, start + lanes, live, width, OP, NORM, GATE)
                 squares += value * value
-                _store(residual, value, rows, start + lanes, live, OP.width)
+                store_row(residual, value, rows, start + lanes, live, OP.width)
             inverse_rms = _inverse_rms(squares, OP, NORM)
         if OP.per_token:
             magnitudes = zeros
@@ -171,7 +187,7 @@ def row_kernel(
                 value = _finish(
                     value,
                     inverse_rms,
-                    _read_weight(weight, start + lanes, OP),
+                    read_weight(weight, start + lanes, OP),
                     start + lanes,
                     width,
                     OP,
@@ -182,6 +198,6 @@ def row_kernel(
         for start in range(0, OP.span, TILE.chunk):
             value = _read(inputs, steps, start + lanes, live, width, OP, NORM, GATE)
             value = _finish(
-                value, inverse_rms, _read_weight(weight, start + lanes, OP), start + lanes, width, OP, NORM
+                value, inverse_rms, read_weight(weight, start + lanes, OP), start + lanes, width, OP, NORM
             )
             _write(value, scale, shift, start, rows, row_count, out, padded, codes, scales, OP, QUANT, TILE)

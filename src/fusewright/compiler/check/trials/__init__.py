@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from fusewright.compiler.check.trials.all_reduce import all_reduce_trials
 from fusewright.compiler.check.trials.base import Trial
 from fusewright.compiler.check.trials.experts import moe_trials, route_trials
 from fusewright.compiler.check.trials.heads import attention_trials, rope_attention_trials, rope_trials
@@ -19,4 +20,5 @@ TRIALS: dict[str, Callable[[Region], Iterator[Trial]]] = {
     "rope_attention": rope_attention_trials,
     "route": route_trials,
     "moe": moe_trials,
+    "all_reduce": all_reduce_trials,
 }

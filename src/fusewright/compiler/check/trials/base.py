@@ -23,6 +23,7 @@ class Trial:
     inputs: list[Any]  # one value for each of the region's inputs
     seed: int
     rows: Rows | None = None  # how the region's own reshapes follow a changed token count
+    rehearsal: int = 0  # see `AllReduceSpec`
 
     @classmethod
     def of(cls, region: Region, tensors: dict[Node, Tensor], seed: int, rows: Rows | None = None) -> "Trial":

@@ -1,9 +1,10 @@
 """Inputs on which wrong row kernels go wrong. Unit-scale noise alone passes a wrong epsilon."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from fusewright.compiler.check.execute import Rows, traced_shape
@@ -18,10 +19,14 @@ _MOST_ELEMENTS = 2**19
 
 
 def row_trials(region: Region) -> Iterator[Trial]:
-    return (_trial(region, rows, first_kind) for rows, first_kind in _row_counts(region.inputs[0]))
+    assert isinstance(region.spec, RowSpec)
+    for rows, first_kind in row_counts(region.inputs[0]):
+        data = row_inputs(region, region.spec, region.operands[2:], rows, first_kind)
+        tensors = {node: in_layout_of(value(node), values) for node, values in data.items()}
+        yield Trial.of(region, tensors, first_kind, rows)
 
 
-def _row_counts(x: Node) -> Iterator[tuple[Rows, int]]:
+def row_counts(x: Node) -> Iterator[tuple[Rows, int]]:
     """Row counts, each with the kind of its first row, such that every kind of row is tried."""
     *leading, width = traced_shape(x)
     traced = math.prod(leading)
@@ -34,10 +39,12 @@ def _row_counts(x: Node) -> Iterator[tuple[Rows, int]]:
         yield Rows(traced, 11), 1
 
 
-def _trial(region: Region, rows: Rows, first_kind: int) -> Trial:
-    assert isinstance(region.spec, RowSpec)
-    noise, norm = Noise(first_kind), region.spec.norm
-    _, _, weight, scale, zero_point = region.operands
+def row_inputs(
+    region: Region, spec: RowSpec, constants: Sequence[Node | None], rows: Rows, first_kind: int
+) -> dict[Node, Tensor]:
+    """`constants` are the weight, the static scale and its zero point. Any other input holds rows."""
+    noise, norm = Noise(first_kind), spec.norm
+    weight, scale, zero_point = constants
     tensors = {}
     for node in filter(is_tensor, region.inputs):
         sizes = traced_shape(node)
@@ -49,5 +56,5 @@ def _trial(region: Region, rows: Rows, first_kind: int) -> Trial:
             data = noise.hard_rows(
                 rows.resize(sizes), math.sqrt(norm.eps or 1e-6) if norm else 2**-4, first_kind
             )
-        tensors[node] = in_layout_of(value(node), data)
-    return Trial.of(region, tensors, first_kind, rows)
+        tensors[node] = data
+    return tensors
