@@ -54,8 +54,9 @@ def _barrier(counters, own_counter, epoch, patience, PEERS: tl.constexpr):
 
 @triton.jit
 def _sum_of_shares(homes, offset, cols, mask, like, PEERS: tl.constexpr):
+    RANKS: tl.constexpr = PEERS.ranks
     total = tl.load(_at(homes[0] + offset, like) + cols, mask, other=0.0).to(tl.float32)
-    for peer in tl.static_range(1, PEERS.ranks):
+    for peer in tl.static_range(1, RANKS):
         total += tl.load(_at(homes[peer] + offset, like) + cols, mask, other=0.0).to(tl.float32)
     return total.to(like.dtype.element_ty)
 
@@ -78,15 +79,16 @@ def all_reduce_kernel(
 ):  # fmt: skip
     """`addresses` holds each rank's workspace, and then the host's flag for a late peer."""
     CHUNKS: tl.constexpr = TILE.chunks
+    RANKS: tl.constexpr = PEERS.ranks
     DTYPE: tl.constexpr = x.dtype.element_ty
     program = tl.program_id(0)
     start = program * (COUNTER_BYTES + 3 * slab)
     sum_offset = COUNTER_BYTES + 2 * slab
     home = tl.load(addresses + rank) + start
     homes = ()
-    for peer in tl.static_range(PEERS.ranks):
+    for peer in tl.static_range(RANKS):
         homes = homes + (tl.load(addresses + peer) + start,)
-    counters = (tl.load(addresses + tl.arange(0, PEERS.lanes) % PEERS.ranks) + start).to(epochs.dtype)
+    counters = (tl.load(addresses + tl.arange(0, PEERS.lanes) % RANKS) + start).to(epochs.dtype)
     lanes = tl.arange(0, TILE.chunk)[None, :]
     width = OP.width if hidden_width is None else hidden_width
     scale = 1.0
@@ -121,7 +123,7 @@ def all_reduce_kernel(
             piece = rank * PEERS.piece + within
             mine = (within < PEERS.piece) & (piece < OP.width) & (epoch != FAILED)
             partial = _sum_of_shares(homes, offset, piece, mine, x, PEERS)
-            for peer in tl.static_range(PEERS.ranks):
+            for peer in tl.static_range(RANKS):
                 tl.store(_at(homes[peer] + sum_offset, x) + piece, partial, mine)
             epoch = _barrier(counters, home.to(epochs.dtype), epoch, patience, PEERS)
 
@@ -148,4 +150,4 @@ def all_reduce_kernel(
         row += tl.num_programs(0)
 
     tl.store(epochs + program, epoch)
-    tl.store(tl.load(addresses + PEERS.ranks).to(epochs.dtype), 1, epoch == FAILED)
+    tl.store(tl.load(addresses + RANKS).to(epochs.dtype), 1, epoch == FAILED)
