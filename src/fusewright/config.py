@@ -10,7 +10,7 @@ from fusewright.errors import ConfigError, unknown_name
 from fusewright.reporting.site import PARTS
 from fusewright.target import named_target
 
-BUILT_IN_PROVIDERS = ("triton", "reference")
+BUILT_IN_PROVIDERS = ("aiter", "triton", "reference")
 _A_DAY = 86_400
 
 

@@ -85,9 +85,10 @@ def test_a_quantised_model_runs_in_the_card_s_type():
     assert {site.check for site in sites_with(fw.report(model), "quant")} == {"passed"}
 
 
-@pytest.mark.parametrize("family", ["llama"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "llama4_text"])
 def test_the_state_is_the_same_for_every_card(family):
-    model, other = (fw.prepare(tiny_model(family, **SIZES), config, "fp8") for config in (MI300X, MI355X))
+    sizes = SIZES | {"layer_types": ["full_attention"]} if family == "gpt_oss" else SIZES
+    model, other = (fw.prepare(tiny_model(family, **sizes), config, "fp8") for config in (MI300X, MI355X))
     assert (fp8_types(model), fp8_types(other)) == ({FNUZ}, {FP8})
     assert_same_state(model.state_dict(), other.state_dict())
     changed = {name: t if t.itemsize == 1 else t * 2 for name, t in copy.deepcopy(other.state_dict()).items()}
@@ -96,3 +97,22 @@ def test_the_state_is_the_same_for_every_card(family):
     assert_same_state(model.state_dict(), changed)
     assert fp8_types(fw.prepare(model, MI355X)) == {FP8}
     assert torch.equal(logits(model), logits(other))
+
+
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_moe", "fine-grained"), ("llama4_text", None)])
+def test_a_checkpoint_s_experts_are_converted_too(family, kind, tmp_path):
+    source = tiny_model(family, **SIZES, moe_intermediate_size=128)
+    if kind:
+        write_fp8(source, kind, tmp_path)
+    else:
+        pytest.importorskip("compressed_tensors")
+        fw.prepare(source, MI355X, "fp8").save_pretrained(tmp_path)
+    model, other = (fw.prepare(load_model(str(tmp_path), DEVICE), config) for config in (MI300X, MI355X))
+    assert (fp8_types(model), fp8_types(other)) == ({FNUZ}, {FP8})
+    assert_same_state(model.state_dict(), other.state_dict())
+    expected = logits(model)
+    assert relative_error(expected, logits(other)) < 0.12
+    assert torch.equal(logits(fw.prepare(model, MI355X)), logits(other))
+    fw.prepare(model, MI300X).load_state_dict(other.state_dict())
+    assert fp8_types(model) == {FNUZ}
+    assert torch.equal(logits(model), expected)

@@ -98,7 +98,7 @@ def test_opcheck_of_the_traced_nodes():
     )
     gate = ("silu", 1.0, None, 0.0)
     moe = torch.library.opcheck(
-        torch.ops.fusewright.moe.default, (*CALLS["moe"]()[1:], BF16, *gate, "float", False, False)
+        torch.ops.fusewright.moe.default, (*CALLS["moe"]()[1:], BF16, *gate, "float", False, False, 0)
     )
     route = torch.library.opcheck(
         torch.ops.fusewright.route.default, (randn(3, 8), None, 2, BF16, "softmax", True, 1, 1, 1.0)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusewright.definitions.base import FLOAT_DTYPES, FP8_DTYPES
 from fusewright.definitions.linear import BLOCK, block_count
+from fusewright.definitions.shuffle import unshuffled
 
 Format = Literal["float", "w8a8", "int8", "int4", "mxfp4"]
 FORMATS: tuple[Format, ...] = get_args(Format)
@@ -46,8 +47,10 @@ class Projection(NamedTuple):
         """The middle of an unsigned range."""
         return {"int4": 8, "int8": 128}.get(format, 0) if self.weight.dtype == torch.uint8 else 0
 
-    def values(self, format: str, expert: int, rows: slice, dtype: torch.dtype) -> Tensor:
+    def values(self, format: str, expert: int, rows: slice, dtype: torch.dtype, shuffle: int = 0) -> Tensor:
+        """With `shuffle`, `rows` are whole bands."""
         codes = self.weight[expert, rows]
+        codes = unshuffled(codes, shuffle) if shuffle else codes
         if packing(format) == 2:
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
         values = _from_e2m1(codes).to(dtype) if format == "mxfp4" else codes.to(dtype)

@@ -11,6 +11,7 @@ from fusewright.definitions.expert_weights import Format, Projection, packing
 from fusewright.definitions.linear import BLOCK
 from fusewright.definitions.quant import Quant
 from fusewright.definitions.row import Gate
+from fusewright.definitions.shuffle import BAND
 
 _ROWS_AT_ONCE = 1024  # a weight is widened in pieces, so that the reference needs little memory
 _ID_DTYPES = (torch.int32, torch.int64)
@@ -82,6 +83,7 @@ class MoeSpec(Spec):
     format: Format = "float"
     interleaved: bool = False  # gate and up alternate in `w_gate_up`; otherwise the gate comes first
     weight_on_input: bool = False  # the router's weight multiplies `x`, and not the expert's result
+    shuffle: int = 0  # the step of the order in `definitions/shuffle.py` that both weights have; 0 is none
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -115,6 +117,8 @@ class MoeSpec(Spec):
         down.validate("down", self.format, hidden, given.inner, experts)
         if down.weight.dtype != gate_up.weight.dtype:
             raise ValueError(f"w_down is {down.weight.dtype}, but w_gate_up is {gate_up.weight.dtype}")
+        if self.shuffle and (self.format not in ("float", "w8a8") or hidden % BAND or given.inner % BAND):
+            raise ValueError(f"shuffled weights are floats or w8a8, with sizes that are multiples of {BAND}")
         self._validate_inputs(given)
 
     def _validate_inputs(self, given: MoeOperands) -> None:
@@ -179,7 +183,8 @@ class MoeSpec(Spec):
         rounding = x.dtype if self.format == "w8a8" or x.dtype == torch.float64 else self.dtype
         pieces = []
         for start in range(0, projection.weight.shape[1], _ROWS_AT_ONCE):
-            weight = projection.values(self.format, expert, slice(start, start + _ROWS_AT_ONCE), x.dtype)
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            weight = projection.values(self.format, expert, rows, x.dtype, self.shuffle)
             pieces.append(x @ weight.to(rounding).to(x.dtype).T)
         result = torch.cat(pieces, 1)
         return result if projection.bias is None else result + projection.bias[expert]

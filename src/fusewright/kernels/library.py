@@ -140,7 +140,7 @@ def library_moe(spec: MoeSpec, target: Target, *operands: Any) -> list[Tensor]:
     (tokens, hidden), k, projections = given.x.shape, given.ids.shape[1], (given.gate_up, given.down)
     dense = all(p.weight.is_contiguous() or p.weight.mT.is_contiguous() for p in projections)
     fits = spec.format == "float" and spec.dtype == torch.bfloat16 and hidden % 8 == given.inner % 8 == 0
-    if not (fits and dense and tokens and target.is_gpu):
+    if spec.shuffle or not (fits and dense and tokens and target.is_gpu):
         return spec.reference(*operands)
     return [grouped_moe(spec, given).unflatten(0, (tokens, k)).sum(1)]
 

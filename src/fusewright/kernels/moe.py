@@ -41,6 +41,7 @@ class _Op(NamedTuple):
     rows_per_scale: int
     scale_count: int
     default_zero: int
+    shuffle: int
 
 
 def problem_of(spec: MoeSpec, given: MoeOperands) -> Problem:
@@ -169,8 +170,11 @@ class _Launch:
         self, x: Tensor, projection: Projection, tile: Tile, out: Tensor
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         spec, target, gated = self._spec, self._target, projection is self._given.gate_up
+        if spec.shuffle:
+            projection = projection._replace(weight=projection.weight.contiguous())
         x, weight = dense_rows(x), projection.weight
-        prefetch = _prefetch(weight) if target.overlaps_launches and self._problem.sparse and not gated else 0
+        prefetches = target.overlaps_launches and self._problem.sparse and not (gated or spec.shuffle)
+        prefetch = _prefetch(weight) if prefetches else 0
         arguments = (
             *self._routing,
             self._router_weights,
@@ -214,6 +218,7 @@ def _options(spec: MoeSpec, projection: Projection, k: int, gated: bool) -> _Op:
         tl.int32 if span < 2**30 else tl.int64,
         *scales,
         projection.default_zero(spec.format),
+        spec.shuffle,
     )
 
 

@@ -11,7 +11,7 @@ from fusewright.compat.fake import lacks_values
 from fusewright.definitions.base import Spec
 from fusewright.errors import FusionWarning
 from fusewright.providers.base import Call, Provider
-from fusewright.providers.resolve import providers_for
+from fusewright.providers.resolve import eager_providers, resolve_provider
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import detect_target
 
@@ -26,7 +26,8 @@ def dispatch(spec: Spec, operands: tuple[Any, ...], provider: str | Provider | N
     if lacks_values(operands[0]):
         return spec.allocate(*operands)
     call = Call(spec, operands, detect_target(operands[0].device))
-    for candidate in providers_for(None if provider is None else (provider,), call.target):
+    candidates = eager_providers(spec, call.target) if provider is None else [resolve_provider(provider)]
+    for candidate in candidates:
         reason = _TRAINING if needs_gradients(operands) else None
         reason = reason or candidate.unavailable(call.device) or candidate.declines(call)
         if reason is None:
@@ -34,7 +35,10 @@ def dispatch(spec: Spec, operands: tuple[Any, ...], provider: str | Provider | N
             return [outputs] if isinstance(outputs, Tensor) else outputs
         if provider is not None:
             raise ValueError(f"provider {candidate.name!r} cannot run this call: {reason}")
-        warnings.warn(f"using plain torch, not {candidate.name}: {reason}", FusionWarning, stacklevel=3)
+        if candidate is candidates[-1]:
+            warnings.warn(f"using plain torch, not {candidate.name}: {reason}", FusionWarning, stacklevel=3)
+        elif reason is not _TRAINING:
+            warnings.warn(f"not using {candidate.name}: {reason}", FusionWarning, stacklevel=3)
     return spec.run_reference(*operands)
 
 

@@ -10,6 +10,7 @@ from fusewright.definitions.expert_weights import FORMATS, Projection, packing
 from fusewright.definitions.moe import MoeOperands, MoeSpec, input_quant
 from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import Gate
+from fusewright.definitions.shuffle import shuffle_step
 from fusewright.ops.dispatch import dispatch, needs_gradients
 from fusewright.ops.library import MOE, ROUTE
 from fusewright.providers.base import Provider
@@ -65,6 +66,7 @@ def moe(
     limit: float | None = None,
     transposed: bool = False,
     interleaved: bool = False,
+    shuffled: bool = False,
     weight_format: str | None = None,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -80,6 +82,7 @@ def moe(
 
     `activation` is "silu", "gelu", "gelu_tanh" or gpt-oss's "swigluoai". `limit` clamps gate and up, and
     `alpha` steepens SiLU. `transposed` swaps the last two dimensions of weights, scales and zero points.
+    `shuffled` says that both weights have been through AITER's `shuffle_weight`.
     `expert_map` takes global ids to local ones; an id that is negative, too large or not local adds nothing.
 
     `weight_format` is "w8a8" (FP8 or int8), "int8", "int4" or "mxfp4"; floats and FP8 need none. A scale is
@@ -90,9 +93,8 @@ def moe(
     if global_num_experts is not None and counted.shape[:1] != (global_num_experts,):
         raise ValueError(f"global_num_experts is {global_num_experts}, but {name} is {list(counted.shape)}")
     stored = _format(weight_format, w_gate_up)
-    spec = MoeSpec(
-        x.dtype, gate_for(activation, alpha, limit), stored, interleaved, apply_router_weight_on_input
-    )
+    layout = (stored, interleaved, apply_router_weight_on_input, shuffle_step(w_gate_up) if shuffled else 0)
+    spec = MoeSpec(x.dtype, gate_for(activation, alpha, limit), *layout)
     gate_up = projection(stored, transposed, w_gate_up, gate_up_scale, gate_up_zero_point, gate_up_bias)
     down = projection(stored, transposed, w_down, down_scale, down_zero_point, down_bias)
     given = MoeOperands(x, x_scale, topk_weights, topk_ids, expert_map, hidden_scale, gate_up, down)
@@ -103,11 +105,12 @@ def run_experts(spec: MoeSpec, given: MoeOperands, provider: str | Provider | No
     if not torch.compiler.is_compiling() or needs_gradients(given.flat()):
         return dispatch(spec, given.flat(), provider)[0]
     x, x_scale = given.x, given.x_scale
-    if spec.format == "w8a8" and given.gate_up.scale is not None:  # so that the norm before it can quantise
+    # So that the norm before it can quantise. AITER, for which weights are shuffled, does that itself.
+    if spec.format == "w8a8" and given.gate_up.scale is not None and not spec.shuffle:
         x, *scales = input_quant(given.gate_up, x_scale is not None).reference(x, x_scale)
         x_scale = scales[0] if scales else x_scale
     gate = (spec.gate.activation, spec.gate.alpha, spec.gate.limit, spec.gate.up_offset)
-    layout = (spec.format, spec.interleaved, spec.weight_on_input)
+    layout = (spec.format, spec.interleaved, spec.weight_on_input, spec.shuffle)
     out: Tensor = MOE(x, x_scale, *given.flat()[2:], spec.dtype, *gate, *layout)
     return out
 

@@ -25,7 +25,7 @@ _SCHEMAS = {
     "route": f"{RouteSpec.operands}, int k, ScalarType dtype, str scoring, bool renormalise, "
     "int groups, int top_groups, float scale",
     "moe": f"{MoeSpec.operands}, ScalarType dtype, str activation, float alpha, float? limit, "
-    "float up_offset, str format, bool interleaved, bool weight_on_input",
+    "float up_offset, str format, bool interleaved, bool weight_on_input, int shuffle",
 }
 
 
@@ -46,8 +46,8 @@ def route_call(*arguments: Any) -> tuple[RouteSpec, tuple[Any, ...]]:
 
 
 def moe_call(*arguments: Any) -> tuple[MoeSpec, tuple[Any, ...]]:
-    dtype, activation, alpha, limit, up_offset, *rest = arguments[-8:]
-    return MoeSpec(dtype, Gate(activation, torch.float32, alpha, limit, up_offset), *rest), arguments[:-8]
+    dtype, activation, alpha, limit, up_offset, *rest = arguments[-9:]
+    return MoeSpec(dtype, Gate(activation, torch.float32, alpha, limit, up_offset), *rest), arguments[:-9]
 
 
 def _define(name: str, as_call: Any, library: Any, returns: str = "Tensor") -> Any:

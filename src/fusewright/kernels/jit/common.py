@@ -2,15 +2,14 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
     """Under an overlapped launch, no tensor may be read or written before this."""
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
+    if OVERLAP:  # not imported above, since a ROCm build of Triton need not have them
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit

@@ -8,9 +8,11 @@ the second projection, which may therefore read it, and start fetching its weigh
 import triton
 import triton.language as tl
 
+from fusewright.definitions.shuffle import BAND
 from fusewright.kernels.jit.common import await_inputs, gated, prefetch, prefetch_rows, rounded
 from fusewright.kernels.jit.route import local_experts
 
+_BAND = tl.constexpr(BAND)
 _COUNTS = ["id_count", "expert_count"]
 
 
@@ -20,11 +22,29 @@ def _read(pointers, offsets, SIZE: tl.constexpr, STEP: tl.constexpr, other=0.0):
 
 
 @triton.jit
+def _row_offset(rows, OP: tl.constexpr):
+    if OP.shuffle == 0:
+        offset = rows * OP.row_stride
+    else:
+        offset = rows // _BAND * (_BAND * OP.row_stride) + rows % _BAND * OP.shuffle
+    return offset
+
+
+@triton.jit
+def _depth_offset(depths, OP: tl.constexpr):
+    if OP.shuffle == 0:
+        offset = depths * OP.depth_stride
+    else:
+        offset = depths // OP.shuffle * (_BAND * OP.shuffle) + depths % OP.shuffle
+    return offset
+
+
+@triton.jit
 def _accumulate(total, x, factor, weight, scale, zero, rows, step, OP: tl.constexpr, TILE: tl.constexpr):
     """`total` plus one step along the depth, for weights of any format."""
     STORED: tl.constexpr = TILE.depth // OP.packing
     stored = step * STORED + tl.arange(0, STORED)[None, :]
-    pointers = weight + rows * OP.row_stride + stored * OP.depth_stride
+    pointers = weight + _row_offset(rows, OP) + _depth_offset(stored, OP)
     codes = _read(pointers, stored, OP.depth // OP.packing, STORED, 0.0)
     own = rows // OP.rows_per_scale * OP.groups
     group = own + (step * TILE.depth // (OP.depth // OP.groups) if OP.groups > 1 else 0)
@@ -152,7 +172,7 @@ def vector_kernel(
         pairs, sources, rows = row, row // OP.k, rows + lanes * OP.up_offset
         experts = local_experts(ids, expert_map, pairs, pairs >= 0, id_count, expert_count)
     live, experts = experts >= 0, tl.maximum(experts, 0).to(tl.int64)
-    starts = weight + experts * OP.expert_stride + rows * OP.row_stride
+    starts = weight + experts * OP.expert_stride + _row_offset(rows, OP)
     if GATE is None:
         if TILE.prefetch > 0:
             _prefetch_lanes(starts, TILE)
@@ -167,7 +187,7 @@ def vector_kernel(
         depths = step * TILE.depth + tl.arange(0, TILE.depth)[None, None, :]
         inside = live if OP.depth % TILE.depth == 0 else live & (depths < OP.depth)
         values = tl.load(x + sources * x_stride + depths, inside, other=0.0).to(tl.float32)
-        total += tl.load(starts + depths * OP.depth_stride, inside, other=0.0).to(tl.float32) * values
+        total += tl.load(starts + _depth_offset(depths, OP), inside, other=0.0).to(tl.float32) * values
 
     sums = tl.sum(total, 2, keep_dims=True)
     if GATE is None:

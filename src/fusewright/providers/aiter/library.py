@@ -1,0 +1,56 @@
+"""Finds the installed AITER, and the entry points that the provider calls."""
+
+import functools
+import importlib
+import importlib.metadata
+from typing import Any
+
+from packaging.version import Version
+
+from fusewright.errors import first_line
+
+DISTRIBUTION = "amd-aiter"  # PyPI's `aiter` is an unrelated package
+# Before this, arguments stood in other places, and the fused all-reduce's results in the other order.
+OLDEST = "0.1.17"
+_MODULES = {
+    "rms_norm": "aiter",
+    "rmsnorm2d_fwd_with_add": "aiter",
+    "rmsnorm2d_fwd_with_dynamicquant": "aiter",
+    "rmsnorm2d_fwd_with_add_dynamicquant": "aiter",
+    "ActivationType": "aiter",
+    "QuantType": "aiter",
+    "fused_moe": "aiter.fused_moe",
+    "fused_rms_fp8_per_tensor_static_quant": "aiter.ops.triton.quant.fused_fp8_quant",
+    "fused_rms_fp8_group_quant": "aiter.ops.triton.quant.fused_fp8_quant",
+    "fused_silu_mul_fp8_per_tensor_static_quant": "aiter.ops.triton.quant.fused_fp8_quant",
+    "act_mul_and_fp8_group_quant": "aiter.ops.triton.activation",
+    "fused_add_rmsnorm_pad": "aiter.ops.triton.normalization.fused_add_rmsnorm_pad",
+}
+
+
+@functools.cache
+def version() -> str | None:
+    """Read without importing AITER, whose import asks the driver for a card and may build code."""
+    try:
+        return importlib.metadata.version(DISTRIBUTION)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why the installed AITER cannot be used. This imports it."""
+    if (found := version()) is None:
+        return f"AITER ({DISTRIBUTION}) is not installed; build {OLDEST} or later from ROCm/aiter"
+    try:
+        if Version(found) < Version(OLDEST):
+            return f"AITER {found} is too old; install {OLDEST} or later"
+        for name in _MODULES:
+            entry(name)
+    except Exception as error:  # a broken build may fail in any way
+        return f"AITER {found} cannot be loaded: {first_line(error)}"
+    return None
+
+
+def entry(name: str) -> Any:
+    return getattr(importlib.import_module(_MODULES[name]), name)
