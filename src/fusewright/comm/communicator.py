@@ -150,6 +150,12 @@ def link_for(provider: str, spec: AllReduceSpec, x: Tensor) -> Link | None:
     return communicator.link_for(provider, spec, x) if communicator else None
 
 
+def refusals(provider: str) -> dict[str, str]:
+    """By group, why the provider's link is not used. All ranks of a group get the same answer."""
+    routes = {group.group_name: own._routes.get(provider) for group, own in list(_OPEN.items())}
+    return {name: route.refusal for name, route in routes.items() if route and route.refusal}
+
+
 def fallback_notes(group: str, max_bytes: int | None) -> list[Reason]:
     """Which of a group's fused all-reduces run as its own, and why."""
     notes = [note for communicator in communicators([group]) for note in communicator.notes(max_bytes)]
