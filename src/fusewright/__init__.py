@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from fusewright.compiler.fusion_pass import FusionPass
     from fusewright.config import Config
     from fusewright.errors import CollectiveError, FusionError, FusionWarning
-    from fusewright.models.explain import explain
+    from fusewright.models.explain import explain, explain_model
     from fusewright.models.optimize import optimize, report
     from fusewright.models.prepare import prepare
     from fusewright.providers.base import Provider
     from fusewright.reporting.report import Report
+    from fusewright.testing import assert_fusions
 
 __all__ = [
     "Backend",
@@ -26,7 +27,9 @@ __all__ = [
     "FusionWarning",
     "Provider",
     "Report",
+    "assert_fusions",
     "explain",
+    "explain_model",
     "ops",
     "optimize",
     "prepare",
@@ -43,7 +46,9 @@ _HOMES = {
     "FusionWarning": "errors",
     "Provider": "providers.base",
     "Report": "reporting.report",
+    "assert_fusions": "testing",
     "explain": "models.explain",
+    "explain_model": "models.explain",
     "optimize": "models.optimize",
     "prepare": "models.prepare",
     "report": "models.optimize",

@@ -8,6 +8,10 @@ class FusionError(RuntimeError):
     """A part named in `Config.require` was not fused, or a collective's replacement failed its check."""
 
 
+class LostFusions(AssertionError):
+    """Sites of a baseline have lost a part or their provider."""
+
+
 class CollectiveError(RuntimeError):
     """A rank did not arrive in time, or the ranks of a group disagree."""
 

@@ -1,26 +1,17 @@
 import json
-import sys
 from unittest import mock
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import fusewright as fw
-from fusewright.cli.main import main
 from fusewright.kernels import moe_tuner
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
 from tests.support.models import tiny_config, tiny_model
+from tests.support.words import word_tokenizer
 
 pytestmark = pytest.mark.usefixtures("without_cpp")
-
-
-def word_tokenizer():
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(96)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=words)
 
 
 def one_layer():
@@ -32,18 +23,6 @@ def folder(tmp_path):
     one_layer().save_pretrained(tmp_path)
     word_tokenizer().save_pretrained(tmp_path)
     return tmp_path
-
-
-@pytest.fixture
-def fusewright(monkeypatch, capsys):
-    def call(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["fusewright", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_run_streams_the_unmodified_model_s_answer(fusewright, folder):
@@ -70,8 +49,17 @@ def test_explain_from_a_configuration_alone(fusewright, tmp_path):
         "-cc.pass-config.fuse-rope",
         "false",
     ]
+    files = ["--html", tmp_path / "report.html", "--dump", tmp_path / "graphs"]
     code, out, err = fusewright(
-        "explain", tmp_path / "config.json", "--target", "mi355x", "--quantize", "fp8", "--json", *settings
+        "explain",
+        tmp_path / "config.json",
+        "--target",
+        "mi355x",
+        "--quantize",
+        "fp8",
+        "--json",
+        *settings,
+        *files,
     )
     report = fw.Report.from_dict(json.loads(out))
     assert (code, report.target) == (0, "mi355x")
@@ -81,6 +69,15 @@ def test_explain_from_a_configuration_alone(fusewright, tmp_path):
         "decode",
     }
     assert "warning: custom_ops" in err
+    assert "fusewright.row_triton" in (tmp_path / "report.html").read_text()
+    dumped = {path.name: path.read_text() for path in (tmp_path / "graphs").iterdir()}
+    assert {
+        name: ("row_triton" in text, "# modeling_qwen3.py:" in text) for name, text in dumped.items()
+    } == {
+        f"{graph}_1.{when}.txt": (when == "after", True)
+        for graph in ("prefill", "decode")
+        for when in ("before", "after")
+    }
 
 
 def cut_off(folder):

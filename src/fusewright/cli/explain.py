@@ -1,6 +1,7 @@
-"""`fusewright explain`"""
+"""`fusewright explain` and `fusewright check`"""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -9,34 +10,100 @@ from fusewright.cli.options import (
     Dtype,
     DtypeOption,
     Level,
-    ModelName,
     Quantize,
     Settings,
     configuration,
+    progress,
     stage,
 )
+from fusewright.errors import LostFusions
+from fusewright.files import write_atomically
+from fusewright.reporting.html import render_page
+from fusewright.testing import assert_fusions
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub name, a folder or a config.json.", show_default=False)
+]
+TargetName = Annotated[
+    str | None, typer.Option("--target", help="Plan for this card, such as h100 or mi355x.")
+]
+AllLayers = Annotated[bool, typer.Option("--all-layers", help="Trace the layers that repeat, too.")]
+Dump = Annotated[
+    Path | None,
+    typer.Option(file_okay=False, metavar="DIR", help="Write each graph before and after the pass."),
+]
 
 
 def explain(
-    name: ModelName,
-    target: Annotated[str | None, typer.Option(help="Plan for this card, such as h100 or mi300x.")] = None,
+    name: Model,
+    target: TargetName = None,
     quantize: Quantize = None,
     dtype: DtypeOption = Dtype.auto,
     level: Level = None,
     settings: Settings = None,
+    all_layers: AllLayers = False,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="Load the model onto this machine's device, and run the checks.")
+    ] = False,
     as_json: AsJson = False,
+    html: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Also write the report as a page.")
+    ] = None,
+    dump: Dump = None,
 ) -> None:
-    """Show what fuses in prefill and in decode, and why the rest does not."""
-    config = configuration(level, settings, target=target)
-    with stage(f"Loading {name}"):
+    """Show what fuses in prefill and in decode, and why the rest does not. Needs no weights and no GPU."""
+    config = configuration(level, settings, target=target, dump=dump)
+    with stage(f"Tracing {name}"):
         from fusewright.models.explain import explain_model
-        from fusewright.models.loading import has_weights, load_config, load_model, random_model
-        from fusewright.target import default_device
 
-        if has_weights(name):
-            model = load_model(name, default_device(), dtype.value)
-        else:
-            model = random_model(load_config(name), default_device(), dtype.value)
-    with stage("Tracing"):
-        report = explain_model(model, config, quantize and quantize.value)
+        model = _with_weights(name, dtype.value) if weights else name
+        report = explain_model(
+            model, config, quantize and quantize.value, dtype=dtype.value, all_layers=all_layers
+        )
     print(report.to_json() if as_json else report)
+    if html:
+        write_atomically(html, render_page(report))
+        progress.print(f"Wrote {html}")
+
+
+def _with_weights(name: str, dtype: str) -> Any:
+    from fusewright.models.loading import has_weights, load_config, load_model, random_model
+    from fusewright.target import default_device
+
+    if has_weights(name):
+        return load_model(name, default_device(), dtype)
+    return random_model(load_config(name), default_device(), dtype)
+
+
+def check(
+    name: Model,
+    against: Annotated[Path, typer.Option(dir_okay=False, help="The baseline.")] = Path("fusions.json"),
+    update: Annotated[bool, typer.Option("--update", help="Write the baseline.")] = False,
+    target: TargetName = None,
+    quantize: Quantize = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="auto keeps the configuration's.")] = None,
+    level: Level = None,
+    settings: Settings = None,
+    all_layers: AllLayers = False,
+    dump: Dump = None,
+) -> None:
+    """Exit with 1 if a site has lost a part or its provider. Options that are left out are the baseline's."""
+    config = configuration(level, settings) if level is not None or settings else None
+    given = {
+        "target": target,
+        "dump": dump,
+        "quantize": quantize and quantize.value,
+        "dtype": dtype and dtype.value,
+        "all_layers": all_layers,
+    }
+    try:
+        with stage(f"Tracing {name}"):
+            options = {option: item for option, item in given.items() if item}
+            report = assert_fusions(name, against, config, update=update, **options)
+    except LostFusions as lost:
+        print(lost)
+        raise typer.Exit(1) from None
+    fused = sum(site.status == "fused" for site in report.sites)
+    print(
+        f"{'Wrote' if update else 'Nothing is lost against'} {against}: {fused} sites fuse on {report.target}"
+    )

@@ -1,5 +1,6 @@
 """The `fusewright` command."""
 
+import gc
 import os
 import sys
 import warnings
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fusewright import __version__
-from fusewright.cli import bench, explain, run, tune
+from fusewright.cli import bench, explain, run, tune, verify
 from fusewright.cli.options import progress, with_dotted_settings
 from fusewright.errors import (
     BenchmarkError,
@@ -25,6 +26,8 @@ from fusewright.errors import (
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run.run)
 app.command()(explain.explain)
+app.command()(explain.check)
+app.command()(verify.verify)
 app.command()(tune.tune)
 app.add_typer(bench.app, name="bench")
 
@@ -38,6 +41,7 @@ def overview(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # tracing makes many objects, and each collection would walk all of torch's
     show_others = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *where: Any) -> None:

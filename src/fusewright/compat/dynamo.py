@@ -4,8 +4,10 @@ import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._guards import TracingContext
@@ -56,6 +58,11 @@ def graph_break(module: GraphModule) -> str | None:
         return None
     frames = [f" at {Path(frame.filename).name}:{frame.lineno}" for frame in reason.user_stack[-1:]]
     return reason.reason.strip().splitlines()[0] + "".join(frames)
+
+
+def as_if_traced() -> AbstractContextManager[Any]:
+    """Eager code takes the paths that it shows a compiler, on which our ops run no provider's kernel."""
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
 
 
 def mark_varying(tensor: torch.Tensor, dims: Iterable[int]) -> None:

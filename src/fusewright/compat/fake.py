@@ -13,13 +13,26 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+_ITEM = torch.ops.aten._local_scalar_dense.default
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
 
 def lacks_values(tensor: Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+def _zero_of(tensor: Tensor) -> Any:
+    return False if tensor.dtype == torch.bool else 0.0 if tensor.is_floating_point() else 0
+
+
+class MetaReadsZero(TorchDispatchMode):
+    """Lets a model that reads a number from a tensor make a trial run on the meta device."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _zero_of(args[0]) if func is _ITEM and args[0].is_meta else func(*args, **kwargs or {})
 
 
 class Weightless(FakeTensorMode):
@@ -41,10 +54,10 @@ class Weightless(FakeTensorMode):
         try:
             return super().dispatch(func, types, args, kwargs)
         except DataDependentOutputException:
-            if func is not torch.ops.aten._local_scalar_dense.default:
+            if func is not _ITEM:
                 raise
             self.guessed[model_line(traceback.extract_stack())] = None
-            return False if args[0].dtype == torch.bool else 0.0 if args[0].is_floating_point() else 0
+            return _zero_of(args[0])
         finally:
             self._depth -= 1
 

@@ -24,6 +24,7 @@ class Backend:
         self._pass = FusionPass(config, never_run=not generate_code)
         self.config = self._pass.config
         self.journal = self._pass.journal
+        self.groups = self._pass.groups
 
     @property
     def report(self) -> Report:
@@ -55,6 +56,7 @@ class Backend:
         compile_graph = inductor.compile_graph if self._generate_code else inductor.run_pass_only
         first_new = len(self.journal.sites)
         self._pass.skip_remarks()
+        self._pass.graph_name = name
         try:
             try:
                 compiled = compile_graph(module, example_inputs, self._pass, settings)

@@ -2,16 +2,22 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
+from uuid import uuid4
 
 from torch.fx import Graph
 
+from fusewright.comm.communicator import fallback_notes
 from fusewright.compat.inductor import CacheRemarks, CustomGraphPass
+from fusewright.compiler.details import Details
+from fusewright.compiler.dump import GraphDump
 from fusewright.compiler.fingerprint import fingerprint
-from fusewright.compiler.graph.nodes import is_tensor, value
+from fusewright.compiler.graph.nodes import is_all_reduce_op, is_tensor, value
 from fusewright.compiler.pipeline import fuse
 from fusewright.compiler.select import Selector
 from fusewright.config import SWITCHES, ConfigLike, as_config
+from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.reporting.journal import Journal
 from fusewright.reporting.report import Report, require_fused
 from fusewright.reporting.site import Code, Reason, Site
@@ -28,22 +34,30 @@ class FusionPass(CustomGraphPass):
         self.config = as_config(config)
         self.journal = Journal()
         self._selector = Selector(self.config, never_run=never_run)
+        self.groups: set[str] = set()  # the process groups of the fused all-reduces
+        self.graph_name = "graph"  # of the files that `config.dump` asks for
+        self._never_run = never_run
         self._remarks = CacheRemarks()
         self._target: str | None = None
         self._graphs_seen = 0
+        self._salt = uuid4().hex if self.config.dump else ""
 
     def __call__(self, graph: Graph) -> None:
-        sites = fuse(graph, self.config, self._selector)
+        dump = GraphDump(self.config.dump, self.graph_name, graph) if self.config.dump else None
+        sites = fuse(graph, self.config, self._selector, Details(graph) if self._never_run else None)
+        if dump:
+            dump.finish()
         targets = [detect_target(value(node).device) for node in graph.nodes if is_tensor(node)]
         target = max(targets, key=lambda candidate: candidate.is_gpu).name if targets else None
         self._graphs_seen += 1
-        self._remarks.leave(
-            self.uuid(), json.dumps({"target": target, "sites": [s.to_dict() for s in sites]})
-        )
+        groups = sorted({AllReduceSpec.decode(n.args[-1]).group for n in graph.nodes if is_all_reduce_op(n)})
+        remark = {"target": target, "sites": list(map(asdict, sites)), "groups": groups}
+        self._remarks.leave(self.uuid(), json.dumps(remark))
         require_fused(sites, self.config.require)
 
     def uuid(self) -> str:
-        return fingerprint(self.config)
+        """A hit in the compile cache would dump nothing, so a pass that dumps is always a new one."""
+        return fingerprint(self.config) + self._salt
 
     def __deepcopy__(self, memo: Any) -> "FusionPass":
         """Inductor copies its configuration, and the report must stay with the object that the user holds."""
@@ -63,6 +77,7 @@ class FusionPass(CustomGraphPass):
         """Move the graphs compiled or replayed since the last call into the journal, under `name`."""
         for text in self._remarks.take(self.uuid()):
             remark = json.loads(text)
+            self.groups.update(remark["groups"])
             if self._target in (None, "cpu"):
                 self._target = remark["target"]
             self.journal.add_graph(name, map(Site.from_dict, remark["sites"]), cached=self._graphs_seen == 0)
@@ -70,7 +85,10 @@ class FusionPass(CustomGraphPass):
 
     def collected_report(self) -> Report:
         target = self.config.target or self._target or detect_target(default_device()).name
-        return self.journal.report(target, self.config.to_dict(), self._idle_switches())
+        notes = list(self._idle_switches())
+        for group in () if self._never_run else sorted(self.groups):
+            notes += fallback_notes(group, self.config.allreduce_max_bytes)
+        return self.journal.report(target, self.config.to_dict(), notes)
 
     def _idle_switches(self) -> Iterator[Reason]:
         """A fusion that was asked for by name must not look active when it matched nothing."""
@@ -78,7 +96,12 @@ class FusionPass(CustomGraphPass):
             {*site.parts, *(dropped.part for dropped in site.dropped_parts)} for site in self.journal.sites
         ]
         for switch, facts in SWITCHES.items():
-            wanted = [set(part.split("|")) for part in facts["parts"]]
-            asked = getattr(self.config, switch) and wanted and self.journal.graphs
-            if asked and not any(all(parts & choices for choices in wanted) for parts in found):
+            asked = getattr(self.config, switch) and facts["parts"] and self.journal.graphs
+            if asked and not matches_any(switch, found):
                 yield Reason(Code.NO_MATCH, f"{switch} is on, but no site holds {' + '.join(facts['parts'])}")
+
+
+def matches_any(switch: str, sites: list[set[str]]) -> bool:
+    """Whether one of these sites, each given as its parts, holds all that `switch` fuses."""
+    wanted = [set(part.split("|")) for part in SWITCHES[switch]["parts"]]
+    return bool(wanted) and any(all(parts & choices for choices in wanted) for parts in sites)

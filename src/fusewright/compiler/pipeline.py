@@ -7,6 +7,7 @@ from functools import partial
 from torch.fx import Graph, Node
 
 from fusewright.compat.inductor import declare_opaque_ops, graph_kind, is_erased, stable_topological_sort
+from fusewright.compiler.details import Details
 from fusewright.compiler.graph.order import number_collectives, pin_order
 from fusewright.compiler.graph.provenance import calling_frame, module_path
 from fusewright.compiler.graph.subgraph import splice
@@ -24,7 +25,7 @@ _TRAINING = Reason(
 )
 
 
-def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
+def fuse(graph: Graph, config: Config, selector: Selector, details: Details | None = None) -> list[Site]:
     """Rewrite `graph`, and return its sites. An `id` holds the site's scope until the report completes it.
 
     Each site is committed before the next is recognised, so no record points at a replaced node.
@@ -56,10 +57,11 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
             if kind == "training":
                 plan = Plan(plan.anchors, plan.parts, declined=_TRAINING)
             choice = selector.choose(plan)
-            sites += [_located(choice.site, anchor) for anchor in plan.anchors]
+            found = [(anchor, _located(choice.site, anchor)) for anchor in plan.anchors]
+            for anchor, parts in choice.region.absorbed.items() if choice.region else ():
+                found.append((anchor, _located(replace(choice.site, parts=parts), anchor)))
+            sites += details.add(found, choice) if details else [site for _, site in found]
             if choice.region and choice.replacement:
-                absorbed = choice.region.absorbed.items()
-                sites += [_located(replace(choice.site, parts=parts), anchor) for anchor, parts in absorbed]
                 splice(choice.replacement, choice.region.inputs, list(choice.region.results), plan.anchors[0])
     if any(site.status == "fused" for site in sites):
         pin_order(graph)
@@ -70,5 +72,5 @@ def fuse(graph: Graph, config: Config, selector: Selector) -> list[Site]:
 
 def _located(site: Site, anchor: Node) -> Site:
     module = module_path([anchor, *anchor.all_input_nodes])
-    source, function = calling_frame(anchor) or (None, "unknown")
+    source, function = calling_frame(anchor, innermost=site.parts[0] == "linear") or (None, "unknown")
     return replace(site, id=module or function, module=module, source=source)

@@ -22,9 +22,13 @@ class Journal:
         name = name if self._uses[name] == 1 else f"{name}.{self._uses[name]}"
         self.graphs.append(GraphEntry(name, cached))
         taken: Counter[str] = Counter()
+        latest: dict[str, str] = {}  # a region's first site comes just before its others
         for site in sites:
-            self.sites.append(replace(site, id=f"{name}/{site.id}/{taken[site.id]}", graph=name))
+            full, region = f"{name}/{site.id}/{taken[site.id]}", site.region and latest[site.region]
+            self.sites.append(replace(site, id=full, graph=name, region=region))
             taken[site.id] += 1
+            if not region:
+                latest[site.id] = full
 
     def add_note(self, note: Reason) -> None:
         if note not in self.notes:

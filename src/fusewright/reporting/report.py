@@ -25,6 +25,7 @@ class Report:
     sites: list[Site] = field(default_factory=list)
     graphs: list[GraphEntry] = field(default_factory=list)
     notes: list[Reason] = field(default_factory=list)
+    subject: dict[str, Any] = field(default_factory=dict)  # what was explained, and with which options
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -34,7 +35,7 @@ class Report:
             "sites": [site.to_dict() for site in self.sites],
             "graphs": [asdict(graph) for graph in self.graphs],
             "notes": [asdict(note) for note in self.notes],
-        }
+        } | ({"subject": self.subject} if self.subject else {})
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
@@ -42,27 +43,39 @@ class Report:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         version = data.get("format") if isinstance(data, dict) else None
+        if type(version) is int and version > FORMAT:
+            raise ValueError(f"it has format {version}, but this release reads format {FORMAT}; upgrade")
         if version != FORMAT:
-            raise ValueError(f"this release reads reports of format {FORMAT}, but the format is {version!r}")
+            raise ValueError(f"it is no report of format {FORMAT}, since its format is {version!r}")
         try:
+            for name, kind in (("target", str), ("config", dict), ("sites", list), ("subject", dict)):
+                if not isinstance(data.get(name, kind()), kind):
+                    raise TypeError(f"{name} is no {kind.__name__}")
             return cls(
                 data["target"],
                 data["config"],
                 [Site.from_dict(site) for site in data["sites"]],
                 [GraphEntry(**graph) for graph in data.get("graphs", ())],
                 [Reason(**note) for note in data.get("notes", ())],
+                data.get("subject", {}),
             )
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"the report is damaged: missing or unexpected field {error}") from error
+        except KeyError as error:
+            raise ValueError(f"the report is damaged: the field {error} is missing") from error
+        except TypeError as error:
+            raise ValueError(f"the report is damaged: {error}") from error
 
     def require(self, *parts: str) -> None:
         """Raise `FusionError` unless each part was found, and fused wherever it was found."""
         require_fused(self.sites, parts)
         require_found(self.sites, parts)
 
+    @property
+    def heading(self) -> str:
+        return f"Fusewright on {self.target}, level {self.config.get('level')}"
+
     def __str__(self) -> str:
-        heading = f"Fusewright on {self.target}, level {self.config.get('level')}"
-        return render(heading, self.sites, {graph.name: graph.cached for graph in self.graphs}, self.notes)
+        cached = {graph.name: graph.cached for graph in self.graphs}
+        return render(self.heading, self.sites, cached, self.notes)
 
 
 def require_fused(sites: list[Site], parts: Iterable[str]) -> None:

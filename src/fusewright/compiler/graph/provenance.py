@@ -23,11 +23,11 @@ def module_path(nodes: Iterable[Node]) -> str | None:
     return None
 
 
-def calling_frame(node: Node) -> tuple[str, str] | None:
+def calling_frame(node: Node, *, innermost: bool = False) -> tuple[str, str] | None:
     """`file:line` and the function's name. Every norm shares its own line, so its caller's says more."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, _LIBRARIES))]
     if not own:
         return None
-    path, line, function = own[-2] if len(own) > 1 and own[-1] == frames[-1] else own[-1]
+    path, line, function = own[-2] if len(own) > 1 and own[-1] == frames[-1] and not innermost else own[-1]
     return f"{Path(path).name}:{line}", re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", function)

@@ -1,0 +1,124 @@
+"""What an explanation says of a site beyond its outcome: its savings, its graphs and its neighbours."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from fusewright.compat.dispatch import FUNCTIONALIZED, tree_leaves
+from fusewright.compat.distributed import is_wait
+from fusewright.compiler.graph.nodes import ahead, aten, behind, is_glue, is_op, is_tensor, operand, value
+from fusewright.compiler.graph.provenance import calling_frame
+from fusewright.compiler.graph.subgraph import size_hint
+from fusewright.compiler.recognize.gate import GateMatch, recognize_gate
+from fusewright.compiler.recognize.norm import NormMatch, is_norm_anchor, recognize_norm
+from fusewright.compiler.select import Choice
+from fusewright.definitions.base import dtype_name
+from fusewright.reporting.site import Listing, Neighbour, Saving, Site
+
+
+class Details:
+    def __init__(self, graph: Graph) -> None:
+        """Neighbours are noted before any rewrite, so that they do not depend on what fuses."""
+        self._known: dict[Node, dict[str, Any]] = {
+            node: {"position": position, "neighbours": tuple(dict.fromkeys(_neighbours(node)))}
+            for position, node in enumerate(graph.nodes)
+            if node.users
+        }
+
+    def add(self, sites: list[tuple[Node, Site]], choice: Choice) -> list[Site]:
+        """For the sites of one choice, before it is committed. The first carries what they share."""
+        first, *others = (replace(site, **self._known.get(anchor, {})) for anchor, site in sites)
+        if choice.region is None or choice.replacement is None:
+            return [first, *others]
+        before, after = choice.region.original(), choice.replacement
+        saved = Saving(*(old - new for old, new in zip(_cost(before), _cost(after), strict=True)))
+        first = replace(first, saved=saved, listing=Listing(listing(before), listing(after)))
+        return [first, *(replace(site, region=first.id) for site in others)]
+
+
+def _neighbours(anchor: Node) -> Iterator[Neighbour]:
+    """Of a norm or a gate, which are the ops that others are fused onto."""
+    core = recognize_norm(anchor) if is_norm_anchor(anchor) else recognize_gate(anchor)
+    if not isinstance(core, NormMatch | GateMatch):
+        return
+    for source in (core.x,) if isinstance(core, NormMatch) else (core.gate, core.up):
+        node = behind(source, is_glue)
+        yield Neighbour("input", _op_name(node), _line(node))
+    for view in ahead(core.out, is_glue):
+        for user in view.users:
+            if not is_glue(user):
+                yield Neighbour("reader", _op_name(user), _line(user))
+
+
+def _line(node: Node) -> str | None:
+    frame = calling_frame(node, innermost=True)
+    return frame[0] if frame else None
+
+
+def _op_name(node: Node) -> str:
+    if node.op != "call_function":
+        return f"the graph's {'output' if node.op == 'output' else 'input'}"
+    target: Any = node.target
+    return str(getattr(target, "overloadpacket", None) or target.__name__)
+
+
+def _is_kernel(node: Node) -> bool:
+    """Views, picking an item, and waiting for a collective launch nothing."""
+    if node.target is FUNCTIONALIZED:
+        return True
+    is_free = getattr(node.target, "is_view", True) or is_wait(node)
+    return not is_free and any(isinstance(item, Tensor) for item in tree_leaves(value(node)))
+
+
+def _cost(graph: Graph) -> tuple[int, int]:
+    """Launches and bytes, at one kernel for each op. Both sides must read each input once and write each
+    output once, so that is left out, and so is the cache that `index_put` updates in place.
+    """
+
+    def maker(node: Node) -> Node:
+        return node if _is_kernel(node) or not node.all_input_nodes else maker(operand(node))
+
+    kernels = list(filter(_is_kernel, graph.nodes))
+    outputs = set(map(maker, graph.output_node().all_input_nodes))
+    moved = sum(_size(value(node)) for node in kernels if node not in outputs)
+    read: set[Node] = set()
+    for source in (source for node in kernels for source in node.all_input_nodes if is_tensor(source)):
+        origin = maker(source)
+        if not is_op(origin, aten.index_put) and (origin.op != "placeholder" or origin in read):
+            moved += _size(value(source))
+        read.add(origin)
+    return len(kernels), moved
+
+
+def _size(values: Any) -> int:
+    return sum(
+        item.itemsize
+        * math.prod(
+            size_hint(n) for n, step in zip(item.shape, item.stride(), strict=True) if size_hint(step)
+        )
+        for item in tree_leaves(values)
+        if isinstance(item, Tensor)
+    )
+
+
+class _Name(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def listing(graph: Graph, *, with_lines: bool = False) -> str:
+    """One line for each node, under the name that a reason's `%name` refers to."""
+    lines = []
+    for node in graph.nodes:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda source: _Name(f"%{source.name}"))
+        given = ", ".join([*map(repr, args), *(f"{name}={item!r}" for name, item in kwargs.items())])
+        fake = node.meta.get("val")
+        kind = f": {dtype_name(fake.dtype)}{list(fake.shape)}" if isinstance(fake, Tensor) else ""
+        call = f" = {_op_name(node)}({given})" if node.op == "call_function" else ""
+        where = f"  # {line}" if with_lines and (line := _line(node)) else ""
+        lines.append(f"return {given}" if node.op == "output" else f"%{node.name}{kind}{call}{where}")
+    return "\n".join(lines)

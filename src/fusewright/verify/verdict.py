@@ -1,0 +1,142 @@
+"""Judges the optimised model by how far rounding alone moves the unmodified one from fp32."""
+
+import contextlib
+import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.compat.dynamo import as_if_traced
+from fusewright.config import Config, ConfigLike, as_config
+from fusewright.errors import ConfigError, ModelError
+from fusewright.models.optimize import optimize, report
+from fusewright.models.prepare import prepare
+from fusewright.reporting.report import Report
+from fusewright.reporting.text import totals
+from fusewright.verify.blame import Fault, find_fault
+from fusewright.verify.scoring import Sample, Score, computing_in, predict, predict_by_generating, score
+
+Stage = Callable[[str], AbstractContextManager[Any]]
+
+_FORMAT = 1
+_MARGIN = 3  # in KL, which grows with the square of the error: the error may be 1.7 times the noise
+_FP8_MARGIN = (torch.finfo(torch.float8_e4m3fn).eps / torch.finfo(torch.bfloat16).eps) ** 2
+
+
+@dataclass(frozen=True)
+class Verification:
+    scores: dict[str, Score]  # against fp32
+    against_unmodified: Score
+    limits: tuple[float, float]  # of the optimised model's KL in prefill and decode
+    tokens: tuple[int, int]
+    report: Report
+    fault: Fault | None
+
+    @property
+    def passed(self) -> bool:
+        return self.fault is None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "passed": self.passed} | asdict(self) | {"report": self.report.to_dict()}
+
+    def __str__(self) -> str:
+        rows = {f"{name} against fp32": own for name, own in self.scores.items()}
+        rows["optimised against unmodified"] = self.against_unmodified
+        graphs = [site for site in self.report.sites if site.graph != "prepare"]
+        providers = ", ".join(sorted({site.provider for site in graphs if site.provider}))
+        return "\n".join(
+            [
+                f"{self.report.heading}: {totals(graphs)}; {providers or 'no provider'} was tested",
+                f"{self.tokens[0]} tokens in prefill, {self.tokens[1]} in decode",
+                f"{'':<30}{'perplexity':>12}{'KL, prefill':>13}{'KL, decode':>13}{'top-1':>8}",
+                *(
+                    f"{name:<30}{s.perplexity:>12.4f}{s.prefill_kl:>13.2e}{s.decode_kl:>13.2e}{s.top1:>8.1%}"
+                    for name, s in rows.items()
+                ),
+                f"{'limit against fp32':<42}{self.limits[0]:>13.2e}{self.limits[1]:>13.2e}",
+                f"FAILED: {self.fault.message}" if self.fault else "passed",
+            ]
+        )
+
+
+def verify(
+    load: Callable[[], Any],
+    windows: Tensor,
+    config: ConfigLike = None,
+    quantize: str | None = None,
+    *,
+    decode_steps: int = 32,
+    stage: Stage = lambda _: contextlib.nullcontext(),
+) -> Verification:
+    """`load` returns the unmodified model afresh, so that only one copy is held at a time.
+
+    The last `decode_steps` of each window, or half of a short one, are decoded one by one.
+    """
+    if windows.dim() != 2 or windows.shape[1] < 4 or not len(windows) or decode_steps < 1:
+        raise ConfigError("verify needs rows of at least 4 tokens, and at least one decode step")
+    settings, sample = as_config(config), Sample(windows.cpu(), min(decode_steps, windows.shape[1] // 2))
+    with stage("Running the unmodified model"):
+        exact, unmodified, rounded = _unmodified(load(), sample)
+    scores = {"unmodified": score(unmodified, exact, sample), "bf16 noise": score(rounded, exact, sample)}
+    noise = floor = scores["bf16 noise"]
+    if rounded is unmodified:
+        del scores["bf16 noise"]
+    if quantize:
+        with stage("Running FP8 without fusions"):
+            floor = scores["unfused FP8"] = score(_quantised(load, settings, quantize, sample), exact, sample)
+    limits = _limits(_MARGIN, noise, floor)
+
+    def optimised(own: Config) -> tuple[Tensor, Report]:
+        gc.collect()  # an optimised model refers to itself
+        model = optimize(load(), own, quantize)
+        return predict_by_generating(model, sample), report(model)
+
+    def attempt(changes: dict[str, Any]) -> tuple[bool, Report]:
+        with stage(f"Bisecting: {', '.join(changes)} {'changed' if 'providers' in changes else 'off'}"):
+            predictions, found = optimised(replace(settings, require=(), **changes))
+        return _within(score(predictions, exact, sample), limits), found
+
+    with stage("Compiling and running the optimised model"):
+        predictions, found = optimised(settings)
+    scores["optimised"], direct = (score(predictions, other, sample) for other in (exact, unmodified))
+    fault = None
+    if quantize and not _within(floor, _limits(_FP8_MARGIN, noise)):
+        fault = Fault("FP8 itself costs this model more than its coarser steps explain; leave out --quantize")
+    elif not _within(scores["optimised"], limits):
+        fault = find_fault(settings, found, attempt)
+    tokens = (len(windows) * sample.prompt, len(windows) * sample.steps)
+    return Verification(scores, direct, limits, tokens, found, fault)
+
+
+def _unmodified(model: Any, sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
+    """In fp32, as it is, and in bf16."""
+    own = predict(model, sample)
+
+    def in_dtype(dtype: torch.dtype) -> Tensor:
+        with computing_in(model, dtype):
+            return own if dtype == model.dtype else predict(model, sample)
+
+    exact, rounded = in_dtype(torch.float32), in_dtype(torch.bfloat16)
+    if exact.isnan().any() or rounded.isnan().any():
+        raise ModelError("the unmodified model gives NaN on this text, so nothing can be judged against it")
+    return exact, own, rounded
+
+
+def _quantised(load: Callable[[], Any], config: Config, quantize: str, sample: Sample) -> Tensor:
+    gc.collect()
+    model = prepare(load(), Config(1, ("reference",), fuse_moe=config.enabled("fuse_moe")), quantize)
+    with as_if_traced():
+        return predict(model, sample)
+
+
+def _limits(margin: float, *noises: Score) -> tuple[float, float]:
+    return margin * max(s.prefill_kl for s in noises), margin * max(s.decode_kl for s in noises)
+
+
+def _within(own: Score, limits: tuple[float, float]) -> bool:
+    """NaN is not."""
+    return own.prefill_kl <= limits[0] and own.decode_kl <= limits[1]
