@@ -119,3 +119,19 @@ def test_a_wrong_result_is_caught_and_triton_takes_the_shuffled_weights(aiter):
         actual = torch.compile(lambda *args: run(layer, *args, None), backend=rewriter)(*inputs)
     assert [(site.provider, site.check) for site in rewriter.sites] == [("triton", "passed")]
     assert relative_error(actual, layer.exact(*inputs)) < tolerance("float")
+
+
+def test_the_check_is_as_strict_behind_static_scales(aiter):
+    layer = shuffled_layer("fp8 tensor", hidden=128, inner=64)
+    config, inputs = fw.Config(target="mi355x", providers=("aiter",)), layer.inputs(5)
+
+    def check():
+        rewriter = Rewriter(config)
+        torch.compiler.reset()
+        torch.compile(lambda *args: run(layer, *args, None, **STATIC), backend=rewriter)(*inputs)
+        return [site.check for site in rewriter.sites]
+
+    assert check() == ["passed"]
+    aiter.spoil("fused_moe", lambda out: out * 1.5)
+    with pytest.warns(fw.FusionWarning, match="not using provider 'aiter'"):
+        assert check() == ["failed"]

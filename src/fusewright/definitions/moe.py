@@ -67,6 +67,7 @@ class MoeSpec(Spec):
     The results of both projections and of the gate are rounded to `dtype`. Everything else is in fp32.
     Weight-only formats round their weights to `dtype`. Under `w8a8`, `x` may come as codes with `x_scale`;
     otherwise `x_scale` and `hidden_scale` are static scales, and without them inputs are scaled dynamically.
+    Shuffled weights take no codes.
     A slot whose id is negative, out of range or mapped to no local expert adds nothing.
     """
 
@@ -123,7 +124,7 @@ class MoeSpec(Spec):
 
     def _validate_inputs(self, given: MoeOperands) -> None:
         x, x_scale, stored = given.x, given.x_scale, given.gate_up.weight.dtype
-        is_codes = self.format == "w8a8" and x.dtype == stored
+        is_codes = self.format == "w8a8" and x.dtype == stored and not self.shuffle
         if self.dtype not in FLOAT_DTYPES or not (is_codes or x.dtype == self.dtype):
             raise ValueError(f"x is {x.dtype}, but the output is {self.dtype} and w_gate_up is {stored}")
         if self.format == "float" and stored != x.dtype:
@@ -150,7 +151,9 @@ class MoeSpec(Spec):
         return [x.new_empty(x.shape, dtype=self.dtype)]
 
     def reference(self, *operands: Any) -> list[Tensor]:
-        """It reads the ids on the host. An fp64 `x` with `x_scale` stands for codes."""
+        """It reads the ids on the host. An fp64 `x` with `x_scale` stands for codes, where
+        the op takes any.
+        """
         given = MoeOperands.of(*operands)
         wide, dtype = working_dtype(given.x, self.dtype)
         ids, x = given.local_ids(), self._input(given, wide)
@@ -169,7 +172,7 @@ class MoeSpec(Spec):
         return (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, 1)
 
     def _input(self, given: MoeOperands, wide: torch.dtype) -> Tensor:
-        if given.x.dtype == self.dtype or given.x_scale is None:
+        if given.x.dtype == self.dtype or given.x_scale is None or self.shuffle:
             return self._as_quantised(given.x.to(wide), given.gate_up, given.x_scale)
         return _scaled(given.x.to(wide), given.x_scale)
 

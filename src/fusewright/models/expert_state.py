@@ -49,7 +49,7 @@ class Storage:
 
 
 def storage_of(module: Any) -> Storage | None:
-    storage: Storage | None = vars(module).get(_ATTRIBUTE)
+    storage: Storage | None = getattr(module, _ATTRIBUTE, None)
     return storage
 
 
@@ -61,7 +61,7 @@ def open_storage(module: Any, transposed: bool) -> Storage:
     return storage
 
 
-def _weight_names(module: Any) -> list[str]:
+def weight_names(module: Any) -> list[str]:
     if not isinstance(module, nn.ModuleList):
         return list(WEIGHTS)
     return [f"{i}.{name}.weight" for i in range(len(module)) for names in LAYERS.values() for name in names]
@@ -81,7 +81,7 @@ def _save(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     or else in 16 bits, since it knows no names for the scales of fused experts.
     """
     storage: Storage = vars(module)[_ATTRIBUTE]
-    for name in _weight_names(module) if storage.shuffle_step else ():
+    for name in weight_names(module) if storage.shuffle_step else ():
         state[prefix + name] = storage.reordered(state[prefix + name], unshuffled, "cpu")
     to_checkpoint(state, *_fnuz_keys(module, prefix))
     if (dtype := storage.quantised_from) is None:
@@ -106,7 +106,7 @@ def _load(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
             state[prefix + name] = packed[0]
             getattr(module, f"{name}_channel_scale").copy_(packed[1] * scale_factor(module.down_proj.dtype))
     from_checkpoint(state, *_fnuz_keys(module, prefix))
-    for name in _weight_names(module) if storage.shuffle_step else ():
+    for name in weight_names(module) if storage.shuffle_step else ():
         weight = state.get(prefix + name)
         if weight is not None and weight.shape == module.get_parameter(name).shape:  # else torch reports it
             state[prefix + name] = storage.reordered(weight, shuffled, weight.device)

@@ -15,6 +15,7 @@ from fusewright.compat.modules import is_adapter
 from fusewright.compiler.plan.region import switched_off
 from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.models import fp8_experts, separate_experts
+from fusewright.models.expert_layout import LayoutChooser, set_shuffle, shuffle_of, takes_shuffled
 from fusewright.models.probe import Experts, Router, identify_dense_block, identify_experts, identify_router
 from fusewright.models.record import Record
 from fusewright.ops.experts import run_experts, run_route
@@ -30,6 +31,7 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: b
     for block in filter(_routers, model.modules()):
         for listed in filter(separate_experts.can_stack, block.children()):
             separate_experts.stack(listed)
+    layouts = LayoutChooser(target, record)
     for path, block, name, module in expert_modules(model):
         found = vars(module).get(_KIND) or _obstacle(block, module, record) or _identify(block, name, module)
         if isinstance(found, Reason):
@@ -41,16 +43,17 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: b
         ):
             record.enter("moe", path, *unwanted)
             continue
-        if quantises:
+        if quantises and not fp8_experts.is_fp8(module):
+            set_shuffle(module, found.transposed, 0)
             fp8_experts.quantise(module, found, path, record)
         fp8_experts.use_type(module, found, target)
-        if not is_new:
-            continue
-        record.forget("moe", path)
-        _install(block, module, found)
-        routers = [] if found.weight_on_input else _routers(block)
-        for child, router in routers if record.config.enabled("fuse_route") else ():
-            _adapt_router(router, f"{path.removesuffix(name)}{child}", record)
+        if is_new:
+            record.forget("moe", path)
+            _install(block, module, found)
+            routers = [] if found.weight_on_input else _routers(block)
+            for child, router in routers if record.config.enabled("fuse_route") else ():
+                _adapt_router(router, f"{path.removesuffix(name)}{child}", record)
+        layouts.arrange(module, found.transposed, path, *_empty_call(model, block, module, found))
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -126,7 +129,8 @@ def _unwanted(
         return Reason(Code.UNSUPPORTED, str(error)), ()
     rejected = []
     for provider in providers_for(record.config.providers, target):
-        if (reason := provider.declines(Call(spec, operands, target))) is None:
+        reason = provider.declines(Call(spec, operands, target))
+        if reason is None or takes_shuffled(provider, spec, fp8_experts.as_native(call[1], target), target):
             return None
         rejected.append(RejectedProvider(provider.name, reason))
     if rejected:
@@ -154,6 +158,7 @@ def _empty_call(
 
 def _call(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> tuple[MoeSpec, MoeOperands]:
     spec, given = fp8_experts.with_scales(module, *kind.call(module, x, ids, shares))
+    spec = replace(spec, shuffle=shuffle_of(module))
     return spec, given._replace(expert_map=getattr(module, "expert_map", None))
 
 
@@ -180,15 +185,20 @@ def _adapt_router(module: Any, path: str, record: Record) -> None:
 
 
 def _trains(module: Any, x: Tensor, weight: Tensor) -> bool:
-    """Then the module's own code runs, unless its weights are FP8 or it holds only some of the experts."""
+    """Then the module's own code runs, unless its weights are FP8."""
     learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    return bool(weight.itemsize > 1 and not hasattr(module, "expert_map") and (learns or module.training))
+    return bool(weight.itemsize > 1 and (learns or module.training))
+
+
+def _is_whole(experts: Any) -> bool:
+    """The module's own code needs all the experts, unshuffled."""
+    return not (hasattr(experts, "expert_map") or shuffle_of(experts))
 
 
 def _experts_forward(
     module: Any, kind: Experts, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor
 ) -> Any:
-    if _trains(module, hidden_states, module.down_proj):
+    if _trains(module, hidden_states, module.down_proj) and _is_whole(module):
         return type(module).forward(module, hidden_states, *args, **kwargs)
     ids, shares = sorted((*args, *kwargs.values()), key=lambda tensor: tensor.is_floating_point())
     return run_experts(*_call(module, kind, hidden_states, ids, shares))
@@ -197,7 +207,7 @@ def _experts_forward(
 def _block_forward(
     block: Any, kind: Experts, experts: Any, router: Any, shared: tuple[Any, ...], hidden_states: Tensor
 ) -> Any:
-    if _trains(block, hidden_states, experts.down_proj):
+    if _trains(block, hidden_states, experts.down_proj) and _is_whole(experts):
         return type(block).forward(block, hidden_states)
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits = router(x)[1]

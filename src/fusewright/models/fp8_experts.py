@@ -72,3 +72,13 @@ def use_type(module: Any, kind: Experts, target: Target) -> None:
     else:
         open_storage(module, kind.transposed)
         convert(module, list(WEIGHTS), list(SCALES), native_type(target))
+
+
+def as_native(given: MoeOperands, target: Target) -> MoeOperands:
+    """With the dtypes that `use_type` will give, for asking a provider. The values are not converted."""
+    if given.down.weight.dtype not in FP8_DTYPES:
+        return given
+    gate_up, down = (
+        p._replace(weight=p.weight.view(native_type(target))) for p in (given.gate_up, given.down)
+    )
+    return given._replace(gate_up=gate_up, down=down)

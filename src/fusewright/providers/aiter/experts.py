@@ -41,7 +41,7 @@ def obstacle(spec: MoeSpec, target: Target, *operands: Any) -> str | None:
         return "AITER's scales are dynamic per channel, dynamic per 128 x 128 block, or static per tensor"
     if spec.shuffle != shuffle_step(weight):
         return "the weights are not shuffled for AITER, which `prepare` does once AITER has passed its check"
-    return None if given.x.dtype == spec.dtype else "x is quantised already, and AITER does that itself"
+    return None
 
 
 def _quant_type(spec: MoeSpec, given: MoeOperands) -> str | None:
@@ -50,7 +50,7 @@ def _quant_type(spec: MoeSpec, given: MoeOperands) -> str | None:
         return "No"
     layouts = [(_scale(p).shape[1:], p.weight.shape[1:]) for p in (given.gate_up, given.down)]
     static = [scale is not None for scale in (given.x_scale, given.hidden_scale)]
-    if given.x.dtype == spec.dtype and any(static):
+    if static[1] or (static[0] and given.x.dtype == spec.dtype):  # codes bring their dynamic scales
         return "per_Tensor" if all(static) and all(scales == (1, 1) for scales, _ in layouts) else None
     if all(scales in ((1, 1), (rows, 1)) for scales, (rows, _) in layouts):
         return "per_Token"
