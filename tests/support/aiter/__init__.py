@@ -14,7 +14,7 @@ import torch
 from fusewright.config import Config
 from fusewright.providers.aiter import library
 from fusewright.target import named_target
-from tests.support.aiter import experts, rows
+from tests.support.aiter import all_reduce, experts, rows
 
 RELEASE = "0.1.20.post1"
 MODULES = {
@@ -26,6 +26,7 @@ MODULES = {
         experts.ActivationType,
         experts.QuantType,
     ),
+    "aiter.dist.device_communicators.custom_all_reduce": (all_reduce.CustomAllreduce,),
     "aiter.fused_moe": (experts.fused_moe,),
     "aiter.ops.triton.activation": (rows.act_mul_and_fp8_group_quant,),
     "aiter.ops.triton.normalization.fused_add_rmsnorm_pad": (rows.fused_add_rmsnorm_pad,),

@@ -6,15 +6,23 @@ from typing import Any
 
 import torch
 
+from fusewright.comm.assembly import Assembly, Refused
+from fusewright.comm.communicator import refusals
+from fusewright.comm.link import Link
+from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.definitions.moe import MoeSpec
 from fusewright.definitions.row import RowSpec
-from fusewright.providers.aiter import experts, library, rows
+from fusewright.providers.aiter import all_reduce, experts, library, rows
 from fusewright.providers.base import Call, Op, Provider
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import detect_target
 
 _ARCHITECTURES = ("gfx942", "gfx950")
-_OBSTACLES: dict[str, Callable[..., str | None]] = {"row": rows.obstacle, "moe": experts.obstacle}
+_ADAPTERS: dict[type, Any] = {
+    RowSpec: rows,
+    MoeSpec: experts,
+    AllReduceSpec: all_reduce,
+}  # `obstacle` and `run`
 
 
 def _on_its_card(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,17 +36,17 @@ def _on_its_card(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _OPS = {
-    kind.op: Provider.define_op("aiter", kind, _on_its_card(run))
-    for kind, run in ((RowSpec, rows.run), (MoeSpec, experts.run))
+    kind: Provider.define_op(library.NAME, kind, _on_its_card(own.run)) for kind, own in _ADAPTERS.items()
 }
 
 
 @dataclass(frozen=True)
 class AiterProvider(Provider):
-    name = "aiter"
+    name = library.NAME
 
     def fingerprint(self) -> str:
-        return f"aiter {library.version() or 'absent'}"
+        """With the groups that refused its link, or ranks might differ by the graphs in their caches."""
+        return f"aiter {library.version() or 'absent'}, refused by {sorted(refusals(self.name))}"
 
     def unavailable(self, device: torch.device) -> Reason | None:
         if detect_target(device).vendor != "amd":
@@ -50,11 +58,17 @@ class AiterProvider(Provider):
         obstacle: str | None
         if call.target.arch not in _ARCHITECTURES:
             obstacle = f"AITER is used on {' and '.join(_ARCHITECTURES)}, not on {call.target.arch}"
-        elif call.spec.op not in _OBSTACLES:
+        elif type(call.spec) not in _ADAPTERS:
             obstacle = f"AITER is not used for {' + '.join(call.spec.parts)}"
         else:
-            obstacle = _OBSTACLES[call.spec.op](call.spec, call.target, *call.operands)
+            obstacle = _ADAPTERS[type(call.spec)].obstacle(call.spec, call.target, *call.operands)
         return Reason(Code.UNSUPPORTED, obstacle) if obstacle else None
 
     def emit(self, call: Call) -> Op:
-        return _OPS[call.spec.op]
+        return _OPS[type(call.spec)]
+
+    def open_link(self, assembly: Assembly) -> Link | None:
+        if reason := next(filter(None, assembly.gather(self.unavailable(assembly.device))), None):
+            raise Refused(reason.message)
+        usable = detect_target(assembly.device).arch in _ARCHITECTURES
+        return all_reduce.AiterLink(assembly) if usable else None

@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from fusewright.errors import first_line
 
+NAME = "aiter"
 DISTRIBUTION = "amd-aiter"  # PyPI's `aiter` is an unrelated package
 # Before this, arguments stood in other places, and the fused all-reduce's results in the other order.
 OLDEST = "0.1.17"
@@ -25,6 +26,7 @@ _MODULES = {
     "fused_silu_mul_fp8_per_tensor_static_quant": "aiter.ops.triton.quant.fused_fp8_quant",
     "act_mul_and_fp8_group_quant": "aiter.ops.triton.activation",
     "fused_add_rmsnorm_pad": "aiter.ops.triton.normalization.fused_add_rmsnorm_pad",
+    "CustomAllreduce": "aiter.dist.device_communicators.custom_all_reduce",
 }
 
 
@@ -45,7 +47,7 @@ def obstacle() -> str | None:
     try:
         if Version(found) < Version(OLDEST):
             return f"AITER {found} is too old; install {OLDEST} or later"
-        for name in _MODULES:
+        for name in _MODULES.keys() - {"CustomAllreduce"}:  # a link asks for that itself
             entry(name)
     except Exception as error:  # a broken build may fail in any way
         return f"AITER {found} cannot be loaded: {first_line(error)}"

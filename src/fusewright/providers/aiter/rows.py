@@ -1,5 +1,7 @@
 """Norms and gates with their epilogues. AITER has one entry point for each combination that it knows."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -16,7 +18,7 @@ _WIDEST_IN_TRITON = 65536  # one program holds a whole row
 _MOST_ELEMENTS = 2**31 - 1  # its Triton kernels have 32-bit offsets
 _HIGHEST_FLOOR = 2.0**-24  # a scale's floor up to this changes only rows that are zero, or all but zero
 
-_Outputs = dict[str, Tensor | None]
+_Outputs = dict[str, Any]  # by name; None for what was not computed
 
 
 def obstacle(
@@ -95,30 +97,35 @@ def run(
     scale: Tensor | None,
     zero_point: None,
 ) -> list[Tensor]:
-    declared = spec.allocate(x.to("meta"))
     if x.numel() == 0:
         return spec.allocate(x)
-    rows, others = (None if t is None else t.reshape(-1, x.shape[-1]) for t in (x, other))
-    assert rows is not None
+    rows, others = x.reshape(-1, x.shape[-1]), None if other is None else other.reshape(-1, x.shape[-1])
     most = _MOST_ELEMENTS // max(spec.pad_to or 0, 2 * x.shape[-1])
     pieces = [
         _run_rows(spec, rows[own], others if others is None else others[own], weight, scale)
         for own in (slice(start, start + most) for start in range(0, len(rows), most))
     ]
-    return [
-        _as_declared([piece[name] for piece in pieces], wanted)
-        for name, wanted in zip(spec.outputs, declared, strict=True)
-    ]
+    return as_declared(spec, x, pieces)
 
 
-def _as_declared(pieces: list[Tensor | None], declared: Tensor) -> Tensor:
-    """A view, wherever AITER has written the layout that the op declares."""
-    given = [piece for piece in pieces if piece is not None]
-    result = (given[0] if len(given) == 1 else torch.cat(given)).reshape(declared.shape)
-    strides = zip(declared.shape, result.stride(), declared.stride(), strict=True)
-    if all(size == 1 or own == wanted for size, own, wanted in strides):
-        return result.as_strided(declared.shape, declared.stride())
-    return torch.empty_like(declared, device=result.device).copy_(result)
+def as_declared(spec: RowSpec, x: Tensor, pieces: list[_Outputs]) -> list[Tensor]:
+    """The op's outputs. They are views, wherever AITER has written the layout that the op declares."""
+    outputs = []
+    for name, declared in zip(spec.outputs, spec.allocate(x.to("meta")), strict=True):
+        own = [piece[name] for piece in pieces]
+        result = (own[0] if len(own) == 1 else torch.cat(own)).reshape(declared.shape)
+        strides = zip(declared.shape, result.stride(), declared.stride(), strict=True)
+        if all(size == 1 or found == wanted for size, found, wanted in strides):
+            outputs.append(result.as_strided(declared.shape, declared.stride()))
+        else:
+            outputs.append(torch.empty_like(declared, device=x.device).copy_(result))
+    return outputs
+
+
+def padded_outputs(spec: RowSpec, padded: Tensor, total: Tensor) -> _Outputs:
+    """AITER writes no unpadded row, so that is a copy."""
+    out = padded[:, : total.shape[1]].clone(memory_format=torch.contiguous_format) if spec.plain else None
+    return {"out": out, "residual": total, "padded": padded}
 
 
 def _run_rows(
@@ -130,8 +137,9 @@ def _run_rows(
     assert spec.norm is not None and weight is not None
     x, weight, eps = x.contiguous(), weight.contiguous(), spec.norm.eps
     residual = None if other is None else other.contiguous()
-    if spec.pad_to is not None:
-        return _padded(spec, x, residual, weight, eps)
+    if spec.pad_to is not None:  # it pads to a multiple, and the padded width is its own first
+        pad = entry("fused_add_rmsnorm_pad")
+        return padded_outputs(spec, *pad(x, weight, eps, res=residual, x_pad_to_multiple=spec.pad_to))
     if spec.quant is None:
         return _plain(spec.norm, x, residual, weight)
     if spec.quant.scheme == "token":
@@ -147,15 +155,6 @@ def _plain(norm: Norm, x: Tensor, residual: Tensor | None, weight: Tensor) -> _O
         out, x, residual, total, weight, norm.eps, gemma_norm=bool(norm.weight_offset)
     )
     return {"out": out, "residual": total}
-
-
-def _padded(spec: RowSpec, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> _Outputs:
-    """AITER pads to a multiple, and the padded width is its own first. It writes no unpadded row."""
-    padded, total = entry("fused_add_rmsnorm_pad")(
-        x, weight, eps, res=residual, x_pad_to_multiple=spec.pad_to
-    )
-    out = padded[:, : x.shape[1]].clone(memory_format=torch.contiguous_format) if spec.plain else None
-    return {"out": out, "residual": total, "padded": padded}
 
 
 def _per_token(quant: Quant, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> _Outputs:
