@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fusewright import __version__
-from fusewright.cli import bench, explain, run, tune, verify
+from fusewright.cli import bench, doctor, explain, run, tune, verify
 from fusewright.cli.options import progress, with_dotted_settings
 from fusewright.errors import (
     BenchmarkError,
@@ -29,6 +29,7 @@ app.command()(explain.explain)
 app.command()(explain.check)
 app.command()(verify.verify)
 app.command()(tune.tune)
+app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 
 
