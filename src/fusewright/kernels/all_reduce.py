@@ -79,9 +79,8 @@ def run_all_reduce(
     *operands: Any,
     patience: int,
     shots: int | None = None,
-    with_norm: bool = True,
 ) -> list[Tensor]:
-    """`patience` is how often a barrier polls. Without the norm, only `total` is written."""
+    """`patience` is how often a barrier polls. With an empty `spec.row`, this is a bare all-reduce."""
     outputs, width = spec.allocate(x), x.shape[-1]
     row_count = x.numel() // width
     if row_count == 0:
@@ -112,7 +111,7 @@ def run_all_reduce(
             width if op.codes_width > width else None,  # as in `run_row`
             *(0 if item is None else item.stride(0) for item in rows),
             op,
-            norm_options(spec.row.norm, weight is not None) if with_norm else None,
+            norm_options(spec.row.norm, weight is not None),
             quant,
             tile,
             _PeerOptions(spec.ranks, power_of_two(spec.ranks), piece, power_of_two(piece)),

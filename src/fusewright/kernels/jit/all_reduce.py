@@ -12,7 +12,6 @@ barrier has finished reading the one that is written next. All state is on the d
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fusewright.kernels.jit.common import rounded
 from fusewright.kernels.jit.row import finish_resident, read_weight, store_row
@@ -94,7 +93,7 @@ def all_reduce_kernel(
     scale = 1.0
 
     if TILE.overlap:
-        gdc_wait()
+        tl.extra.cuda.gdc_wait()
     epoch = tl.load(epochs + program)
     if static_scale is not None:
         scale = tl.load(static_scale).to(tl.float32)
@@ -116,7 +115,7 @@ def all_reduce_kernel(
             tl.store(_at(home + offset, x) + cols, share.to(DTYPE), (cols < OP.width) & (epoch != FAILED))
         epoch = _barrier(counters, home.to(epochs.dtype), epoch, patience, PEERS)
         if TILE.overlap:  # not sooner: on a shared card, the next kernel could take the room of a peer
-            gdc_launch_dependents()
+            tl.extra.cuda.gdc_launch_dependents()
 
         if PEERS.piece:
             within = tl.arange(0, PEERS.piece_lanes)
@@ -136,7 +135,7 @@ def all_reduce_kernel(
             else:
                 summed = _sum_of_shares(homes, offset, cols, readable, x, PEERS)
             value = tl.where(epoch == FAILED, float("nan"), summed.to(tl.float32))
-            store_row(total, value, rows, cols, True, OP.width)
+            store_row(total, value, rows, cols, rows < row_count, OP.width)
             if bias is not None:
                 value = rounded(value + biases[i].to(tl.float32), DTYPE)
             if other is not None:
