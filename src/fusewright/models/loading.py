@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from fusewright.compat.tensor_parallel import distributed_config
 from fusewright.compat.transformers import block_scales_kept
 from fusewright.errors import ModelError, first_line, is_out_of_memory
 from fusewright.files import json_object, read_text
@@ -90,19 +91,38 @@ def up_to_first_experts(config: Any) -> Any:
     return resized(config, 1 + sum(numbers[:1]), 1024)
 
 
-def load_model(name: str, device: torch.device, dtype: str = "auto") -> Any:
-    """FP8 weights stay as they are stored, wherever their library allows it."""
+def check_shardable(config: Any, ranks: int) -> None:
+    text = config.get_text_config()
+    plan = text.base_model_tp_plan or {}
+    if not plan and not text.base_model_ep_plan:
+        raise ModelError(f"Transformers has no tensor-parallel plan for {text.model_type}")
+    for name, projection in (("num_attention_heads", "o_proj"), ("num_key_value_heads", "k_proj")):
+        heads = getattr(text, name, None)
+        splits = any(
+            key.endswith(projection) and style in ("colwise", "rowwise") for key, style in plan.items()
+        )
+        if splits and isinstance(heads, int) and heads % ranks:
+            raise ModelError(f"{name} is {heads}, which {ranks} ranks cannot share equally")
+
+
+def load_model(name: str, device: torch.device, dtype: str = "auto", ranks: int = 1) -> Any:
+    """FP8 weights stay as they are stored, wherever their library allows it. Each rank loads its shards."""
     config = load_config(name)
     if not has_weights(name):
         raise ModelError(f"{name} holds no weights")
+    if ranks > 1:
+        check_shardable(config, ranks)
     with _explained(name, "weights"), block_scales_kept(device):
+        placed = (
+            {"distributed_config": distributed_config(config, ranks)} if ranks > 1 else {"device_map": device}
+        )
         model, info = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
             dtype=dtype,
-            device_map=device,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            **placed,
         )
     if mismatched := sorted(info["mismatched_keys"]):
         key, stored, wanted = mismatched[0]
