@@ -21,6 +21,7 @@ class Target:
     wave_size: int
     shared_memory: int  # the most that one program may use, in bytes
     cores: int
+    multiplies_in_registers: bool = False  # NVIDIA's matrix units before Hopper, and in its desktop cards
 
     @property
     def is_gpu(self) -> bool:
@@ -61,7 +62,7 @@ _NAMED = {
     target.name: target
     for target in (
         Target("cpu", "none", "cpu", "float8_e4m3fn", 32, 64 * KIB, 1),
-        Target("a100", "nvidia", "sm_80", None, 32, 163 * KIB, 108),
+        Target("a100", "nvidia", "sm_80", None, 32, 163 * KIB, 108, multiplies_in_registers=True),
         Target("h100", "nvidia", "sm_90", "float8_e4m3fn", 32, 227 * KIB, 132),
         Target("h200", "nvidia", "sm_90", "float8_e4m3fn", 32, 227 * KIB, 132),
         Target("b200", "nvidia", "sm_100", "float8_e4m3fn", 32, 227 * KIB, 148),
@@ -88,8 +89,11 @@ def describe_card(card: str, arch: str, wave_size: int, shared_memory: int, core
         ocp = "float8_e4m3fn" if arch.startswith(("gfx95", "gfx12")) else None
         fp8_dtype = "float8_e4m3fnuz" if arch.startswith("gfx94") else ocp
         return Target(name, "amd", arch, fp8_dtype, wave_size, shared_memory, cores)
-    fp8_dtype = "float8_e4m3fn" if int(arch.removeprefix("sm_")) >= 89 else None
-    return Target(name, "nvidia", arch, fp8_dtype, wave_size, shared_memory, cores)
+    capability = int(arch.removeprefix("sm_"))
+    fp8_dtype = "float8_e4m3fn" if capability >= 89 else None
+    return Target(
+        name, "nvidia", arch, fp8_dtype, wave_size, shared_memory, cores, not 90 <= capability < 120
+    )
 
 
 @functools.cache

@@ -2,31 +2,122 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+import torch
+import triton
 
-from fusewright.target import named_target
+from fusewright.doctor.cases import Cases
+from fusewright.providers.base import Call
+from fusewright.providers.triton import TritonProvider
+from fusewright.target import describe_card, named_target
+from tests.support.kernels import ALL_KERNELS
+
+CARDS = ["mi300x", "mi355x", "a100", "h100", "b200"]
+FP8_TYPES = {"mi300x": "f8E4M3FNUZ", "mi355x": "f8E4M3FN", "h100": "f8E4M3FN", "b200": "f8E4M3FN"}
+# The wrong FP8 type compiles too, to 16-bit instructions.
+FP8_MATMULS = {
+    "mi300x": "fp8_fp8",
+    "mi355x": "f8f6f4",
+    "h100": r"wgmma.*e4m3\.e4m3",
+    "b200": "tcgen05.*f8f6f4",
+}
+# Each kernel, and the shapes that fill a card's registers or shared memory most.
+ESSENTIALS = [
+    "row: add and norm",
+    "row: per token",
+    "all-reduce: one shot",
+    "linear: gated",
+    "linear: bf16 down",
+    "rope: norm and cache",
+    "attention: one sequence",
+    "attention: padded prefill",
+    "route: softmax",
+    "vector: experts",
+    "experts: prefill",
+    "experts: FP8 blocks",
+    "slots",
+]
 
 
-@pytest.mark.parametrize("name", ["mi300x", "mi355x", "h100"])
-def test_kernels_compile_and_fit(name):
+def compiled(card, *cases):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.offline", name]
+    command = [sys.executable, "-m", "tests.support.offline", card, *cases]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
-    target = named_target(name)
-    for case, kernels in json.loads(result.stdout).items():
+    assert not re.search("warning", result.stderr, re.IGNORECASE), result.stderr[-3000:]
+    return json.loads(result.stdout)
+
+
+def assert_launchable(card, case, kernel):
+    assert kernel["shared"] <= named_target(card).shared_memory, case
+    assert kernel["threads"] <= 1024, case
+    assert kernel["tensor_memory"] <= 512, case
+    assert not kernel["repeats_a_cast"], f"{case}: ptxas miscompiles the FP8 cast of a repeated value"
+
+
+def assert_native_fp8(card, case, kernel):
+    assert kernel["fp8"] == [FP8_TYPES[card]], case
+    assert all(re.search(FP8_MATMULS[card], name) for name in kernel["matrix"]), case
+    in_software = card == "mi355x" and triton.__version__.startswith("3.6")
+    if kernel["name"] in ("row_kernel", "all_reduce_kernel") and not in_software:
+        assert kernel["fp8_casts"], case
+
+
+@pytest.mark.parametrize(
+    ("card", "cases"),
+    [
+        *(pytest.param(card, [], id=card) for card in ("mi300x", "mi355x", "h100")),
+        *(pytest.param(card, ESSENTIALS, id=f"{card}, essentials") for card in ("a100", "b200")),
+        *(pytest.param(card, [], id=card, marks=pytest.mark.slow) for card in ("a100", "b200")),
+    ],
+)
+def test_kernels_compile_and_fit(card, cases):
+    found = compiled(card, *cases)
+    every = [(case, kernel) for case, kernels in found.items() for kernel in kernels]
+    assert {kernel["name"] for _, kernel in every} == ALL_KERNELS
+    assert any(kernel["fp8"] and kernel["matrix"] for _, kernel in every) == (card in FP8_TYPES)
+    for case, kernel in every:
+        assert_launchable(card, case, kernel)
+        assert kernel["spilled"] == 0, case
+        if kernel["fp8"]:
+            assert_native_fp8(card, case, kernel)
+        if kernel["matrix"] and named_target(card).vendor == "nvidia":
+            assert kernel["pipelined"], case
+    for case, kernels in found.items():
         assert kernels, f"{case} launched nothing"
-        for kernel in kernels:
-            assert kernel["shared"] <= target.shared_memory, case
-            assert kernel["warps"] <= target.max_warps, case
-            assert kernel["spilled"] == 0, case
-            assert not kernel["repeats_a_cast"], f"{case}: ptxas miscompiles the FP8 cast of a repeated value"
-            if kernel["matrix"] and target.vendor == "nvidia":
-                assert kernel["pipelined"], case
         if case.startswith(("linear", "attention")):
             assert kernels[0]["matrix"], case
         if case.startswith("experts"):
             assert sum(bool(kernel["matrix"]) for kernel in kernels) == 2, case
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS)
+def test_what_doctor_launches_compiles_and_fits(card):
+    every = [(case, kernel) for case, kernels in compiled(card, "doctor").items() for kernel in kernels]
+    assert {kernel["name"] for _, kernel in every} == ALL_KERNELS - {"slots_kernel"}
+    for case, kernel in every:
+        assert_launchable(card, case, kernel)
+
+
+def test_a_card_without_fp8_declines_it_with_the_reason():
+    cases, declined = Cases(torch.device("cpu"), torch.float8_e4m3fn, full=False), set()
+    for name in cases.by_name():
+        spec, operands = cases.make(name)
+        if reason := TritonProvider().declines(Call(spec, operands, named_target("a100"))):
+            assert "a100 has no FP8 type" in reason.message
+            declined.add(name)
+    assert declined == {name for name in cases.by_name() if "FP8" in name or "on input" in name}
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_a_card_s_driver_gives_the_target_that_is_planned_for(card):
+    named = named_target(card)
+    assert (
+        describe_card(f"Vendor {card.upper()}", named.arch, named.wave_size, named.shared_memory, named.cores)
+        == named
+    )

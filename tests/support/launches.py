@@ -4,21 +4,25 @@ from functools import partial
 
 import torch
 
+from fusewright.compat.dispatch import tree_leaves
+from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
 from fusewright.definitions.expert_weights import Projection, packing
 from fusewright.definitions.linear import LinearSpec
-from fusewright.definitions.moe import MoeSpec
+from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.definitions.quant import Quant
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import Gate, Norm, RowSpec
+from fusewright.kernels.all_reduce import Peers, run_all_reduce
 from fusewright.kernels.attention import run_attention, run_rope_attention
 from fusewright.kernels.linear import run_linear, run_norm_linear
 from fusewright.kernels.moe import run_moe
 from fusewright.kernels.rope import run_rope
 from fusewright.kernels.route import run_route
 from fusewright.kernels.row import run_row
+from fusewright.kernels.slots import distinct_slots
 
 BF16 = torch.bfloat16
 
@@ -36,6 +40,7 @@ def row_launches(target, fp8):
 
     add_norm, token = Norm(1e-6, 0.0, BF16, BF16, BF16), Quant(dtype=fp8)
     return {
+        "row: add and norm": launch(5120, add_norm),
         "row: per token": launch(5120, add_norm, plain=False, quant=token),
         "row: per group": launch(7168, add_norm, plain=False, quant=Quant("group", dtype=fp8)),
         "row: padded": launch(2880, add_norm, padded=True, pad_to=3072),
@@ -48,6 +53,19 @@ def row_launches(target, fp8):
         "row: clamped swiglu": launch(2880, gate=Gate("silu", BF16, 1.702, 7.0, 1.0), quant=token),
         "row: geglu": launch(6912, gate=Gate("gelu"), plain=False, quant=Quant("static", dtype=fp8)),
         "row: quantise": launch(5120, plain=False, quant=token),
+    }
+
+
+def all_reduce_launches(target, fp8):
+    def launch(ranks, width, shots, **options):
+        spec = AllReduceSpec(RowSpec(BF16, Norm(1e-6, 0.0, BF16, BF16, BF16), **options), "none", ranks)
+        peers, x = Peers.at([0] * ranks, 0, 128, torch.device("cpu")), empty(32, width)
+        operands = (x, None, None, x, x[0], None, None)
+        return partial(run_all_reduce, spec, target, peers, *operands, patience=2**20, shots=shots)
+
+    return {
+        "all-reduce: one shot": launch(4, 5120, 1),
+        "all-reduce: two shots, FP8": launch(8, 7168, 2, quant=Quant("group", dtype=fp8)),
     }
 
 
@@ -69,6 +87,7 @@ def linear_launches(target, fp8):
         "linear: blocks": launch(32, qkv, 5120, **blocks),
         "linear: blocks, many tokens": launch(2047, qkv, 5120, **blocks),
         "linear: gated": launch(8, (17408, 17408), 5120, gate=Gate()),
+        "linear: bf16 down": launch(32, (5120,), 17408, BF16),
         "vector: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=Gate()),
         "vector: narrow": launch(1, (1024,), 3072, BF16),
         "vector: narrow fp32": launch(1, (136, 24), 384, torch.float32),
@@ -145,7 +164,9 @@ def expert_launches(target, fp8):
     def launch(*args, **options):  # allocates when it runs: all these weights together take gigabytes
         return partial(run, *args, **options)
 
-    def run(tokens, stored="float", dtype=BF16, scale=None, k=8, hidden=2048, inner=768, bias=False):
+    def run(
+        tokens, stored="float", dtype=BF16, scale=None, k=8, hidden=2048, inner=768, bias=False, shuffle=0
+    ):
         def projection(rows, depth):
             scales = scale and empty(
                 64, *scale(rows, depth), dtype=dtype if stored == "mxfp4" else torch.float32
@@ -156,7 +177,13 @@ def expert_launches(target, fp8):
 
         routing = empty(tokens, k), empty(tokens, k, dtype=torch.int64), empty(128, dtype=torch.int32)
         weights = *projection(2 * inner, hidden), *projection(hidden, inner)
-        run_moe(MoeSpec(BF16, Gate(), stored), target, empty(tokens, hidden), None, *routing, None, *weights)
+        operands = (empty(tokens, hidden), None, *routing, None, *weights)
+        run_moe(MoeSpec(BF16, Gate(), stored, shuffle=shuffle), target, *operands)
+
+    def slots():
+        routing = empty(32, 8), empty(32, 8, dtype=torch.int64), empty(256, dtype=torch.int32)
+        weights = Projection(empty(128, 1, 1))
+        distinct_slots(target, MoeOperands(empty(32, 1), None, *routing, None, weights, weights))
 
     def groups(size):
         return lambda rows, depth: (rows, depth // size)
@@ -167,6 +194,7 @@ def expert_launches(target, fp8):
         "route: groups": partial(
             run_route, RouteSpec(8, BF16, "sigmoid", True, 8, 4), target, empty(4, 256), empty(256)
         ),
+        "slots": partial(slots),
         "vector: experts": launch(1),
         "vector: odd experts": launch(1, **odd),
         "experts: few tokens": launch(32),
@@ -174,6 +202,7 @@ def expert_launches(target, fp8):
         "experts: long prefill": launch(4096),
         "experts: FP8, one token": launch(1, "w8a8", fp8, lambda rows, _: (rows, 1)),
         "experts: FP8 blocks": launch(1024, "w8a8", fp8, lambda rows, depth: (rows // 128, depth // 128)),
+        "experts: shuffled": launch(32, shuffle=8),
         "experts: int8": launch(32, "w8a8", torch.int8, lambda *_: (1, 1)),
         "experts: int4": launch(32, "int4", torch.uint8, groups(128)),
         "experts: mxfp4": launch(32, "mxfp4", torch.uint8, groups(32), **odd),
@@ -181,13 +210,25 @@ def expert_launches(target, fp8):
     }
 
 
+def uses_fp8(launch):
+    specs = [getattr(item, "row", item) for item in launch.args]
+    items = [*tree_leaves(launch.args), *(getattr(spec, "quant", None) for spec in specs)]
+    return any(
+        "float8" in str(getattr(item, "dtype", item if isinstance(item, torch.dtype) else ""))
+        for item in items
+    )
+
+
 def launches(target):
-    fp8 = getattr(torch, target.fp8_dtype)
-    return (
+    """A card without FP8 gets only the launches that have none."""
+    fp8 = getattr(torch, target.fp8_dtype or "float8_e4m3fn")
+    every = (
         row_launches(target, fp8)
+        | all_reduce_launches(target, fp8)
         | linear_launches(target, fp8)
         | rope_launches(target)
         | attention_launches(target)
         | decode_launches(target)
         | expert_launches(target, fp8)
     )
+    return {name: launch for name, launch in every.items() if target.fp8_dtype or not uses_fp8(launch)}

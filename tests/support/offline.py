@@ -1,6 +1,7 @@
 """Compiles kernels through their real launchers for a card that is not there.
 
-Run as `python -m tests.support.offline TARGET`, in a process without the interpreter. Prints JSON.
+Run as `python -m tests.support.offline TARGET [CASE ...]`, in a process without the interpreter. Prints JSON.
+The case `doctor` stands for all that `fusewright doctor` would launch on that card.
 """
 
 import json
@@ -8,13 +9,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from fusewright.target import named_target
-from tests.support.launches import launches
 
 
 class AbsentCard:
@@ -55,20 +57,57 @@ def compile_only(target):
 def describe(kernel):
     assembly = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
     return {
+        "name": kernel.name,
         "shared": kernel.metadata.shared,
-        "warps": kernel.metadata.num_warps,
+        "threads": kernel.metadata.num_warps * kernel.metadata.target.warp_size,
+        "tensor_memory": getattr(kernel.metadata, "tmem_size", 0) or 0,
         "repeats_a_cast": bool(re.search(r"e4m3x2\.f32\s+%rs\d+, (%\w+), \1;", assembly)),
         "pipelined": "cp.async" in assembly,
         "spilled": spilled(kernel),
-        "matrix": sorted(set(re.findall(r"v_mfma\w+|(?:wgmma\.mma_async|mma\.sync)[\w.]+", assembly))),
+        "fp8": sorted(set(re.findall(r"f8E4M3\w+", kernel.asm["ttir"]))),
+        "fp8_casts": sorted(set(re.findall(r"v_cvt\w+_fp8_f32|cvt\.rn\.satfinite\.e4m3x2\.f32", assembly))),
+        "matrix": sorted(
+            set(re.findall(r"v_mfma\w+|(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]+", assembly))
+        ),
     }
 
 
+def without_nvidia_s_extras():
+    """As in a ROCm build of Triton that has only its own back end."""
+    del triton.language.extra.cuda
+    sys.modules["triton.language.extra.cuda"] = None
+
+
+def doctor_launches(target):
+    from fusewright.doctor.cases import Cases
+    from fusewright.kernels.all_reduce import Peers, run_all_reduce
+    from fusewright.kernels.dispatch import LAUNCHERS
+    from fusewright.providers.base import Call
+    from fusewright.providers.triton import TritonProvider
+
+    cases = Cases(torch.device("cpu"), getattr(torch, target.fp8_dtype or "float8_e4m3fn"), full=True)
+    for name in cases.by_name():
+        spec, operands = cases.make(name)
+        if spec.op == "all_reduce":
+            peers = Peers.at([0] * spec.ranks, 0, 1, torch.device("cpu"))
+            yield (
+                name,
+                partial(run_all_reduce, spec, target, peers, *operands, patience=0, shots=spec.rehearsal),
+            )
+        elif not (TritonProvider().declines(Call(spec, operands, target)) or name.endswith("prefill")):
+            yield name, partial(LAUNCHERS[spec.op], spec, target, *operands)  # prefill is the vendor's
+
+
 if __name__ == "__main__":
-    target = named_target(sys.argv[1])
+    target, wanted = named_target(sys.argv[1]), sys.argv[2:]
+    if target.vendor == "amd":
+        without_nvidia_s_extras()
+    from tests.support.launches import launches
+
     compiled, facts = compile_only(target), {}
-    for name, launch in launches(target).items():
-        compiled.clear()
-        launch()
-        facts[name] = [describe(kernel) for kernel in compiled]
+    for name, launch in doctor_launches(target) if wanted == ["doctor"] else launches(target).items():
+        if wanted in ([], ["doctor"]) or name in wanted:
+            compiled.clear()
+            launch()
+            facts[name] = [describe(kernel) for kernel in compiled]
     print(json.dumps(facts))

@@ -24,12 +24,14 @@ def choose_tile(
     group: int, one_token: bool, masked: bool, key_bytes: int, crowded: bool, target: Target
 ) -> AttentionTile:
     """`key_bytes` is one key and its value. With `crowded`, there are more programs than cores."""
+    keys, room = 64, target.shared_memory // 2
     if one_token:
         rows, scan, stages, warps = min(max(power_of_two(group), 16), 64), 1024, 2, 8 if crowded else 4
+    elif target.multiplies_in_registers:  # a larger tile would spill
+        rows, keys, scan, stages, warps = 64, 32, 64, 3, 4
     else:
         wide = masked and key_bytes <= 512 and target.shared_memory > 2**17
         rows, scan, stages, warps = 128 if wide else 64, 64, 3, 8 if wide else 4
-    keys, room = 64, target.shared_memory // 2
     while keys > 16 and 2 * keys * key_bytes > room:
         keys //= 2
     stages = max(1, min(stages, room // (keys * key_bytes)))

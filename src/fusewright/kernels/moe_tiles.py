@@ -79,10 +79,12 @@ def _matrix_tile(tokens: int, gated: bool, problem: Problem, target: Target) -> 
     elif tokens < 64:
         columns, step, stages = 64, 256, 3 if gated else 4
     else:
-        columns, step, stages = min(tokens, 128) * (1 if gated else 2), 128, 4
+        widest = 64 if target.multiplies_in_registers else 128
+        columns, step, stages = min(tokens, widest) * (1 if gated else 2), 128, 4
         threads = 256 if tokens > 64 else 128
         if problem.format == "w8a8":  # each step has an accumulator of its own
             columns, threads = 64 if gated else 128, 256
+            stages = 3 if gated and target.arch == "sm_100" else stages  # a fourth spills there
     depth = step * 8 // max(problem.weight_bits, problem.input_bits // 2)
     return Tile(columns, depth, stages, max(threads // target.wave_size, 4))
 
