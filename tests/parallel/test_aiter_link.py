@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
 
 import fusewright as fw
+from fusewright.compat.tensor_parallel import distributed_config
 from fusewright.compiler.check.poison import PoisonedMemory
 from fusewright.compiler.fingerprint import fingerprint
 from fusewright.definitions.all_reduce import AllReduceSpec
@@ -22,6 +24,7 @@ from fusewright.target import named_target
 from tests.support.aiter import StandIn, all_reduce, forget_installation
 from tests.support.aiter.all_reduce import CustomAllreduce
 from tests.support.graphs import assert_matches_eager, llama_norm, rewrite
+from tests.support.models import sites_with, tiny_model
 from tests.support.numerics import ones
 from tests.support.ranks import disconnect, on_ranks, own_rows, peer_launches, rows
 
@@ -31,11 +34,12 @@ ALONE = fw.Config(providers=("aiter",), allreduce_max_bytes=2**30)
 
 
 @contextlib.contextmanager
-def stand_in(spoil=None, stores=(dist.FileStore,)):
+def stand_in(spoil=None, stores=(dist.FileStore,), spoil_experts=lambda out: out):
     """Yields the communicators that are made. The tests' ranks meet through a file."""
     disconnect()
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        StandIn(patch, Path(folder))
+        aiter = StandIn(patch, Path(folder))
+        aiter.spoil("fused_moe", spoil_experts)
         patch.setattr(all_reduce, "STORES", stores)
         patch.setattr(CustomAllreduce, "made", [])
         if spoil:
@@ -133,6 +137,25 @@ def test_a_form_that_is_wrong_on_one_rank_is_dropped_by_all():
 def test_a_set_up_that_aiter_refuses_leaves_the_group_s_own():
     with stand_in(stores=(dist.TCPStore,)), pytest.warns(fw.FusionWarning, match="no TCPStore"):
         assert not fw.ops.connect(config=ALONE).is_linked
+
+
+@pytest.mark.parametrize("wrong_rank", [None, 1])
+@on_ranks(2)
+def test_ranks_shuffle_their_shards_together_or_not_at_all(wrong_rank, tmp_path):
+    whole = tiny_model("qwen3_moe", num_hidden_layers=1, hidden_size=128, moe_intermediate_size=128)
+    whole.save_pretrained(tmp_path)  # which only rank 0 writes
+    dist.barrier()
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, distributed_config=distributed_config(whole.config, 2)
+    )
+    with stand_in(spoil_experts=lambda out: -out if dist.get_rank() == wrong_rank else out):
+        fw.prepare(
+            model, fw.Config(target="mi355x", providers=("aiter", "reference"), merge_projections=False)
+        )
+    (site,) = sites_with(fw.report(model), "shuffle")
+    assert site.status == ("fused" if wrong_rank is None else "declined")
+    name = "model.layers.0.mlp.experts.down_proj"
+    assert torch.equal(model.state_dict()[name].full_tensor(), whole.state_dict()[name])
 
 
 @pytest.mark.parametrize(

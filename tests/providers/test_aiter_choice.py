@@ -96,12 +96,15 @@ def padded_gpt_oss(further_consumer):
 
 
 def padded_norms(report):
-    return [(s.module, s.status, s.provider, s.parts, s.check) for s in sites_with(report, "pad")]
+    return [
+        (s.module.partition("layers.")[2], s.status, s.provider, s.parts, s.check)
+        for s in sites_with(report, "pad")
+    ]
 
 
 def in_every_layer(check):
     site = ("fused", "aiter", ("add", "rms_norm", "pad"), check)
-    return [(f"model.layers.{index}.post_attention_layernorm", *site) for index in range(2)]
+    return [(f"{index}.post_attention_layernorm", *site) for index in range(2)]
 
 
 @not_on_amd
@@ -110,9 +113,7 @@ def test_gpt_oss_planned_for_an_mi355x_has_its_pad_fused_in_every_layer(further_
     config = fw.Config(target="mi355x", providers=("aiter", "triton"))
     model = fw.prepare(padded_gpt_oss(further_consumer), config)
     report = fw.explain(model, tokens(), use_cache=False, config=config)
-    assert [(name.partition("model.layers")[2], *rest) for name, *rest in padded_norms(report)] == [
-        (name.partition("model.layers")[2], *rest) for name, *rest in in_every_layer("unchecked")
-    ]
+    assert padded_norms(report) == in_every_layer("unchecked")
 
 
 def test_gpt_oss_runs_so_on_the_stand_in(aiter, without_cpp):

@@ -111,9 +111,7 @@ class Cases:
         self, tokens: int, dtype: torch.dtype, blocks: bool = False, gate: Gate | None = None
     ) -> Case:
         depth, typical, is_fp8 = self._width, self._width**-0.5, dtype.itemsize == 1
-        weights = [
-            self._normal(depth // 2, depth, dtype=dtype, spread=1 if is_fp8 else typical) for _ in range(2)
-        ]
+        weights = list(self._normal(depth, depth, dtype=dtype, spread=1 if is_fp8 else typical).chunk(2))
         groups, rows = (depth // BLOCK, depth // 2 // BLOCK) if blocks else (1, depth // 2)
         scales = [self._scales(rows, groups, typical=typical) for _ in weights if is_fp8]
         x, x_scale = (

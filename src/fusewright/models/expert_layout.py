@@ -14,7 +14,7 @@ from fusewright.compiler.check.trials.base import Noise
 from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.definitions.shuffle import BAND, shuffle_step, shuffled, unshuffled
 from fusewright.errors import FusionWarning, is_out_of_memory
-from fusewright.models.expert_state import Storage, open_storage, storage_of, weight_names
+from fusewright.models.expert_state import open_storage, reordered, storage_of, weight_names
 from fusewright.models.record import Record
 from fusewright.models.separate_experts import share
 from fusewright.models.shards import summing_group
@@ -46,7 +46,7 @@ def set_shuffle(module: Any, transposed: bool, step: int) -> None:
     values: list[Any] = weights
     for reorder, own in ((unshuffled, storage.shuffle_step), (shuffled, step)):
         if own and not module.down_proj.is_meta:
-            values = [Storage(transposed, shuffle_step=own).reordered(v, reorder, v.device) for v in values]
+            values = [reordered(v, reorder, own, transposed) for v in values]
     for weight, value in zip(weights, values, strict=True):
         weight.data = value
     storage.shuffle_step = step
@@ -62,10 +62,7 @@ class LayoutChooser:
         self._verdicts: dict[Hashable, Reason | None] = {}
 
     def arrange(self, module: Any, transposed: bool, path: str, spec: MoeSpec, given: MoeOperands) -> None:
-        provider, step = (
-            self._asking_provider(replace(spec, shuffle=0), given),
-            shuffle_step(given.down.weight),
-        )
+        provider = self._asking_provider(replace(spec, shuffle=0), given)
         if provider is None:
             set_shuffle(module, transposed, 0)
             self._record.forget("shuffle", path)
@@ -80,7 +77,7 @@ class LayoutChooser:
                     message = f"not using provider {provider.name!r} for experts: {refused}"
                     warnings.warn(message, FusionWarning, stacklevel=4)
             refusal = self._verdicts[key]
-        set_shuffle(module, transposed, 0 if refusal else step)
+        set_shuffle(module, transposed, 0 if refusal else shuffle_step(given.down.weight))
         self._record.enter("shuffle", path, refusal)
 
     def _asking_provider(self, plain: MoeSpec, given: MoeOperands) -> Provider | None:
@@ -99,12 +96,11 @@ def _check(provider: Provider, target: Target, spec: MoeSpec, given: MoeOperands
     try:
         given = _with_tokens(given, most)
         expected = Expected.of(spec, given.flat())
-        storage = Storage(transposed=False, shuffle_step=shuffle_step(given.down.weight))
+        spec = replace(spec, shuffle=shuffle_step(given.down.weight))
         gate_up, down = (
-            own._replace(weight=storage.reordered(own.weight, shuffled, own.weight.device))
+            own._replace(weight=reordered(own.weight, shuffled, spec.shuffle))
             for own in (given.gate_up, given.down)
         )
-        spec = replace(spec, shuffle=storage.shuffle_step)
         for count in (2**power for power in range(most.bit_length())):
             rows = {name: getattr(given, name)[:count] for name in ("x", "router_weights", "ids")}
             operands = given._replace(gate_up=gate_up, down=down, **rows).flat()

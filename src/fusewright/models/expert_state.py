@@ -32,20 +32,27 @@ class Storage:
         """To or from `[experts, rows, depth]`."""
         return weight.mT if self.transposed else weight
 
-    def reordered(self, weight: Tensor, reorder: Callable[[Tensor, int], Tensor], device: Any) -> Tensor:
-        """A copy on `device`, made expert by expert."""
-        rows = self.by_rows(weight.detach())
-        copy = torch.empty(rows.shape, dtype=rows.dtype, device=device)
-        for own, source in zip(copy, rows, strict=True) if rows.dim() == 3 else [(copy, rows)]:
-            own.copy_(reorder(source, self.shuffle_step))
-        return self.by_rows(copy)
-
     def quantised(self, weight: Tensor) -> tuple[Tensor, Tensor] | None:
         """The codes, and a scale for each output channel."""
         rows = self.by_rows(weight.detach())
         codes = torch.empty(rows.shape, dtype=FP8, device=rows.device)
         scales = rows.new_empty(*rows.shape[:2], 1)
         return (self.by_rows(codes), scales.float()) if all(map(per_channel, rows, codes, scales)) else None
+
+
+def reordered(
+    weight: Tensor,
+    reorder: Callable[[Tensor, int], Tensor],
+    step: int,
+    transposed: bool = False,
+    device: str | None = None,
+) -> Tensor:
+    """A shuffled or unshuffled copy, made expert by expert."""
+    rows = weight.detach().mT if transposed else weight.detach()
+    copy = rows.new_empty(rows.shape, device=device or rows.device)
+    for own, source in zip(copy, rows, strict=True) if rows.dim() == 3 else [(copy, rows)]:
+        own.copy_(reorder(source, step))
+    return copy.mT if transposed else copy
 
 
 def storage_of(module: Any) -> Storage | None:
@@ -82,7 +89,9 @@ def _save(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     """
     storage: Storage = vars(module)[_ATTRIBUTE]
     for name in weight_names(module) if storage.shuffle_step else ():
-        state[prefix + name] = storage.reordered(state[prefix + name], unshuffled, "cpu")
+        state[prefix + name] = reordered(
+            state[prefix + name], unshuffled, storage.shuffle_step, storage.transposed, "cpu"
+        )
     to_checkpoint(state, *_fnuz_keys(module, prefix))
     if (dtype := storage.quantised_from) is None:
         return
@@ -109,7 +118,7 @@ def _load(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name in weight_names(module) if storage.shuffle_step else ():
         weight = state.get(prefix + name)
         if weight is not None and weight.shape == module.get_parameter(name).shape:  # else torch reports it
-            state[prefix + name] = storage.reordered(weight, shuffled, weight.device)
+            state[prefix + name] = reordered(weight, shuffled, storage.shuffle_step, storage.transposed)
 
 
 def _packed(

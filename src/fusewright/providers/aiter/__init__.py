@@ -18,11 +18,8 @@ from fusewright.reporting.site import Code, Reason
 from fusewright.target import detect_target
 
 _ARCHITECTURES = ("gfx942", "gfx950")
-_ADAPTERS: dict[type, Any] = {
-    RowSpec: rows,
-    MoeSpec: experts,
-    AllReduceSpec: all_reduce,
-}  # `obstacle` and `run`
+# Each of these modules has an `obstacle` and a `run`.
+_ADAPTERS: dict[type, Any] = {RowSpec: rows, MoeSpec: experts, AllReduceSpec: all_reduce}
 
 
 def _on_its_card(run: Callable[..., Any]) -> Callable[..., Any]:

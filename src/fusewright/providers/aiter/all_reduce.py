@@ -60,7 +60,7 @@ def run(spec: AllReduceSpec, x: Tensor, *operands: Any) -> list[Tensor]:
 
 
 class AiterLink(Link):
-    limits = f"all of more than {_LARGEST_MESSAGE:,} bytes"
+    limits = f"those that AITER declines, or of more than {_LARGEST_MESSAGE // 2**20} MiB,"
 
     def __init__(self, assembly: Assembly) -> None:
         """Collective. AITER exchanges its handles over a group that is not RCCL's."""

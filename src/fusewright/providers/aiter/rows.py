@@ -21,15 +21,8 @@ _HIGHEST_FLOOR = 2.0**-24  # a scale's floor up to this changes only rows that a
 _Outputs = dict[str, Any]  # by name; None for what was not computed
 
 
-def obstacle(
-    spec: RowSpec,
-    target: Target,
-    x: Tensor,
-    other: Tensor | None,
-    weight: Tensor | None,
-    scale: Tensor | None,
-    zero_point: Tensor | None,
-) -> str | None:
+def obstacle(spec: RowSpec, target: Target, x: Tensor, *operands: Tensor | None) -> str | None:
+    other, weight, _, zero_point = operands
     dtypes = {x.dtype, spec.dtype, x.dtype if other is None else other.dtype}
     if x.dtype not in SIXTEEN_BITS or len(dtypes) > 1:
         found = " and ".join(sorted(map(dtype_name, dtypes)))
@@ -89,14 +82,8 @@ def _unusual_gate(spec: RowSpec, gate: Gate) -> str | None:
     return None
 
 
-def run(
-    spec: RowSpec,
-    x: Tensor,
-    other: Tensor | None,
-    weight: Tensor | None,
-    scale: Tensor | None,
-    zero_point: None,
-) -> list[Tensor]:
+def run(spec: RowSpec, x: Tensor, *operands: Tensor | None) -> list[Tensor]:
+    other, weight, scale, _ = operands
     if x.numel() == 0:
         return spec.allocate(x)
     rows, others = x.reshape(-1, x.shape[-1]), None if other is None else other.reshape(-1, x.shape[-1])
