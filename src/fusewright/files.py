@@ -1,5 +1,7 @@
 """Reads the files that users write, up to a size limit, and writes ours whole or not at all."""
 
+import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -76,3 +78,14 @@ def write_atomically(path: PathLike, content: str | bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def fresh_path(folder: PathLike, stem: str, suffix: str) -> Path:
+    """Claims a numbered name that no earlier call, run or rank has taken."""
+    home = Path(folder).expanduser()
+    home.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (path := home / f"{stem}_{number}{suffix}").touch(exist_ok=False)
+            break
+    return path

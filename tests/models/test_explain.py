@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import fusewright as fw
 from fusewright.compat.fake import Weightless
 from fusewright.errors import ModelError
-from fusewright.models.loading import load_model
+from fusewright.models.loading import load_config, load_model
 from fusewright.models.repeats import _covering, skip_repeats
 from fusewright.reporting.site import Saving, Site
 from fusewright.target import detect_target
@@ -35,6 +36,11 @@ def real_report(model, config, quantize=None):
     ids = tokens()
     fw.optimize(model, config, quantize).generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2)
     return fw.report(model)
+
+
+def explained_by_command(*arguments):
+    printed = subprocess.check_output([sys.executable, "-m", "fusewright", "explain", "--json", *arguments])
+    return fw.Report.from_dict(json.loads(printed))
 
 
 def skeleton(family="llama", **changes):
@@ -66,6 +72,7 @@ def test_the_plan_is_what_a_run_with_weights_does(family, quantize):
     assert {site.check for site in plan.sites} == {"unchecked"}
     assert {site.check for site in real.sites if site.status == "fused"} == {"passed"}
     assert plan.notes == []
+    assert all(site.source.startswith("modeling_") for site in plan.sites if site.graph != "prepare")
 
 
 @pytest.mark.gpu
@@ -78,16 +85,8 @@ def test_the_plan_made_on_a_cpu_is_the_real_run_on_this_card(family, quantize, t
     tiny_config(family, num_hidden_layers=4).save_pretrained(tmp_path)
     real = real_report(tiny_model(family, num_hidden_layers=4), None, quantize)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = [
-        "explain",
-        tmp_path,
-        "--target",
-        card,
-        "--json",
-        *(["--quantize", quantize] if quantize else []),
-    ]
-    printed = subprocess.check_output([sys.executable, "-m", "fusewright", *command], text=True)
-    assert outline(fw.Report.from_dict(json.loads(printed))) == outline(real)
+    plan = explained_by_command(tmp_path, "--target", card, *(["--quantize", quantize] if quantize else []))
+    assert outline(plan) == outline(real)
 
 
 @pytest.mark.usefixtures("without_cpp")
@@ -125,6 +124,32 @@ def test_repeated_layers_get_the_sites_that_tracing_them_gives(family):
     few, every = (fw.explain_model(config, H100, all_layers=flag) for flag in (False, True))
     assert outline(few) == outline(every)
     assert {s.id: (s.saved, s.region) for s in few.sites} == {s.id: (s.saved, s.region) for s in every.sites}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ("deepseek-r1", ["--tp", "8", "--target", "mi355x", "--quantize", "fp8"]),
+        ("gpt-oss-120b", ["--target", "h200"]),
+        ("qwen3-14b", ["--target", "h100"]),
+    ],
+)
+def test_a_full_size_model_is_explained_in_little_memory(shape, options):
+    report = explained_by_command(path := SHAPES / f"{shape}.json", *options)
+    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss < 4 * 2**20  # KiB
+    layers = range(json.loads(path.read_text())["num_hidden_layers"])
+    norms = {f"model.layers.{i}.{name}_layernorm" for i in layers for name in ("input", "post_attention")}
+    plan = load_config(str(path)).base_model_tp_plan or {}
+    part = "all_reduce" if "--tp" in options and "layers.*.self_attn.o_proj" in plan else "rms_norm"
+    for graph in ("prefill", "decode"):
+        assert norms <= {site.module for site in sites_with(report, part, graph) if site.status == "fused"}
+
+
+def test_heads_that_the_ranks_cannot_share():
+    with pytest.raises(ModelError, match="3 ranks cannot share"):
+        fw.explain_model(tiny_config(), H100, tp=3)
+    assert not torch.distributed.is_initialized()
 
 
 class WatchedInOneLayer(LlamaMLP):

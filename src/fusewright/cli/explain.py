@@ -27,6 +27,7 @@ Model = Annotated[
 TargetName = Annotated[
     str | None, typer.Option("--target", help="Plan for this card, such as h100 or mi355x.")
 ]
+Ranks = Annotated[int | None, typer.Option("--tp", min=1, help="Plan for so many tensor-parallel ranks.")]
 AllLayers = Annotated[bool, typer.Option("--all-layers", help="Trace the layers that repeat, too.")]
 Dump = Annotated[
     Path | None,
@@ -37,6 +38,7 @@ Dump = Annotated[
 def explain(
     name: Model,
     target: TargetName = None,
+    tp: Ranks = None,
     quantize: Quantize = None,
     dtype: DtypeOption = Dtype.auto,
     level: Level = None,
@@ -58,7 +60,7 @@ def explain(
 
         model = _with_weights(name, dtype.value) if weights else name
         report = explain_model(
-            model, config, quantize and quantize.value, dtype=dtype.value, all_layers=all_layers
+            model, config, quantize and quantize.value, tp=tp or 1, dtype=dtype.value, all_layers=all_layers
         )
     print(report.to_json() if as_json else report)
     if html:
@@ -80,6 +82,7 @@ def check(
     against: Annotated[Path, typer.Option(dir_okay=False, help="The baseline.")] = Path("fusions.json"),
     update: Annotated[bool, typer.Option("--update", help="Write the baseline.")] = False,
     target: TargetName = None,
+    tp: Ranks = None,
     quantize: Quantize = None,
     dtype: Annotated[Dtype | None, typer.Option(help="auto keeps the configuration's.")] = None,
     level: Level = None,
@@ -91,6 +94,7 @@ def check(
     config = configuration(level, settings) if level is not None or settings else None
     given = {
         "target": target,
+        "tp": tp,
         "dump": dump,
         "quantize": quantize and quantize.value,
         "dtype": dtype and dtype.value,

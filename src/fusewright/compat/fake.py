@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
@@ -36,7 +37,7 @@ class MetaReadsZero(TorchDispatchMode):
 
 
 class Weightless(FakeTensorMode):
-    """Never entered, so what a model computes from its tokens alone stays real.
+    """It is not active while a model runs, so what a model computes from its tokens alone stays real.
 
     A number that the model reads from a fake tensor is zero, and `guessed` lists the lines that did so.
     """
@@ -72,8 +73,12 @@ class Weightless(FakeTensorMode):
                         table[name] = made.setdefault(id(item), (item, self._like(item)))[1]
 
     def _like(self, tensor: Tensor) -> Tensor:
+        own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
         with self:
-            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            fake = torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device="cpu")
+        if isinstance(tensor, DTensor):
+            layout = tensor.device_mesh, tensor.placements
+            fake = DTensor.from_local(fake, *layout, shape=tensor.shape, stride=tensor.stride())
         return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
 
 

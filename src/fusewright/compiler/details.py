@@ -6,17 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from fusewright.compat.dispatch import FUNCTIONALIZED, tree_leaves
 from fusewright.compat.distributed import is_wait
+from fusewright.compiler.graph.listing import listing, op_name, source_line
 from fusewright.compiler.graph.nodes import ahead, aten, behind, is_glue, is_op, is_tensor, operand, value
-from fusewright.compiler.graph.provenance import calling_frame
 from fusewright.compiler.graph.subgraph import size_hint
 from fusewright.compiler.recognize.gate import GateMatch, recognize_gate
 from fusewright.compiler.recognize.norm import NormMatch, is_norm_anchor, recognize_norm
 from fusewright.compiler.select import Choice
-from fusewright.definitions.base import dtype_name
 from fusewright.reporting.site import Listing, Neighbour, Saving, Site
 
 
@@ -47,23 +46,11 @@ def _neighbours(anchor: Node) -> Iterator[Neighbour]:
         return
     for source in (core.x,) if isinstance(core, NormMatch) else (core.gate, core.up):
         node = behind(source, is_glue)
-        yield Neighbour("input", _op_name(node), _line(node))
+        yield Neighbour("input", op_name(node), source_line(node))
     for view in ahead(core.out, is_glue):
         for user in view.users:
             if not is_glue(user):
-                yield Neighbour("reader", _op_name(user), _line(user))
-
-
-def _line(node: Node) -> str | None:
-    frame = calling_frame(node, innermost=True)
-    return frame[0] if frame else None
-
-
-def _op_name(node: Node) -> str:
-    if node.op != "call_function":
-        return f"the graph's {'output' if node.op == 'output' else 'input'}"
-    target: Any = node.target
-    return str(getattr(target, "overloadpacket", None) or target.__name__)
+                yield Neighbour("reader", op_name(user), source_line(user))
 
 
 def _is_kernel(node: Node) -> bool:
@@ -103,22 +90,3 @@ def _size(values: Any) -> int:
         for item in tree_leaves(values)
         if isinstance(item, Tensor)
     )
-
-
-class _Name(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def listing(graph: Graph, *, with_lines: bool = False) -> str:
-    """One line for each node, under the name that a reason's `%name` refers to."""
-    lines = []
-    for node in graph.nodes:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda source: _Name(f"%{source.name}"))
-        given = ", ".join([*map(repr, args), *(f"{name}={item!r}" for name, item in kwargs.items())])
-        fake = node.meta.get("val")
-        kind = f": {dtype_name(fake.dtype)}{list(fake.shape)}" if isinstance(fake, Tensor) else ""
-        call = f" = {_op_name(node)}({given})" if node.op == "call_function" else ""
-        where = f"  # {line}" if with_lines and (line := _line(node)) else ""
-        lines.append(f"return {given}" if node.op == "output" else f"%{node.name}{kind}{call}{where}")
-    return "\n".join(lines)

@@ -11,13 +11,14 @@ from torch.fx import Graph
 from fusewright.comm.communicator import fallback_notes
 from fusewright.compat.inductor import CacheRemarks, CustomGraphPass
 from fusewright.compiler.details import Details
-from fusewright.compiler.dump import GraphDump
 from fusewright.compiler.fingerprint import fingerprint
+from fusewright.compiler.graph.listing import listing
 from fusewright.compiler.graph.nodes import is_all_reduce_op, is_tensor, value
 from fusewright.compiler.pipeline import fuse
 from fusewright.compiler.select import Selector
 from fusewright.config import SWITCHES, ConfigLike, as_config
 from fusewright.definitions.all_reduce import AllReduceSpec
+from fusewright.files import fresh_path, write_atomically
 from fusewright.reporting.journal import Journal
 from fusewright.reporting.report import Report, require_fused
 from fusewright.reporting.site import Code, Reason, Site
@@ -43,10 +44,14 @@ class FusionPass(CustomGraphPass):
         self._salt = uuid4().hex if self.config.dump else ""
 
     def __call__(self, graph: Graph) -> None:
-        dump = GraphDump(self.config.dump, self.graph_name, graph) if self.config.dump else None
+        dump = fresh_path(self.config.dump, self.graph_name, ".before.txt") if self.config.dump else None
+        if dump:
+            write_atomically(dump, listing(graph, with_lines=True))
         sites = fuse(graph, self.config, self._selector, Details(graph) if self._never_run else None)
         if dump:
-            dump.finish()
+            write_atomically(
+                dump.with_name(dump.name.replace(".before.", ".after.")), listing(graph, with_lines=True)
+            )
         targets = [detect_target(value(node).device) for node in graph.nodes if is_tensor(node)]
         target = max(targets, key=lambda candidate: candidate.is_gpu).name if targets else None
         self._graphs_seen += 1

@@ -62,7 +62,7 @@ class Selector:
         """With `never_run`, a provider that cannot run here may still be planned for a named target."""
         self._config = config
         self._plans_only = never_run and config.target is not None
-        self._checker = Checker()
+        self._checker = Checker(config.dump)
 
     def choose(self, plan: Plan) -> Choice:
         search = _Search(plan)
@@ -102,7 +102,7 @@ class Selector:
                 if self._plans_only and (unavailable or call.target.arch != detect_target(call.device).arch):
                     outcome = Outcome("unchecked")
                 else:
-                    outcome = self._checker.check(region, replacement, provider.fingerprint())
+                    outcome = self._checker.check(region, replacement, provider)
                 if outcome.reason is None:
                     site = search.site(
                         "fused",

@@ -11,10 +11,11 @@ from torch import nn
 
 from fusewright.compat.dynamo import private_caller
 from fusewright.compat.fake import NEEDS_VALUES, MetaReadsZero, Weightless, model_line
+from fusewright.compat.fake_ranks import fake_ranks, shard_skeleton
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import ConfigError, ModelError, first_line
-from fusewright.models.loading import load_config
+from fusewright.models.loading import check_shardable, load_config
 from fusewright.models.optimize import install, report
 from fusewright.models.prepare import prepare
 from fusewright.models.record import open_record
@@ -43,22 +44,32 @@ def explain_model(
     config: ConfigLike = None,
     quantize: str | None = None,
     *,
+    tp: int = 1,
     dtype: str = "auto",
     all_layers: bool = False,
 ) -> Report:
     """What `optimize` would do in prefill and decode.
 
     `model` is a hub name, a path or a Transformers configuration, and no weight is read. It may also be a
-    model, on the meta device or with its weights, which is then changed in place.
+    model, on the meta device or with its weights, which is then changed in place. With `tp`, the plan is
+    that of the first of so many ranks.
     """
     settings = as_config(config)
+    if type(tp) is not int or tp < 1:
+        raise ConfigError(f"tp is a number of ranks, not {tp!r}")
     notes: list[Reason] = []
     if isinstance(model, str | os.PathLike):
         model = load_config(os.fspath(model))
     if not isinstance(model, nn.Module):
         model, notes = build_skeleton(model, dtype)
     if all(weight.is_meta for weight in model.parameters()):
-        found = _without_weights(model, _with_target(settings), quantize, all_layers)
+        with fake_ranks(tp):
+            if tp > 1:
+                check_shardable(model.config, tp)
+                shard_skeleton(model, tp)
+            found = _without_weights(model, _with_target(settings), quantize, all_layers)
+    elif tp > 1:
+        raise ConfigError("tp is planned without weights; give a configuration, and leave out --weights")
     else:
         install(prepare(model, settings, quantize), settings, generate_code=False)
         _two_steps(model)
@@ -66,6 +77,7 @@ def explain_model(
     subject = {
         "model": model.config.name_or_path or model.config.model_type,
         "quantize": quantize,
+        "tp": tp,
         "dtype": dtype,
         "all_layers": all_layers,
         "prompt_tokens": _prompt_length(model),

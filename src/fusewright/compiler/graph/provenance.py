@@ -9,7 +9,9 @@ from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)')
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
+_DECORATORS = re.compile(r"/transformers/utils/|/kernels/layer/")
 _ROOT = re.compile(r"^(getattr\()*[LG]\[.*?\](\[0\](?=\.__self__))?")
+_GLOBAL = re.compile(r"(getattr\()*G\[")
 _CONTAINER = re.compile(r"\._modules|\.?_orig_mod|\.__self__|\[slice\(.*?\)\]|\.slice\(.*?\)")
 _NAME = re.compile(r"\w+")
 
@@ -18,14 +20,17 @@ def module_path(nodes: Iterable[Node]) -> str | None:
     """The innermost module of the first node that has one. Decompositions lose it on about half."""
     for node in nodes:
         if stack := node.meta.get("nn_module_stack"):
-            source, _ = list(stack.values())[-1]
+            sources = [source for source, _ in stack.values()]
+            # `kernels` makes a function a global module, which all layers share.
+            source = next((own for own in reversed(sources) if not _GLOBAL.match(own)), sources[-1])
             return ".".join(_NAME.findall(_CONTAINER.sub("", _ROOT.sub("", source)))) or None
     return None
 
 
 def calling_frame(node: Node, *, innermost: bool = False) -> tuple[str, str] | None:
     """`file:line` and the function's name. Every norm shares its own line, so its caller's says more."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    traced = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in traced if not _DECORATORS.search(Path(frame[0]).as_posix())]
     own = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, _LIBRARIES))]
     if not own:
         return None

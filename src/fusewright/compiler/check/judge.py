@@ -1,0 +1,81 @@
+"""Judges a replacement on one trial."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from fusewright.compiler.check.compare import FP32_NOISE, compare, compare_padding, excuse_idle_scales
+from fusewright.compiler.check.execute import WrongResult, execute
+from fusewright.compiler.check.poison import PoisonedMemory
+from fusewright.compiler.check.trials.base import Trial
+from fusewright.compiler.graph.nodes import is_tensor, narrowest, value
+from fusewright.compiler.graph.subgraph import same_strides
+from fusewright.compiler.plan.region import Region
+from fusewright.definitions.base import FLOAT_DTYPES
+from fusewright.errors import first_line
+
+_MOST_WATCHED = 2**25
+_ROW_OPS = ("row", "all_reduce")
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """What judging needs to know of a region."""
+
+    names: tuple[str, ...]  # of the results
+    any_strides: tuple[bool, ...]
+    noise: float
+    mixes: bool  # whether each value of "out" is a sum over a row
+    padded: bool
+
+    @classmethod
+    def of(cls, region: Region) -> "Criteria":
+        rounded = [node for node in region.members if is_tensor(node) and value(node).dtype in FLOAT_DTYPES]
+        return cls(
+            tuple(region.results.values()),
+            tuple(node in region.any_strides for node in region.results),
+            max(torch.finfo(narrowest(rounded)).eps, FP32_NOISE),
+            region.spec.op not in _ROW_OPS,
+            "pad" in region.spec.parts,
+        )
+
+
+def fault_in(replacement: Graph, original: Graph, trial: Trial, criteria: Criteria) -> str | None:
+    """What is wrong, if anything. Raises only if the original does, or memory runs out."""
+    expected = [execute(original, trial.inputs, trial.rows, exact=exact) for exact in (False, True)]
+    try:
+        _judge(replacement, trial, criteria, *expected)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # a provider's kernel may fail in any way
+        fault = str(error) if isinstance(error, WrongResult) else f"it raised {first_line(error)!r}"
+        return f"{fault} (shape {list(trial.inputs[0].shape)}, seed {trial.seed})"
+    return None
+
+
+def _judge(
+    replacement: Graph, trial: Trial, criteria: Criteria, original: list[Tensor], exact: list[Tensor]
+) -> None:
+    tensors = [item for item in trial.inputs if isinstance(item, Tensor)]
+    before = [_watched_bytes(tensor).clone() for tensor in tensors]
+    with PoisonedMemory():
+        actual = execute(replacement, trial.inputs, trial.rows, rehearsal=trial.rehearsal)
+    if not all(map(torch.equal, map(_watched_bytes, tensors), before)):
+        raise WrongResult("it changes an input")
+    actual = excuse_idle_scales(list(criteria.names), actual, original)
+    results = zip(criteria.names, criteria.any_strides, actual, original, exact, strict=True)
+    for name, any_strides, got, source, truth in results:
+        if not (any_strides or got.shape != source.shape or same_strides(got, source)):
+            raise WrongResult(f"{name} differs in strides")
+        rows = trial.rows.count if trial.rows else source.numel() // source.shape[-1]
+        compare(name, got, source, truth, rows, criteria.noise, mixes=name == "out" and criteria.mixes)
+        if criteria.padded:
+            compare_padding(name, got, source, rows, tensors[0].shape[-1])
+
+
+def _watched_bytes(tensor: Tensor) -> Tensor:
+    """All of a tensor's storage, or an even sample of a large one."""
+    storage = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    return storage[:: len(storage) // _MOST_WATCHED * 2 + 1]
