@@ -47,3 +47,9 @@ def test_a_configuration_past_its_limit_is_refused(tmp_path, read):
     (path := tmp_path / "config.json").write_text("{}".ljust(SIZE_LIMITS["configuration"] + 1))
     with pytest.raises((ConfigError, ModelError), match="larger than 4 MiB"):
         read(str(path))
+
+
+def test_a_size_of_the_wrong_type_is_named_with_its_value(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": "many"}')
+    with pytest.raises(ModelError, match=r"vocab_size.*many"):
+        load_config(str(tmp_path))

@@ -47,7 +47,10 @@ def cause_of(error: BaseException) -> BaseException:
 
 
 def first_line(error: BaseException) -> str:
+    """With the next, if it only announces that one."""
     lines = str(error).strip().splitlines()
+    if len(lines) > 1 and lines[0].endswith(":"):
+        return f"{lines[0]} {lines[1].strip()}"
     return lines[0] if lines else type(error).__name__
 
 

@@ -47,10 +47,11 @@ def compare(path, before, after, notes=()):
         ([NORM], [replace(NORM, source="other.py:99", check="passed")]),
         ([BARE], [NORM, QUANT]),
         ([BARE, QUANT], [NORM]),
+        ([site("q", "rms_norm"), site("attn", "rope+cache_write")], [site("q", "rms_norm+rope+cache_write")]),
         ([NORM], [site("层.0.norm", "rms_norm"), NORM]),
         ([NORM, replace(QUANT, status="declined", provider=None, reason=WIDE)], [NORM]),
     ],
-    ids=["moved lines", "gains", "absorbed", "a new site before it", "never fused"],
+    ids=["moved lines", "gains", "absorbed", "two parts absorbed", "a new site before it", "never fused"],
 )
 def test_what_is_no_loss(path, before, after):
     assert len(compare(path, before, after).sites) == len(after)
@@ -75,6 +76,7 @@ def test_what_is_no_loss(path, before, after):
             ["lost its provider triton", "spans all rows"],
         ),
         ([NORM, QUANT], [NORM], ["decode/层.0.proj/0", "now: no site"]),
+        ([replace(NORM, status="declined"), QUANT], [NORM], ["decode/层.0.proj/0"]),
         ([NORM, NORM], [NORM], ["decode/层.0.norm/1"]),
         ([NORM, QUANT], [BARE, QUANT, site("层.0.other", "quant")], ["decode/层.0.norm/0", "lost quant"]),
         (
@@ -83,7 +85,16 @@ def test_what_is_no_loss(path, before, after):
             ["why: its output is now read by aten.mm at model.py:30"],
         ),
     ],
-    ids=["a part", "all", "the provider", "the site", "one of two", "split off", "a new reader"],
+    ids=[
+        "a part",
+        "all",
+        "the provider",
+        "the site",
+        "beside a gain",
+        "one of two",
+        "split off",
+        "a new reader",
+    ],
 )
 def test_a_loss_names_the_site_and_the_cause(path, before, after, words):
     with pytest.raises(AssertionError, match=r"^1 of the sites") as lost:

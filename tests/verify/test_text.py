@@ -25,6 +25,11 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
         assert read_passages(tmp_path / name) == "\n".join(LINES)
 
 
+def test_an_array_of_records_with_decomposed_accents(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(RECORDS, indent=2).replace("\\u00e4", "a\\u0308"))
+    assert read_passages(tmp_path / "a.json") == "\n".join(LINES)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -16,7 +16,7 @@ from fusewright.cli.options import (
     progress,
     stage,
 )
-from fusewright.errors import LostFusions
+from fusewright.errors import ConfigError, LostFusions
 from fusewright.files import write_atomically
 from fusewright.reporting.html import render_page
 from fusewright.testing import assert_fusions
@@ -55,6 +55,8 @@ def explain(
 ) -> None:
     """Show what fuses in prefill and in decode, and why the rest does not. Needs no weights and no GPU."""
     config = configuration(level, settings, target=target, dump=dump)
+    if weights and (tp or 1) > 1:
+        raise ConfigError("--tp is planned without weights; leave out --weights")
     with stage(f"Tracing {name}"):
         from fusewright.models.explain import explain_model
 

@@ -70,7 +70,8 @@ def verify(
             with stage(f"Scoring the {label} model"), contextlib.redirect_stdout(sys.stderr):
                 scores[label] = harness.score(make(), tokenizer)
     if as_json:
-        print(json.dumps(result.to_dict() | {"tasks": scores}, indent=2, default=asdict))
+        loose = json.dumps(result.to_dict() | {"tasks": scores}, default=asdict)
+        print(json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=2))  # JSON has no NaN
     elif scores:
         print(f"\n{side_by_side(scores)}")
     raise typer.Exit(0 if result.passed else 1)

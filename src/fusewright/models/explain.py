@@ -69,7 +69,9 @@ def explain_model(
                 shard_skeleton(model, tp)
             found = _without_weights(model, _with_target(settings), quantize, all_layers)
     elif tp > 1:
-        raise ConfigError("tp is planned without weights; give a configuration, and leave out --weights")
+        raise ConfigError(
+            "tp is planned without weights; give a configuration, or a model on the meta device"
+        )
     else:
         install(prepare(model, settings, quantize), settings, generate_code=False)
         _two_steps(model)

@@ -52,14 +52,15 @@ class Loss:
 def losses(baseline: Report, report: Report) -> list[Loss]:
     """The sites that were fused, and have lost a part or their provider."""
     pairs = list(_paired(baseline.sites, report.sites))
+    grown = [(old, now) for old, now in pairs if now and _fused(old)]
     growth = Counter(
-        (_phase(now), part) for old, now in pairs if now for part in _fused(now) if part not in _fused(old)
+        (_phase(now), part) for old, now in grown for part in _fused(now) if part not in old.parts
     )
     found = []
     for old, now in pairs:
         lost = [part for part in _fused(old) if now is None or part not in _fused(now)]
         taken = Counter((_phase(old), part) for part in lost)
-        if now is None and len(lost) == 1 and taken <= growth:  # a larger site does its work now
+        if now is None and taken <= growth:  # a larger site does its work now
             growth -= taken
         elif lost:
             found.append(Loss(old, now, " + ".join(lost), tuple(_causes(old, now, lost, report))))

@@ -1,6 +1,8 @@
 """The text that a model is verified on: the built-in sample, or a user's text or JSONL file."""
 
+import contextlib
 import json
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,17 +19,25 @@ _CHARACTERS_PER_TOKEN = 64  # more than any text averages, so that a long file i
 
 
 def read_passages(path: PathLike | None = None) -> str:
-    """Blank lines and spaces at the ends of lines are dropped, so that they cannot change a result."""
+    """Blank lines and spaces at the ends of lines are dropped, and accents are composed."""
     file = Path(__file__).with_name("sample.txt") if path is None else Path(path)
     text = read_text(file, "text")
     if "\0" in text:
         raise ConfigError(f"{file} is no text, since it holds a zero byte")
     if file.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        lines = [(f"{file}, line {n},", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-        text = "\n".join(_record_text(*line) for line in lines)
+        text = _records_text(file, text)
     if not text.strip():
         raise ConfigError(f"{file} holds no text")
-    return "\n".join(line.rstrip() for line in text.split("\n") if line.strip())
+    return unicodedata.normalize("NFC", "\n".join(line.rstrip() for line in text.split("\n") if line.strip()))
+
+
+def _records_text(file: Path, text: str) -> str:
+    """One record to a line, or all in one array."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if strings := list(_strings(json.loads(text))):
+            return "\n".join(strings)
+    lines = enumerate(text.split("\n"), 1)
+    return "\n".join(_record_text(f"{file}, line {number},", line) for number, line in lines if line.strip())
 
 
 def _record_text(where: str, line: str) -> str:
