@@ -14,7 +14,7 @@ from fusewright.definitions.all_reduce import AllReduceSpec
 from tests.support.environment import DEVICE
 from tests.support.graphs import Rewriter, llama_norm, outcomes, per_group, per_token, rewrite, unit_rms
 from tests.support.providers import Custom, run_reference
-from tests.support.ranks import PEER, on_ranks, own_rows, peer_launches, rows
+from tests.support.ranks import PEER, on_ranks, own_rows, peer_launches, rows, with_inductor
 
 WHOLE = "all_reduce+add+rms_norm"
 
@@ -145,7 +145,7 @@ def test_independent_collectives_keep_their_order():
         node.name for node in rewriter.graphs[0].nodes if "all_reduce" in node.name or "after" in node.name
     ]
     assert [name.split("_")[0] for name in names] == ["all", "after", "all", "after", "all"]
-    with peer_launches() as launches:
+    with with_inductor(), peer_launches() as launches:
         torch.compile(fn, backend=fw.Backend(PEER))(*inputs)
     assert launches == [(2, 64), (4, 64)]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -19,7 +20,9 @@ import torch.distributed as dist
 import fusewright as fw
 from fusewright.comm.communicator import communicators
 from fusewright.comm.peer_link import PeerLink
+from fusewright.compat import inductor
 from tests.support.environment import DEVICE
+from tests.support.graphs import run_node_by_node
 
 # Where the kernel is interpreted, or its ranks share a card, it would lose the timing at every size.
 PEER = fw.Config(providers=("triton",), allreduce_max_bytes=2**30)
@@ -31,19 +34,38 @@ _PRELOADED = [
     "fusewright.models.optimize",
 ]
 _pools = {}
+_compile_graph = inductor.compile_graph
+
+
+def _rest_between_polls():
+    """Or a waiting rank takes the core from the one that it waits for."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    atomic = InterpreterBuilder.create_atomic_rmw
+
+    def resting(self, operation, pointer, value, *others):
+        time.sleep(0 if value.data.any() else 0.005)
+        return atomic(self, operation, pointer, value, *others)
+
+    InterpreterBuilder.create_atomic_rmw = resting
 
 
 def _serve(rank, world, folder, pipe):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     torch.set_num_threads(1)
+    gc.set_threshold(20_000)
     store = dist.FileStore(f"{folder}/store", world)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=_LONGEST)
     )
+    if DEVICE.type == "cpu":
+        inductor.compile_graph = run_node_by_node
+        _rest_between_polls()
     while True:
         module, name, arguments = pipe.recv()
         function = getattr(importlib.import_module(module), name)
+        gc.freeze()  # see `pytest_collection_finish`
         torch.manual_seed(0)
         torch.compiler.reset()
         try:
@@ -110,6 +132,14 @@ def on_ranks(world=None):
         return run
 
     return decorate
+
+
+@contextlib.contextmanager
+def with_inductor():
+    """On a CPU, ranks otherwise run their rewritten graphs node by node."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inductor, "compile_graph", _compile_graph)
+        yield
 
 
 def close_pools():

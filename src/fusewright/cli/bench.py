@@ -21,6 +21,7 @@ from fusewright.cli.options import (
     configuration,
     progress,
 )
+from fusewright.cli.ranks import Ranks, is_first_rank, on_ranks
 from fusewright.errors import ConfigError
 
 app = typer.Typer(help="Measure against stock torch.compile and the memory floor.", no_args_is_help=True)
@@ -174,6 +175,48 @@ def experts(
     rows = _collect(experts.run(model, weights.value, counts, skewed, peers, bandwidth), columns)
     result = card.heading(bandwidth) | {"model": name, "weights": weights, "skewed": skewed, "rows": rows}
     _show(result, columns, f"{weights} experts, {'skewed' if skewed else 'even'} routing", as_json, output)
+
+
+@app.command()
+def allreduce(
+    tp: Ranks = None,
+    emulate: Annotated[
+        int | None, typer.Option(min=2, max=8, help="Use one card, with this many streams as the ranks.")
+    ] = None,
+    width: Annotated[int, typer.Option(min=8, max=16384)] = 7168,
+    tokens: Tokens = None,
+    peer: PeerOption = Peer.best,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Time all-reduce + add + RMSNorm against NCCL or RCCL and the compiled norm."""
+    config = configuration(None, settings)
+    from fusewright.bench import card
+
+    card.require_gpu()
+    from fusewright.bench import all_reduce
+
+    columns: Columns = {
+        "tokens": lambda row: str(row["tokens"]),
+        "separate us": _number("separate_us", ".2f"),
+        "Fusewright us": _number("fusewright_us", ".2f"),
+        "speed-up": _number("speedup", ".2f"),
+        "peer kernel": lambda row: "yes" if row["peer_kernel"] else "no",
+    }
+    with on_ranks(tp, config.collective_timeout) as ranks:
+        if (ranks == 1) == (emulate is None):
+            raise ConfigError("give either --tp for several GPUs, or --emulate for one")
+        device, counts = card.require_gpu(), tokens or all_reduce.TOKEN_COUNTS
+        if emulate:
+            measured = all_reduce.emulated(device, width, counts, emulate)
+            summary = f"an emulation with {emulate} streams, against the same all-reduce and then the norm"
+        else:
+            measured = all_reduce.across_cards(device, width, counts, peer.variants, config)
+            summary = f"{ranks} ranks, against the group's all-reduce and then the compiled norm"
+        case = {"ranks": emulate or ranks, "emulated": bool(emulate), "width": width}
+        result = card.heading(card.memory_bandwidth(device)) | case | {"rows": _collect(measured, columns)}
+        _show(result, columns, summary, as_json, output if is_first_rank() else None)
 
 
 def _number(key: str, style: str, factor: float = 1) -> Callable[[dict[str, Any]], str]:

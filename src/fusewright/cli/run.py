@@ -17,8 +17,11 @@ from fusewright.cli.options import (
     progress,
     stage,
 )
+from fusewright.cli.ranks import Ranks, is_first_rank, on_ranks
+from fusewright.config import Config
 from fusewright.errors import ModelError
 from fusewright.files import write_atomically
+from fusewright.reporting.report import Report
 
 
 def run(
@@ -28,6 +31,7 @@ def run(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     quantize: Quantize = None,
     dtype: DtypeOption = Dtype.auto,
+    tp: Ranks = None,
     level: Level = None,
     settings: Settings = None,
     report_file: Annotated[
@@ -36,6 +40,24 @@ def run(
 ) -> None:
     """Load a model, optimise it and stream its answer."""
     config = configuration(level, settings)
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    options = {"max_new_tokens": max_new_tokens, "num_beams": 1} | sampling
+    with on_ranks(tp, config.collective_timeout) as ranks:
+        outcome = _answer(name, prompt, options, ranks, dtype, quantize, config)
+        if report_file and is_first_rank():
+            write_atomically(report_file, outcome.to_json() + "\n")
+            progress.print(f"Wrote {report_file}")
+
+
+def _answer(
+    name: str,
+    prompt: str,
+    options: dict[str, Any],
+    ranks: int,
+    dtype: Dtype,
+    quantize: Quantize,
+    config: Config,
+) -> Report:
     with stage(f"Loading {name}"):
         from transformers import TextStreamer
 
@@ -43,11 +65,11 @@ def run(
         from fusewright.models.optimize import optimize, report
         from fusewright.target import default_device
 
-        model, tokenizer = load_model(name, default_device(), dtype.value), load_tokenizer(name)
+        model, tokenizer = load_model(name, default_device(), dtype.value, ranks), load_tokenizer(name)
     inputs = _encode(tokenizer, prompt).to(model.device)
     length = inputs["input_ids"].shape[1]
-    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": temperature > 0, "num_beams": 1}
-    options |= {"temperature": temperature} if temperature else {}
+    if ranks > 1:
+        _share_seed()
     with stage(f"Compiling for {model.device}"):
         optimize(model, config, quantize and quantize.value)
         model.generate(**inputs, **options, eos_token_id=None, stopping_criteria=[_after(length + 4)])
@@ -57,9 +79,16 @@ def run(
     )
     elapsed, count = time.perf_counter() - began, output.shape[1] - length
     print(f"\n{count} tokens in {elapsed:.2f} s: {count / elapsed:.1f} tokens per second\n\n{report(model)}")
-    if report_file:
-        write_atomically(report_file, report(model).to_json() + "\n")
-        progress.print(f"Wrote {report_file}")
+    return report(model)
+
+
+def _share_seed() -> None:
+    """Every rank samples, and all must draw the same tokens."""
+    import torch
+
+    seed = [torch.seed()]
+    torch.distributed.broadcast_object_list(seed, 0)
+    torch.manual_seed(seed[0])
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:

@@ -35,9 +35,20 @@ def summed_over(group: str, x: Tensor) -> Tensor:
     return total
 
 
+def local_tensor(weight: Any) -> Tensor:
+    """This rank's part of a DTensor, as a plain tensor that no collective is still writing."""
+    local = weight.to_local()
+    return (local.wait() if hasattr(local, "wait") else local).detach()
+
+
 def named_group(name: str) -> dist.ProcessGroup:
     group: dist.ProcessGroup = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
     return group
+
+
+def can_be_captured(group: str) -> bool:
+    """Whether a CUDA graph can hold the group's collectives. RCCL goes by NCCL's name."""
+    return "nccl" in dist.get_backend(named_group(group))
 
 
 def keep_card_busy() -> None:

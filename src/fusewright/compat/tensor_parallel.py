@@ -1,15 +1,19 @@
 """What Transformers' tensor-parallel plans leave on a model, and how to ask for one."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
+_COMPRESSOR = "compressed_tensors.compressors.model_compressors.model_compressor"
 _HAS_EXPERT_MESH = any(field.name == "ep_size" for field in dataclasses.fields(DistributedConfig))
 
 
@@ -45,6 +49,16 @@ def drop_gradient_hooks(module: nn.Module) -> None:
             del module._backward_hooks[key]
 
 
+def layers_built_alone(config: Any) -> contextlib.AbstractContextManager[Any]:
+    """compressed-tensors would share out the building of its empty layers, which fails on one rank and
+    hangs the others.
+    """
+    stored = getattr(config, "quantization_config", None)
+    if not isinstance(stored, dict) or stored.get("quant_method") != "compressed-tensors":
+        return contextlib.nullcontext()
+    return mock.patch(f"{_COMPRESSOR}.is_distributed", return_value=False, create=True)
+
+
 def distributed_config(config: Any, ranks: int) -> Any:
     """The model's own plans for `ranks`, with whole experts on each rank where it has a plan for that."""
     text = config.get_text_config()
@@ -54,8 +68,6 @@ def distributed_config(config: Any, ranks: int) -> Any:
         return DistributedConfig(
             tp_size=ranks, ep_size=ranks, tp_plan=None if text.base_model_tp_plan else {}
         )
-    from transformers import AutoModelForCausalLM
-
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
     return DistributedConfig(tp_size=ranks, tp_plan=skeleton._tp_plan | skeleton._ep_plan)

@@ -11,11 +11,14 @@ from torch import nn
 from torch.fx import GraphModule
 from transformers import PreTrainedModel
 
+from fusewright.comm.communicator import Communicator, communicators
 from fusewright.compat import dynamo
+from fusewright.compat.distributed import can_be_captured
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config
 from fusewright.models.calls import CallShaper, Variant, call_with_tied_sizes
 from fusewright.models.replay import Replayed, on_one_card
+from fusewright.models.shards import summing_groups
 from fusewright.reporting.report import require_found
 from fusewright.reporting.site import Code, Reason
 
@@ -65,10 +68,20 @@ class CompiledForward:
             if variant not in self._callers:
                 self._callers[variant] = self._new_caller(variant)
             was_compiled, result = self._callers[variant](function, args, kwargs)
+        # Decode must not wait for the card, so there a lost rank gives NaN now and the error a step later.
+        self.check_ranks(wait=variant.phase != "decode")
         if not was_compiled:
             self.backend.journal.add_note(_GAVE_UP)
         require_found(self.backend.journal.sites, self.backend.config.require)
         return result
+
+    def check_ranks(self, *, wait: bool) -> None:
+        """Raise `CollectiveError` if one of this model's kernels has given up on a rank."""
+        for communicator in self._communicators():
+            communicator.check(wait=wait)
+
+    def _communicators(self) -> tuple[Communicator, ...]:
+        return tuple(communicators(self.backend.groups)) if self.backend.groups else ()
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         parameters = list(self.__signature__.parameters.values())[: len(args)]
@@ -85,9 +98,13 @@ class CompiledForward:
             compiled = self.backend.compile(variant.phase, module, inputs, settings)
             if variant.phase != "decode" or not self._generates_code:
                 return compiled
-            if variant.replayed and on_card:
-                return Replayed(compiled, without_graphs)
-            if variant.replayed or on_card:
+            if on_card and not all(
+                map(can_be_captured, self.backend.groups | set(summing_groups(self._model)))
+            ):
+                without_graphs("its collectives run on the host; use the nccl backend")
+            elif variant.replayed and on_card:
+                return Replayed(compiled, without_graphs, self._communicators)
+            elif variant.replayed or on_card:
                 without_graphs(
                     "it also works on the host" if variant.replayed else "it needs a StaticCache and no_grad"
                 )

@@ -4,6 +4,7 @@ import copy
 import inspect
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,9 @@ class FastGenerate:
         if obstacle := self._obstacle(config, kwargs, placement):
             message = f"generate() used Transformers' own loop and cache, because of {obstacle}"
             self._model.forward.backend.journal.add_note(Reason(Code.SLOW_PATH, message))
-            return self._original(**kwargs)
+            result = self._original(**kwargs)
+            self._model.forward.check_ranks(wait=True)
+            return result
         if config.stop_strings and kwargs.get("tokenizer") is not None:  # a custom loop is given no tokenizer
             stop = StopStringCriteria(kwargs["tokenizer"], config.stop_strings)
             kwargs["stopping_criteria"] = StoppingCriteriaList(
@@ -107,6 +110,7 @@ class FastGenerate:
                 generation_config,
                 streamer,
                 new_cache,
+                partial(model.forward.check_ranks, wait=False),
                 model_kwargs,
             )
 

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from fusewright.compat.tensor_parallel import distributed_config
+from fusewright.compat.tensor_parallel import distributed_config, layers_built_alone
 from fusewright.compat.transformers import block_scales_kept
 from fusewright.errors import ModelError, first_line, is_out_of_memory
 from fusewright.files import json_object, read_text
@@ -112,7 +112,8 @@ def load_model(name: str, device: torch.device, dtype: str = "auto", ranks: int 
         raise ModelError(f"{name} holds no weights")
     if ranks > 1:
         check_shardable(config, ranks)
-    with _explained(name, "weights"), block_scales_kept(device):
+    alone = layers_built_alone(config) if ranks > 1 else contextlib.nullcontext()
+    with _explained(name, "weights"), block_scales_kept(device), alone:
         placed = (
             {"distributed_config": distributed_config(config, ranks)} if ranks > 1 else {"device_map": device}
         )

@@ -39,8 +39,14 @@ class Replayed:
     Those are the key. A call is captured the second time that its key is seen, and replayed from then on.
     """
 
-    def __init__(self, compiled: Callable[..., Sequence[Any]], on_slow_path: Callable[[str], None]) -> None:
-        self._compiled, self._on_slow_path = compiled, on_slow_path
+    def __init__(
+        self,
+        compiled: Callable[..., Sequence[Any]],
+        on_slow_path: Callable[[str], None],
+        unseen: Callable[[], Hashable] = tuple,
+    ) -> None:
+        """`unseen` gives whatever else holds memory that a capture records."""
+        self._compiled, self._on_slow_path, self._unseen = compiled, on_slow_path, unseen
         self._captures: OrderedDict[Hashable, _Capture | None] = OrderedDict()
         self._misses = 0
         self._given_up = False
@@ -49,7 +55,7 @@ class Replayed:
     def __call__(self, *args: Any) -> Sequence[Any]:
         if self._given_up or is_capturing():
             return self._compiled(*args)
-        key = tuple([arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
+        key = (self._unseen(), *[arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
         if key not in self._captures:
             self._remember(key)
             return self._compiled(*args)

@@ -26,8 +26,10 @@ def sample(
     config: Any,
     streamer: Any,
     new_cache: Callable[[int, int], GrowingCache],
+    check_ranks: Callable[[], None],
     model_kwargs: dict[str, Any],
 ) -> Any:
+    """`check_ranks` raises if the tokens that have just reached the host lack a rank's share."""
     steps, device, batch = Generation(model), input_ids.device, len(input_ids)
     embeds = model_kwargs.get("inputs_embeds")
     length = (input_ids if embeds is None else embeds).shape[1]  # of all tokens so far
@@ -67,6 +69,7 @@ def sample(
             on_host = _start_copy(tokens, running)
             outputs = forward() if input_ids.is_cuda and length < safe else None
             host_tokens, host_running = on_host()
+            check_ranks()
             if streamer is not None:
                 streamer.put(host_tokens)
             if not host_running.any():

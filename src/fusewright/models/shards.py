@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.hooks import RemovableHandle
 
-from fusewright.compat.distributed import summed_over
+from fusewright.compat.distributed import local_tensor, summed_over
 from fusewright.compat.modules import plain_forward
 from fusewright.compat.tensor_parallel import drop_gradient_hooks, drop_style, style_of
 
@@ -87,6 +87,12 @@ def _sharded(module: nn.Module) -> dict[str, DTensor]:
     return {name: p for name, p in module.named_parameters(recurse=False) if isinstance(p, DTensor)}
 
 
+def _split_size(weight: Any) -> int:
+    """The size of the dimension that is split. With 1, as for a scale of whole rows, all ranks need it."""
+    placement = weight.placements[0]
+    return 1 if placement.is_replicate() else int(weight.shape[placement.dim])
+
+
 def _can_take(module: nn.Module) -> bool:
     """Shards must be equal, or the ranks might not prepare them alike."""
     style, weights = style_of(module), _sharded(module).values()
@@ -94,29 +100,32 @@ def _can_take(module: nn.Module) -> bool:
         fits = len(inspect.signature(plain_forward(module)).parameters) >= 3  # tokens, ids and weights
     else:
         fits = style in ("colwise", "rowwise") and isinstance(module, nn.Linear)
-    split = [weight for weight in weights if not all(p.is_replicate() for p in weight.placements)]
-    return bool(fits and split) and all(
-        weight.device_mesh.ndim == 1
-        and weight.shape[weight.placements[0].dim] % weight.device_mesh.size() == 0  # type: ignore[attr-defined]
-        for weight in split
-    )
+    if not fits or any(weight.device_mesh.ndim > 1 for weight in weights):
+        return False
+    split = [weight for weight in weights if _split_size(weight) > 1]
+    return bool(split) and all(_split_size(weight) % weight.device_mesh.size() == 0 for weight in split)
 
 
 def _localise(block: nn.Module, module: Any, groups: dict[tuple[int, ...], str]) -> None:
     style, weights = style_of(module), _sharded(module)
-    group = next(iter(weights.values())).device_mesh.get_group()
+    whole = next(weight for weight in weights.values() if _split_size(weight) > 1)
+    group = whole.device_mesh.get_group()
     name = groups.setdefault(tuple(dist.get_process_group_ranks(group)), group.group_name)
+    weights |= {
+        key: weight.redistribute(placements=[Replicate()])
+        for key, weight in weights.items()
+        if _split_size(weight) == 1
+    }
     layouts = {key: (weight.device_mesh, weight.placements) for key, weight in weights.items()}
     if style == "colwise":
         layouts.setdefault("weight_scale", layouts["weight"])  # which quantising may add
     drop_style(module)
     vars(module)[_ATTRIBUTE] = _Shard(layouts, None if style == "colwise" else name)
     for key, weight in weights.items():
-        setattr(module, key, nn.Parameter(weight.to_local().detach(), requires_grad=False))
+        setattr(module, key, nn.Parameter(local_tensor(weight), requires_grad=False))
     if style == "rowwise" and module.bias is not None:
         setattr(module, _LATE_BIAS, module.bias)
         module.bias = None
-    whole = next(iter(weights.values()))
     if style in _EXPERT_STYLES and whole.placements[0].is_shard(0):
         own = len(whole) // group.size()
         ids = torch.arange(len(whole), dtype=torch.int32, device=whole.device) - group.rank() * own
