@@ -9,6 +9,7 @@ import torch
 import fusewright as fw
 from fusewright.models.experts import adapted_experts, expert_modules
 from fusewright.models.loading import load_model
+from fusewright.providers.aiter import library
 from tests.support.aiter.experts import shuffle_weight
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
@@ -131,6 +132,7 @@ def test_shuffled_experts_survive_gradients_pickling_a_cast_and_quantising(aiter
     assert outcomes(model) == [("fused", "passed")]
 
 
+@pytest.mark.skipif(library.version() is not None, reason="AITER is installed")
 def test_without_aiter_on_this_machine_nothing_is_shuffled():
     model = fw.prepare(small(), fw.Config(target="mi355x", providers=("aiter", "reference")))
     assert outcomes(model) == [("declined", "unavailable")]

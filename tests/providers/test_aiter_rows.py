@@ -58,6 +58,10 @@ def test_norms(aiter, poisoned, name, adds):
     assert aiter.calls == {entries[adds]: 4}
 
 
+def test_codes_need_no_rounding_before_them(aiter):
+    assert_right(fw.ops.rms_norm, randn(3, 256), randn(256), out_dtype=torch.float32, quant=Quant())
+
+
 def test_gemma_s_weight_and_a_wide_row(aiter):
     x, residual = randn(2, 3, 16384, dtype=torch.float16)
     assert_right(fw.ops.rms_norm, x, randn(16384, dtype=torch.float16), residual=residual, weight_offset=1.0)

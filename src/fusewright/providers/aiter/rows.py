@@ -23,7 +23,9 @@ _Outputs = dict[str, Any]  # by name; None for what was not computed
 
 def obstacle(spec: RowSpec, target: Target, x: Tensor, *operands: Tensor | None) -> str | None:
     other, weight, _, zero_point = operands
-    dtypes = {x.dtype, spec.dtype, x.dtype if other is None else other.dtype}
+    # AITER quantises unrounded values, and torch 2.11 drops that rounding from the graph too.
+    unrounded = spec.dtype == torch.float32 and not (spec.plain or spec.padded)
+    dtypes = {x.dtype, x.dtype if unrounded else spec.dtype, x.dtype if other is None else other.dtype}
     if x.dtype not in SIXTEEN_BITS or len(dtypes) > 1:
         found = " and ".join(sorted(map(dtype_name, dtypes)))
         return f"AITER's rows are all bfloat16 or all float16, not {found}"
@@ -164,9 +166,7 @@ def _static_or_grouped(
     """The HIP norm's groups are not used: it refuses them between 4,096 and 6,144 columns."""
     options = {"dtype_quant": quant.dtype, "res1": residual, "output_unquantized_inp1": plain}
     if quant.scheme == "static":
-        codes, out, _, total = entry("fused_rms_fp8_per_tensor_static_quant")(
-            *norm, scale, rmsnorm_convert_to_inp1_type=True, **options
-        )
+        codes, out, _, total = entry("fused_rms_fp8_per_tensor_static_quant")(*norm, scale, **options)
         return {"out": out, "residual": total, "codes": codes}
     (codes, scales), out, _, total = entry("fused_rms_fp8_group_quant")(
         *norm, group_size=quant.group_size, transpose_scale=quant.column_major_scales, **options
@@ -179,7 +179,7 @@ def _static_or_grouped(
 def _gate(gate: Gate, quant: Quant, both: Tensor, scale: Tensor | None) -> _Outputs:
     if quant.scheme == "static":
         run = entry("fused_silu_mul_fp8_per_tensor_static_quant")
-        return {"codes": run(both, scale, dtype_quant=quant.dtype, silu_convert_to_inp_type=True)}
+        return {"codes": run(both, scale, dtype_quant=quant.dtype)}
     codes, scales = entry("act_mul_and_fp8_group_quant")(
         both, activation=gate.activation, group_size=quant.group_size, dtype_quant=quant.dtype
     )
