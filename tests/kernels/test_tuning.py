@@ -98,3 +98,12 @@ def test_tuning_takes_the_fastest_tiling_that_is_right_and_later_calls_use_it(mo
     out = fw.ops.moe(x, *layer.weights, shares, ids, provider="triton")
     assert used == [fast]
     torch.testing.assert_close(out.double(), layer.exact(x, shares, ids), atol=0.05, rtol=0.05)
+
+
+def test_a_later_rank_s_experts_are_tuned_on_their_share_of_the_work():
+    weights, table = Projection(torch.empty(2, 2, 1)), torch.tensor([-1] * 6 + [0, 1])
+    given = MoeOperands(
+        torch.empty(0, 1), None, torch.empty(0, 4), torch.empty(0, 4), table, None, weights, weights
+    )
+    (call,) = moe_tuner.random_calls(given, 512)
+    assert (call.local_ids() >= 0).float().mean().item() == pytest.approx(2 / 8, abs=0.03)

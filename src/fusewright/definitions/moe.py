@@ -39,6 +39,11 @@ class MoeOperands(NamedTuple):
     def inner(self) -> int:
         return self.gate_up.weight.shape[1] // 2
 
+    @property
+    def id_count(self) -> int:
+        """The experts that a router chooses from, on all ranks."""
+        return len(self.gate_up.weight if self.expert_map is None else self.expert_map)
+
     def local_ids(self) -> Tensor:
         """Each slot's index into the weights, or -1."""
         ids = self.ids.long()

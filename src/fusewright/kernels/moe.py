@@ -86,8 +86,7 @@ class _Launch:
         self._spec, self._target, self._given = spec, target, given
         self._problem = problem = problem_of(spec, given)
         self._tiling = tiling or stored_tiling(problem, target) or choose_tiling(problem, target)
-        id_count = problem.experts if given.expert_map is None else len(given.expert_map)
-        self._routing = (given.ids.contiguous(), _dense(given.expert_map), id_count, problem.experts)
+        self._routing = (given.ids.contiguous(), _dense(given.expert_map), given.id_count, problem.experts)
         self._router_weights = given.router_weights.contiguous()
         self._pairs = given.ids.numel()
 

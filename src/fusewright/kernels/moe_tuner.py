@@ -33,7 +33,7 @@ def random_calls(given: MoeOperands, tokens: int, *, skewed: bool = False) -> li
 
     With `skewed`, an expert's popularity falls as one over its rank.
     """
-    experts, k, device = len(given.gate_up.weight), given.ids.shape[1], given.x.device
+    experts, k, device = given.id_count, given.ids.shape[1], given.x.device
     generator = torch.Generator(device).manual_seed(tokens)
     ranks = torch.arange(1, experts + 1, device=device)
 

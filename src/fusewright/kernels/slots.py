@@ -25,7 +25,7 @@ def distinct_slots(target: Target, given: MoeOperands) -> tuple[Tensor, Tensor, 
         slots_kernel[(-(-tokens // rows),)](
             given.ids.contiguous(),
             None if table is None else table.contiguous(),
-            experts if table is None else len(table),
+            given.id_count,
             experts,
             given.router_weights.contiguous(),
             weights,

@@ -119,8 +119,7 @@ def _with_tokens(given: MoeOperands, count: int) -> MoeOperands:
     x = noise.hard_rows([count, given.x.shape[1]], 2**-4, 0)
     if given.x_scale is not None:  # so that few values saturate
         x *= given.x_scale.reshape(()) * 16
-    known = len(given.down.weight if given.expert_map is None else given.expert_map)
-    shares, ids = noise.normal([count, known]).sigmoid().topk(k)
+    shares, ids = noise.normal([count, given.id_count]).sigmoid().topk(k)
     return given._replace(
         x=x.to(given.x.dtype), router_weights=shares.to(given.router_weights.dtype), ids=ids
     )
