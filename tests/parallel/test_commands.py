@@ -13,10 +13,14 @@ import torch.distributed as dist
 import fusewright as fw
 from fusewright.bench import all_reduce
 from fusewright.cli.ranks import on_ranks as command_ranks
+from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.errors import ConfigError
 from fusewright.kernels import timing
+from fusewright.kernels.all_reduce import Peers, workspace_bytes
+from fusewright.target import detect_target
 from tests.cli.test_commands import one_layer, word_tokenizer
 from tests.support.environment import DEVICE
+from tests.support.graphs import assert_matches_eager
 from tests.support.ranks import PEER, on_ranks
 
 
@@ -62,6 +66,14 @@ def test_the_benchmark_reports_the_slowest_rank_and_whether_the_peer_kernel_ran(
         patch.setattr(timing, "seconds", lambda work: 1e-4 * (1 + dist.get_rank()))
         rows = list(all_reduce.across_cards(DEVICE, 64, (1, 2), ["default"], config))
     assert [(row["peer_kernel"], round(row["fusewright_us"], 3)) for row in rows] == [(True, 2), (False, 2)]
+
+
+def test_both_sides_of_the_emulation_compute_the_same():
+    memory = torch.zeros(workspace_bytes(2), dtype=torch.uint8, device=DEVICE)
+    alone = AllReduceSpec(all_reduce._ROW, "one", 1), detect_target(DEVICE), 0
+    given = Peers.at([memory.data_ptr()], 0, 2, DEVICE), *all_reduce._inputs(3, 96, 0, DEVICE)
+    for side in (all_reduce._fused, all_reduce._separate):
+        assert_matches_eager(side(*alone, *given), all_reduce._ROW.reference(*given[1:], None, None))
 
 
 @pytest.mark.gpu

@@ -27,6 +27,8 @@ from tests.support.graphs import run_node_by_node
 # Where the kernel is interpreted, or its ranks share a card, it would lose the timing at every size.
 PEER = fw.Config(providers=("triton",), allreduce_max_bytes=2**30)
 _LONGEST = 600
+# Under the bare name, a device mesh would add NCCL, which refuses ranks that share a card.
+_BACKEND = "gloo" if DEVICE.type == "cpu" else "cpu:gloo,cuda:gloo"
 _PRELOADED = [
     "tests.support.graphs",
     "tests.support.models",
@@ -57,7 +59,7 @@ def _serve(rank, world, folder, pipe):
     gc.set_threshold(20_000)
     store = dist.FileStore(f"{folder}/store", world)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=_LONGEST)
+        _BACKEND, store=store, rank=rank, world_size=world, timeout=timedelta(seconds=_LONGEST)
     )
     if DEVICE.type == "cpu":
         inductor.compile_graph = run_node_by_node

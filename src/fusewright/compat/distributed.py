@@ -48,7 +48,7 @@ def named_group(name: str) -> dist.ProcessGroup:
 
 def can_be_captured(group: str) -> bool:
     """Whether a CUDA graph can hold the group's collectives. RCCL goes by NCCL's name."""
-    return "nccl" in dist.get_backend(named_group(group))
+    return "cuda:nccl" in dist.get_backend_config(named_group(group))
 
 
 def keep_card_busy() -> None:
