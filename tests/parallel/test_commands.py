@@ -18,10 +18,11 @@ from fusewright.errors import ConfigError
 from fusewright.kernels import timing
 from fusewright.kernels.all_reduce import Peers, workspace_bytes
 from fusewright.target import detect_target
-from tests.cli.test_commands import one_layer, word_tokenizer
+from tests.cli.test_commands import one_layer
 from tests.support.environment import DEVICE
 from tests.support.graphs import assert_matches_eager
 from tests.support.ranks import PEER, on_ranks
+from tests.support.words import word_tokenizer
 
 
 @pytest.mark.slow
@@ -70,10 +71,10 @@ def test_the_benchmark_reports_the_slowest_rank_and_whether_the_peer_kernel_ran(
 
 def test_both_sides_of_the_emulation_compute_the_same():
     memory = torch.zeros(workspace_bytes(2), dtype=torch.uint8, device=DEVICE)
-    alone = AllReduceSpec(all_reduce._ROW, "one", 1), detect_target(DEVICE), 0
+    sides = all_reduce._Sides(AllReduceSpec(all_reduce._ROW, "one", 1), detect_target(DEVICE), 0)
     given = Peers.at([memory.data_ptr()], 0, 2, DEVICE), *all_reduce._inputs(3, 96, 0, DEVICE)
-    for side in (all_reduce._fused, all_reduce._separate):
-        assert_matches_eager(side(*alone, *given), all_reduce._ROW.reference(*given[1:], None, None))
+    for side in (sides.fused, sides.separate):
+        assert_matches_eager(side(*given), all_reduce._ROW.reference(*given[1:], None, None))
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """All-reduce + add + RMSNorm: across GPUs against the vendor's collective, or emulated on one card."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -98,39 +98,27 @@ def emulated(
     programs = target.cores // ranks  # all must be resident at once
     x, residual, weight = _inputs(1, width, 0, device)
     patience = int(_PATIENCE * polls_per_second(spec, (x, None, None, residual, weight, None, None), target))
+    sides = _Sides(spec, target, patience)
     for tokens in token_counts:
         inputs = [_inputs(tokens, width, rank, device) for rank in range(ranks)]
-        times = [
-            _on_streams(partial(step, spec, target, patience), inputs, programs)
-            for step in (_separate, _fused)
-        ]
+        times = [_on_streams(step, inputs, programs) for step in (sides.separate, sides.fused)]
         yield _row(tokens, *times) | {"peer_kernel": True}
 
 
-def _fused(
-    spec: AllReduceSpec,
-    target: Target,
-    patience: int,
-    peers: Peers,
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor,
-) -> Sequence[Tensor]:
-    return run_all_reduce(spec, target, peers, x, None, None, residual, weight, None, None, patience=patience)
+@dataclass(frozen=True)
+class _Sides:
+    spec: AllReduceSpec
+    target: Target
+    patience: int
 
+    def fused(self, peers: Peers, x: Tensor, residual: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        operands = (x, None, None, residual, weight, None, None)
+        return run_all_reduce(self.spec, self.target, peers, *operands, patience=self.patience)
 
-def _separate(
-    spec: AllReduceSpec,
-    target: Target,
-    patience: int,
-    peers: Peers,
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor,
-) -> Sequence[Tensor]:
-    bare = replace(spec, row=RowSpec(_BF16, plain=False), total=True)
-    (total,) = run_all_reduce(bare, target, peers, x, *[None] * 6, patience=patience)
-    return run_row(spec.row, target, total, residual, weight, None, None)
+    def separate(self, peers: Peers, x: Tensor, residual: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        bare = replace(self.spec, row=RowSpec(_BF16, plain=False), total=True)
+        (total,) = run_all_reduce(bare, self.target, peers, x, *[None] * 6, patience=self.patience)
+        return run_row(self.spec.row, self.target, total, residual, weight, None, None)
 
 
 def _on_streams(
