@@ -26,7 +26,8 @@ def choose_tile(
     """`key_bytes` is one key and its value. With `crowded`, there are more programs than cores."""
     keys, room = 64, target.shared_memory // 2
     if one_token:
-        rows, scan, stages, warps = min(max(power_of_two(group), 16), 64), 1024, 2, 8 if crowded else 4
+        warps = 8 if crowded and target.arch != "sm_100" else 4  # there eight spill, with Triton 3.6
+        rows, scan, stages = min(max(power_of_two(group), 16), 64), 1024, 2
     elif target.multiplies_in_registers:  # a larger tile would spill
         rows, keys, scan, stages, warps = 64, 32, 64, 3, 4
     else:
