@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 import fusewright as fw
+from fusewright.comm.communicator import fallback_notes
 from fusewright.compat.tensor_parallel import distributed_config
 from fusewright.compiler.check.poison import PoisonedMemory
 from fusewright.compiler.fingerprint import fingerprint
@@ -131,6 +132,7 @@ def test_a_form_that_is_wrong_on_one_rank_is_dropped_by_all():
         made[0].stages.clear()
         assert_right(x, weight, residual=residual)
         assert made[0].stages == []
+        assert "at width 1024, which failed its test" in fallback_notes("0", None)[0].message
 
 
 @on_ranks(2)

@@ -120,6 +120,7 @@ class AiterLink(Link):
         except Refused as refusal:
             what = f"{' + '.join(spec.parts)} at width {width}"
             warnings.warn(f"{what} uses the group's own all-reduce, not AITER's: {refusal}", FusionWarning, 1)
+            self.limits += f" and {what}, which failed its test ({refusal}),"
             return False
         return True
 
