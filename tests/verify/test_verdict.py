@@ -58,8 +58,9 @@ def test_a_provider_that_is_wrong_only_on_real_weights_is_named():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "fp8"])
-def test_the_kernels_pass_on_real_weights(quantize):
-    print(result := verify(smollm.load, sample_windows(48), TRITON, quantize, decode_steps=8))
+@pytest.mark.parametrize("cut", [{"num_hidden_layers": 4}, {}], ids=["four layers", "full depth"])
+def test_the_kernels_pass_on_real_weights(cut, quantize):
+    print(result := verify(lambda: smollm.load(**cut), sample_windows(48), TRITON, quantize, decode_steps=8))
     assert result.passed
     assert {site.provider for site in result.report.sites if site.graph != "prepare"} == {"triton"}
 
