@@ -87,7 +87,7 @@ def test_two_fused_all_reduces_a_layer(family, world, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "config"), [("llama", QUICK), slow("qwen3", PEER), slow("deepseek_v3", PEER)]
+    ("family", "config"), [slow("llama", QUICK), slow("qwen3", PEER), slow("deepseek_v3", PEER)]
 )
 @on_ranks(2)
 def test_generate(family, config, tmp_path):
@@ -111,7 +111,7 @@ def test_generate(family, config, tmp_path):
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("deepseek_v3", {}),
-        ("mixtral", {}),
+        slow("mixtral", {}),
         ("gpt_oss", {}),
         slow("gemma3_text", {}),
         slow("olmo2", {}),
@@ -151,7 +151,7 @@ def wide(family="llama"):
     return tiny_model(family, num_hidden_layers=1, **SHARDABLE | sizes)
 
 
-@pytest.mark.parametrize("family", [slow("llama"), "qwen3_moe"])
+@pytest.mark.parametrize("family", [slow("llama"), slow("qwen3_moe")])
 @on_ranks(2)
 def test_fp8_on_shards_runs_fused_and_saves_the_weights_of_one_device(family, tmp_path):
     whole = wide(family)

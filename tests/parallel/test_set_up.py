@@ -140,6 +140,7 @@ def test_subgroups_beside_the_world():
     assert ([total[0, 0].item() for total in totals], len(launches)) == ([own, 15, own], 3)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_cache_hit_on_one_rank_only():
     fw.ops.connect(config=PEER)
