@@ -35,6 +35,7 @@ ESSENTIALS = [
     "rope: norm and cache",
     "attention: one sequence",
     "attention: padded prefill",
+    "attention: paged prefill",
     "route: softmax",
     "vector: experts",
     "experts: prefill",

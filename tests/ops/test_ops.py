@@ -7,6 +7,7 @@ from fusewright.definitions import (
     LinearSpec,
     MoeSpec,
     NormLinearSpec,
+    PagedAttentionSpec,
     RopeAttentionSpec,
     RopeCacheSpec,
     RopeSpec,
@@ -68,6 +69,13 @@ CALLS = {
     "rope": lambda: (RopeSpec(), *heads()),
     "rope_cache": lambda: (RopeCacheSpec(), *heads(), *writes(), *caches()),
     "attention": lambda: (AttentionSpec(0.25), heads()[0], *caches(), None, None),
+    "paged_attention": lambda: (
+        PagedAttentionSpec(0.25),
+        *(randn(1, 2, 1, 16) for _ in "qkv"),
+        *(randn(4, 2, 16) for _ in "kv"),
+        *(torch.tensor(own, device=DEVICE) for own in ([0, 1], [0, 3], [2, 0, 1])),
+        None,
+    ),
     "rope_attention": lambda: (
         RopeAttentionSpec(RopeCacheSpec(), AttentionSpec(0.25)),
         *heads(),

@@ -11,12 +11,13 @@ from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
 from fusewright.definitions.expert_weights import Projection, packing
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.moe import MoeOperands, MoeSpec
+from fusewright.definitions.paged import PagedAttentionSpec
 from fusewright.definitions.quant import Quant
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import Gate, Norm, RowSpec
 from fusewright.kernels.all_reduce import Peers, run_all_reduce
-from fusewright.kernels.attention import run_attention, run_rope_attention
+from fusewright.kernels.attention import run_attention, run_paged_attention, run_rope_attention
 from fusewright.kernels.linear import run_linear, run_norm_linear
 from fusewright.kernels.moe import run_moe
 from fusewright.kernels.rope import run_rope
@@ -115,7 +116,17 @@ def attention_launches(target):
         mask = None if options.get("causal") else empty(batch, 1, tokens, length, dtype=torch.bool)
         return partial(run_attention, AttentionSpec(0.1, **options), target, q, cache, cache, mask, sinks)
 
+    def paged(tokens, sequences, width=128, sinks=None, **options):
+        spec, starts = PagedAttentionSpec(0.1, **options), empty(sequences + 1, dtype=torch.int32)
+        new, cache = [empty(1, heads, tokens, width) for heads in (40, 8, 8)], empty(4096, 8, width)
+        pages = empty(sequences, 8, dtype=torch.int32) if spec.page > 1 else empty(4096, dtype=torch.int64)
+        return partial(run_paged_attention, spec, target, *new, cache, cache, starts, starts, pages, sinks)
+
     return {
+        "attention: paged decode": paged(64, 64, page=256, one_token=True),
+        "attention: paged, one sequence": paged(1, 1, page=256, one_token=True),
+        "attention: paged prefill": paged(1088, 64),
+        "attention: paged window": paged(1088, 64, 64, empty(40), window=128),
         "attention: one sequence": launch(1, 1, 1024),
         "attention: many sequences": launch(64, 1, 1024),
         "attention: split": launch(1, 1, 8192, 256, softcap=50.0),

@@ -5,6 +5,7 @@ from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.moe import MoeSpec
+from fusewright.definitions.paged import PagedAttentionSpec
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import RowSpec
@@ -20,4 +21,5 @@ KINDS = (
     RouteSpec,
     MoeSpec,
     AllReduceSpec,
+    PagedAttentionSpec,
 )

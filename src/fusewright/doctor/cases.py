@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusewright.compiler.check.trials.base import Noise
+from fusewright.compiler.check.trials.pages import scattered_sequences
 from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.base import Spec
@@ -16,6 +17,7 @@ from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
 from fusewright.definitions.expert_weights import Format, Projection, packing
 from fusewright.definitions.linear import BLOCK, LinearSpec
 from fusewright.definitions.moe import MoeSpec
+from fusewright.definitions.paged import PagedAttentionSpec
 from fusewright.definitions.quant import Quant
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.definitions.route import RouteSpec
@@ -65,6 +67,8 @@ class Cases:
             "attention, decode": partial(self._attention, 1),
             "attention, causal with sinks": partial(self._attention, 2 * few + 1, causal=True),
             "rope + attention": self._rope_attention,
+            "paged attention, decode": partial(self._paged, [1, 1, 0], True),
+            "paged attention, mixed": partial(self._paged, [1, 2 * few + 1, 0], False),
             "route, softmax": partial(self._route, RouteSpec(8, renormalise=True), False),
             "route, groups": partial(self._route, RouteSpec(8, FP32, "sigmoid", True, 8, 4), True),
             "experts, one token": partial(self._experts, 1),
@@ -147,6 +151,14 @@ class Cases:
         _, (*heads, k_cache, v_cache) = self._rope(RopeCacheSpec(_NORM), 1)
         spec = RopeAttentionSpec(RopeCacheSpec(_NORM), AttentionSpec(128**-0.5))
         return spec, (*heads, self._mask(), None, k_cache, v_cache)
+
+    def _paged(self, new: list[int], decode: bool) -> Case:
+        layout = scattered_sequences(Noise(0), new, [self._keys, 9, 0], 16)
+        heads = [self._heads_of(sum(new) + 1, group)[:1] for group in (4, 1, 1)]
+        caches = [layout.cache(Noise(seed), heads[1].shape[1::2]).to(heads[1]) for seed in (1, 2)]
+        indices = (layout.query_starts, layout.key_starts, layout.table if decode else layout.slots)
+        spec = PagedAttentionSpec(128**-0.5, page=16 if decode else 1, one_token=decode)
+        return spec, (*heads, *caches, *(tensor.to(self._device) for tensor in indices), None)
 
     def _route(self, spec: RouteSpec, biased: bool) -> Case:
         return spec, (

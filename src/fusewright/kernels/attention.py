@@ -1,5 +1,7 @@
-"""The launcher of the attention kernel."""
+"""The launchers of the attention kernels."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -7,8 +9,10 @@ from torch import Tensor
 
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.decode import RopeAttentionSpec
-from fusewright.kernels.attention_tiles import AttentionTile, choose_tile, split_count
+from fusewright.definitions.paged import PagedAttentionSpec
+from fusewright.kernels.attention_tiles import AttentionTile, choose_tile, paged_tiles, split_count
 from fusewright.kernels.jit.attention import attention_kernel, join_kernel
+from fusewright.kernels.jit.paged import paged_kernel
 from fusewright.kernels.launch import dense_rows, launch_options, norm_options, on_device, power_of_two
 from fusewright.kernels.rope import ASSERTING, head_options
 from fusewright.target import Target
@@ -25,6 +29,31 @@ class _Op(NamedTuple):
     scale: float
     causal: bool
     softcap: float | None
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, q: Tensor, v: Tensor, one_token: bool) -> "_Op":
+        (_, heads, _, width), (_, kv_heads, _, v_width) = q.shape, v.shape
+        span, v_span = (max(power_of_two(size), 16) for size in (width, v_width))
+        sizes = (kv_heads, heads // kv_heads, width, span, v_width, v_span)
+        return cls(*sizes, one_token, spec.scale, spec.causal, spec.softcap)
+
+    def tile(self, masked: bool, itemsize: int, sequences: int, target: Target) -> AttentionTile:
+        key_bytes, crowded = (self.span + self.v_span) * itemsize, sequences * self.kv_heads > target.cores
+        return choose_tile(self.group, self.one_token, masked, key_bytes, crowded, target)
+
+
+@contextlib.contextmanager
+def _joined(out: Tensor, splits: int, op: _Op, target: Target) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Where a kernel launched inside stores its results. Those of several splits are joined afterwards."""
+    with on_device(out):
+        if splits == 1:
+            yield out, None
+            return
+        partials = out.new_empty([out.numel() // op.v_width, splits, op.v_width], dtype=torch.float32)
+        log_sums = partials.new_empty(partials.shape[:2])
+        yield partials, log_sums
+        options = (op, power_of_two(splits), target.overlaps_launches)
+        join_kernel[(len(partials),)](partials, log_sums, out, splits, *options, **launch_options(target, 4))
 
 
 def run_attention(
@@ -44,30 +73,18 @@ def run_attention(
     (out,) = spec.allocate(q, k, v)
     if out.numel() == 0:
         return [out]
-    batch, heads, tokens, width = q.shape
-    _, kv_heads, length, v_width = v.shape
-    span, v_span = (max(power_of_two(size), 16) for size in (width, v_width))
-    group = heads // kv_heads
-    op = _Op(
-        kv_heads, group, width, span, v_width, v_span, tokens == 1, spec.scale, spec.causal, spec.softcap
-    )
-    crowded = batch * kv_heads > target.cores
-    tile = tile or choose_tile(
-        group, op.one_token, mask is not None, (span + v_span) * q.itemsize, crowded, target
-    )
-    blocks = -(-tokens * group // tile.rows)
-    splits = splits or split_count(batch * kv_heads * blocks, length, target)
-    partials, log_sums = out, None
-    if splits > 1:
-        partials = out.new_empty([batch * tokens * heads, splits, v_width], dtype=torch.float32)
-        log_sums = partials.new_empty(partials.shape[:2])
+    batch, tokens, length = len(q), q.shape[2], v.shape[2]
+    op = _Op.of(spec, q, v, tokens == 1)
+    tile = tile or op.tile(mask is not None, q.itemsize, batch, target)
+    blocks = -(-tokens * op.group // tile.rows)
+    splits = splits or split_count(batch * op.kv_heads * blocks, length, target)
     mask_strides = (0, 0)
     if mask is not None:
         mask = dense_rows(mask.expand(-1, -1, -1, length)).expand(batch, 1, tokens, length).view(torch.uint8)
         mask_strides = (mask.stride(0) if batch > 1 else 0, mask.stride(2) if tokens > 1 else 0)
     q, k, v = dense_rows(q), dense_rows(k), dense_rows(v)
-    with on_device(q):
-        attention_kernel[batch * kv_heads, blocks, splits](
+    with _joined(out, splits, op, target) as (partials, log_sums):
+        attention_kernel[batch * op.kv_heads, blocks, splits](
             q,
             k,
             v,
@@ -85,17 +102,6 @@ def run_attention(
             num_stages=tile.stages,
             **launch_options(target, tile.warps),
         )
-        if splits > 1:
-            join_kernel[(batch * tokens * heads,)](
-                partials,
-                log_sums,
-                out,
-                splits,
-                op,
-                power_of_two(splits),
-                tile.overlap,
-                **launch_options(target, 4),
-            )
     return [out]
 
 
@@ -117,3 +123,45 @@ def run_rope_attention(
     return run_attention(
         spec.attention, target, q, k_cache, v_cache, mask, sinks, splits=splits, **step, **ASSERTING
     )
+
+
+def run_paged_attention(
+    spec: PagedAttentionSpec, target: Target, *operands: Any, splits: int | None = None
+) -> list[Tensor]:
+    """The caches' last dimension is contiguous."""
+    q, k, v, k_cache, v_cache, query_starts, key_starts, pages, sinks = operands
+    (out,) = spec.allocate(*operands)
+    if out.numel() == 0:
+        return [out]
+    tokens, sequences = q.shape[2], len(query_starts) - 1
+    op = _Op.of(spec.dense, q, v, spec.one_token)
+    tile, cache_tile = paged_tiles(op.tile(False, q.itemsize, sequences, target), spec.one_token, target)
+    longest = min(pages.shape[-1] * spec.page, spec.window or 2**31)
+    splits = splits or (split_count(tokens * op.kv_heads, longest, target) if spec.one_token else 1)
+    new, pages = [dense_rows(tensor) for tensor in (q, k, v)], dense_rows(pages)
+    with _joined(out, splits, op, target) as (partials, log_sums):
+        paged_kernel[tokens * op.group // tile.rows + sequences + 1, op.kv_heads, splits](
+            *new,
+            k_cache,
+            v_cache,
+            query_starts.contiguous(),
+            key_starts.contiguous(),
+            pages,
+            None if sinks is None else sinks.contiguous(),
+            partials,
+            log_sums,
+            *((0, *tensor.stride()[1:3]) for tensor in new),
+            k_cache.stride()[:2],
+            v_cache.stride()[:2],
+            pages.stride(0) if pages.dim() == 2 else None,
+            tokens,
+            sequences,
+            op,
+            tile,
+            cache_tile,
+            spec.page,
+            spec.window,
+            num_stages=tile.stages,
+            **launch_options(target, tile.warps),
+        )
+    return [out]

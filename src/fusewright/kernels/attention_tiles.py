@@ -39,6 +39,20 @@ def choose_tile(
     return AttentionTile(rows, keys, scan, stages, warps, target.overlaps_launches)
 
 
+def paged_tiles(dense: AttentionTile, decode: bool, target: Target) -> tuple[AttentionTile, AttentionTile]:
+    """For the new keys, and for the cached ones. These follow from the dense tile, and were not swept.
+
+    Looking up a page takes a stage of the pipeline, and its addresses take registers.
+    """
+    stages = 3 if target.vendor == "nvidia" and dense.stages > 1 else dense.stages
+    if decode:
+        return dense._replace(keys=16, stages=1), dense._replace(stages=stages)
+    cached = dense._replace(keys=min(dense.keys, 32), stages=stages)
+    if target.vendor == "nvidia" and target.arch != "sm_90":  # anything larger spills there
+        dense, cached = dense._replace(keys=cached.keys), cached._replace(keys=16)
+    return dense, cached
+
+
 def split_count(programs: int, length: int, target: Target) -> int:
     """One core reads too slowly, so the keys are split while cores are idle."""
     return max(1, min(target.cores // programs, length // _SHORTEST_SPLIT, _MOST_SPLITS))

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.row import RowSpec
-from fusewright.kernels.attention import run_attention, run_rope_attention
+from fusewright.kernels.attention import run_attention, run_paged_attention, run_rope_attention
 from fusewright.kernels.library import has_attention, has_matmul, library_attention, library_linear
 from fusewright.kernels.linear import run_linear, run_norm_linear
 from fusewright.kernels.moe import run_moe
@@ -63,6 +63,7 @@ LAUNCHERS: dict[str, Callable[..., list[Tensor]]] = {
     "attention": _attention,
     "norm_linear": run_norm_linear,
     "rope_attention": run_rope_attention,
+    "paged_attention": run_paged_attention,
     "route": run_route,
     "moe": run_moe,
 }

@@ -1,6 +1,7 @@
 """Matmuls, attention and experts through torch's own libraries. Imports no Triton."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.base import dtype_name
 from fusewright.definitions.linear import BLOCK, LinearSpec
 from fusewright.definitions.moe import MoeOperands, MoeSpec
+from fusewright.definitions.paged import PagedAttentionSpec, PagedOperands
 from fusewright.target import Target
 
 
@@ -132,6 +134,10 @@ def library_attention(
         q, k, v, mask, is_causal=spec.causal, scale=spec.scale, enable_gqa=True
     )
     return [out.transpose(1, 2).contiguous()]
+
+
+def library_paged_attention(spec: PagedAttentionSpec, target: Target, *operands: Any) -> list[Tensor]:
+    return spec.by_sequence(partial(library_attention, spec.dense, target), PagedOperands(*operands))
 
 
 def library_moe(spec: MoeSpec, target: Target, *operands: Any) -> list[Tensor]:

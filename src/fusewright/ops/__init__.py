@@ -3,7 +3,7 @@
 from fusewright.definitions.quant import Quant
 from fusewright.ops.collective import all_reduce_rms_norm, connect
 from fusewright.ops.experts import moe, route
-from fusewright.ops.layers import attention, linear, rope
+from fusewright.ops.layers import attention, linear, paged_attention, rope
 from fusewright.ops.row import RowOutputs, geglu, quantize, rms_norm, swiglu
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "geglu",
     "linear",
     "moe",
+    "paged_attention",
     "quantize",
     "rms_norm",
     "rope",

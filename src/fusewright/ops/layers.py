@@ -6,7 +6,14 @@ from torch import Tensor
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.definitions.row import Norm
 from fusewright.ops.dispatch import dispatch, needs_gradients
-from fusewright.ops.library import ATTENTION, LINEAR, attention_call, linear_call
+from fusewright.ops.library import (
+    ATTENTION,
+    LINEAR,
+    PAGED_ATTENTION,
+    attention_call,
+    linear_call,
+    paged_attention_call,
+)
 from fusewright.providers.base import Provider
 
 
@@ -56,6 +63,39 @@ def attention(
         traced: Tensor = ATTENTION(*arguments)
         return traced
     return dispatch(*attention_call(*arguments), provider)[0]
+
+
+def paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    pages: Tensor,
+    *,
+    page: int = 1,
+    scale: float | None = None,
+    softcap: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    one_token: bool = False,
+    provider: str | Provider | None = None,
+) -> Tensor:
+    """Causal attention of sequences packed as `[1, heads, tokens, width]`, over a paged cache and `k`, `v`.
+
+    The caches are `[slots, heads, width]`, and are only read. `query_starts` and `key_starts` are running
+    totals of each sequence's new tokens, and of all its keys. `pages` has a row of page numbers for each
+    sequence, or is one slot for each key. The kernel trusts these values. `one_token` tiles for decode.
+    """
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    tensors = (q, k, v, k_cache, v_cache, query_starts, key_starts, pages, sinks)
+    arguments = (*tensors, scale, softcap, window, page, one_token)
+    if torch.compiler.is_compiling() and not needs_gradients(tensors):
+        traced: Tensor = PAGED_ATTENTION(*arguments)
+        return traced
+    return dispatch(*paged_attention_call(*arguments), provider)[0]
 
 
 def rope(

@@ -1,4 +1,4 @@
-"""What `linear`, `attention`, `route` and `moe` are in a traced graph: one node each, run by torch.
+"""What `linear`, the attentions, `route` and `moe` are in a traced graph: one node each, run by torch.
 
 Their definitions would be far too slow to trace in. The pass replaces these nodes where it can.
 """
@@ -12,9 +12,10 @@ from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.base import Spec
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.moe import MoeSpec
+from fusewright.definitions.paged import PagedAttentionSpec
 from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import Gate
-from fusewright.kernels.library import library_attention, library_linear, library_moe
+from fusewright.kernels.library import library_attention, library_linear, library_moe, library_paged_attention
 from fusewright.target import detect_target
 
 _SCHEMAS = {
@@ -22,6 +23,8 @@ _SCHEMAS = {
     "ScalarType dtype, bool blocks",
     "attention": "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, "
     "float scale, bool causal, float? softcap",
+    "paged_attention": f"{PagedAttentionSpec.operands}, "
+    "float scale, float? softcap, int? window, int page, bool one_token",
     "route": f"{RouteSpec.operands}, int k, ScalarType dtype, str scoring, bool renormalise, "
     "int groups, int top_groups, float scale",
     "moe": f"{MoeSpec.operands}, ScalarType dtype, str activation, float alpha, float? limit, "
@@ -39,6 +42,10 @@ def linear_call(
 
 def attention_call(*arguments: Any) -> tuple[AttentionSpec, tuple[Any, ...]]:
     return AttentionSpec(*arguments[5:]), arguments[:5]
+
+
+def paged_attention_call(*arguments: Any) -> tuple[PagedAttentionSpec, tuple[Any, ...]]:
+    return PagedAttentionSpec(*arguments[9:]), arguments[:9]
 
 
 def route_call(*arguments: Any) -> tuple[RouteSpec, tuple[Any, ...]]:
@@ -71,11 +78,13 @@ def _define(name: str, as_call: Any, library: Any, returns: str = "Tensor") -> A
 
 LINEAR = _define("linear", linear_call, library_linear)
 ATTENTION = _define("attention", attention_call, library_attention)
+PAGED_ATTENTION = _define("paged_attention", paged_attention_call, library_paged_attention)
 ROUTE = _define("route", route_call, lambda spec, _, *operands: spec.reference(*operands), "Tensor[]")
 MOE = _define("moe", moe_call, library_moe)
 CALLS: dict[Any, Callable[..., tuple[Spec, tuple[Any, ...]]]] = {
     LINEAR: linear_call,
     ATTENTION: attention_call,
+    PAGED_ATTENTION: paged_attention_call,
     ROUTE: route_call,
     MOE: moe_call,
 }

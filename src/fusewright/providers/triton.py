@@ -18,13 +18,14 @@ from fusewright.definitions.base import FP8_DTYPES, Spec, dtype_name
 from fusewright.definitions.decode import RopeAttentionSpec
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.moe import MoeOperands, MoeSpec
+from fusewright.definitions.paged import PagedAttentionSpec
 from fusewright.definitions.rope import RopeCacheSpec
 from fusewright.definitions.row import RowSpec
 from fusewright.providers.base import Call, Op, Provider
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import Target, detect_target
 
-_WIDEST_HEAD = 256
+WIDEST_HEAD = 256
 
 
 def _run(spec: Spec, first: Tensor, *others: Any) -> list[Tensor]:
@@ -97,6 +98,8 @@ def _obstacle(call: Call) -> str | None:
             return _strided_cache(k_cache, v_cache)
         case AttentionSpec(), (q, _, v, mask, _):
             return _unusual_attention(q, v, mask)
+        case PagedAttentionSpec(), (q, _, v, k_cache, v_cache, *_):
+            return _strided_cache(k_cache, v_cache) or _unusual_attention(q, v, None)
         case RopeAttentionSpec(), (q, *_, mask, _, k_cache, v_cache):
             if q.shape[3] not in (16, 32, 64, 128, 256):
                 return "a head's width is not a power of two"
@@ -122,14 +125,14 @@ def _unusual_experts(spec: MoeSpec, given: MoeOperands, call: Call) -> str | Non
 def _strided_cache(*caches: Tensor) -> str | None:
     return (
         None
-        if all(cache.stride(3) == 1 for cache in caches)
+        if all(cache.stride(-1) == 1 for cache in caches)
         else "a cache's last dimension is not contiguous"
     )
 
 
 def _unusual_attention(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
-    if max(q.shape[3], v.shape[3]) > _WIDEST_HEAD:
-        return f"a head is wider than {_WIDEST_HEAD}"
+    if max(q.shape[3], v.shape[3]) > WIDEST_HEAD:
+        return f"a head is wider than {WIDEST_HEAD}"
     if mask is not None and (mask.dtype != torch.bool or mask.shape[1] != 1):
         return "mask is not boolean, or differs between heads"
     return None

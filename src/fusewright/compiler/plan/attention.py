@@ -18,21 +18,23 @@ from fusewright.compiler.recognize.rope import (
 from fusewright.config import Config
 from fusewright.definitions.decode import RopeAttentionSpec
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
-from fusewright.ops.library import ATTENTION, attention_call
+from fusewright.ops.library import ATTENTION, CALLS, PAGED_ATTENTION, attention_call
+
+_ATTENTIONS = (ATTENTION, PAGED_ATTENTION)
 
 
 def plan_attention(config: Config, anchor: Node) -> Plan | None:
-    if anchor.target is not ATTENTION:
+    if anchor.target not in _ATTENTIONS:
         return None
     if not config.enabled("fuse_attention"):
         return Plan((anchor,), ("attention",), declined=switched_off("fuse_attention"))
-    spec, operands = attention_call(*anchor.args)
+    spec, operands = CALLS[anchor.target](*anchor.args)
     return Plan((anchor,), spec.parts, (Region(spec, operands, {anchor: "out"}),))
 
 
 def plan_rope(config: Config, attention: Node) -> Plan | None:
     """Runs before the norms are planned. Those that it does not take become sites of their own."""
-    if attention.target is not ATTENTION:
+    if attention.target not in _ATTENTIONS:
         return None
     keys = operand(attention, 1)
     k_write, v_write = recognize_cache_write(keys), recognize_cache_write(operand(attention, 2))
@@ -51,7 +53,8 @@ def plan_rope(config: Config, attention: Node) -> Plan | None:
         regions = tuple(_regions(q, k, own_norms, writes))
         if regions[-1].refusal is None:
             break
-    if writes and config.enabled("fuse_attention") and config.enabled("fuse_rope_attention"):
+    joins = config.enabled("fuse_attention") and config.enabled("fuse_rope_attention")
+    if writes and joins and attention.target is ATTENTION:
         regions = (*_with_attention(regions[0], q.out, attention), *regions)
     anchors = tuple(norm.anchor for norm in own_norms) if own_norms else (q.out,)
     return Plan(anchors, ("rope", "cache_write") if writes else ("rope",), regions)

@@ -32,7 +32,7 @@ def _live_range(mask_rows, length, TILE: tl.constexpr):
 
 
 @triton.jit
-def _read(rows, live, WIDTH: tl.constexpr, SPAN: tl.constexpr):
+def read_rows(rows, live, WIDTH: tl.constexpr, SPAN: tl.constexpr):
     cols = tl.arange(0, SPAN)[None, :]
     return tl.load(rows + cols, live & (cols < WIDTH), other=0.0)
 
@@ -44,7 +44,7 @@ def _whole(halves):
 
 
 @triton.jit
-def _softmax_step(products, seen, best, total, OP: tl.constexpr):
+def softmax_step(products, seen, best, total, OP: tl.constexpr):
     """The weights of some more keys, the factor by which earlier ones shrink, and the new maximum and sum."""
     scores = products * (OP.scale * _LOG2_E)
     if OP.softcap is not None:  # tanh(z) = 2 sigmoid(2z) - 1
@@ -53,6 +53,31 @@ def _softmax_step(products, seen, best, total, OP: tl.constexpr):
     new_best = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
     weights, decay = tl.exp2(scores - new_best), tl.exp2(best - new_best)
     return weights, decay, new_best, total * decay + tl.sum(weights, 1, keep_dims=True)
+
+
+@triton.jit
+def first_scores(sinks, heads, split, OP: tl.constexpr, TILE: tl.constexpr):
+    """The maximum, sum and result before any key. The first split holds the sinks."""
+    best = tl.full((tl.constexpr(TILE.rows), 1), _NO_SCORE, tl.float32)
+    total = tl.zeros_like(best)
+    if sinks is not None:
+        best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, best), best)
+        total = tl.where(split == 0, 1.0, total)
+    return best, total, tl.zeros((tl.constexpr(TILE.rows), tl.constexpr(OP.v_span)), tl.float32)
+
+
+@triton.jit
+def store_share(state, out, log_sums, tokens, heads, live, OP: tl.constexpr):
+    """The result, or with `log_sums` this split's part of it. Splits lie along the grid's last axis."""
+    best, total, result = state
+    cols = tl.arange(0, OP.v_span)[None, :]
+    total = tl.where(total == 0, 1.0, total)
+    slots = (tokens * (OP.kv_heads * OP.group) + heads) * tl.num_programs(2) + tl.program_id(2)
+    tl.store(
+        out + slots * OP.v_width + cols, (result / total).to(out.dtype.element_ty), live & (cols < OP.v_width)
+    )
+    if log_sums is not None:
+        tl.store(log_sums + slots, best + tl.log2(total), live)
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -78,12 +103,12 @@ def attention_kernel(
 
     q_rows = at(q, q_strides, batch, heads, tokens.to(tl.int64))
     if position is None:
-        query = _read(q_rows, live, OP.width, OP.span)
+        query = read_rows(q_rows, live, OP.width, OP.span)
     else:  # `new` is the key, the value, cos and sin
         queries, slot = read_heads(q_rows, live, q_weight, HEAD), tl.load(position)
         tables = read_tables(new[2] + batch * new_strides[2][0], new[3] + batch * new_strides[3][0], HEAD)
         new_heads = read_heads(at(new[0], new_strides[0], batch, kv_head, 0), True, k_weight, HEAD)
-        new_value = _read(at(new[1], new_strides[1], batch, kv_head, 0), True, OP.v_width, V_SPAN)
+        new_value = read_rows(at(new[1], new_strides[1], batch, kv_head, 0), True, OP.v_width, V_SPAN)
     first, end = 0, length
     if mask is not None:
         mask_tokens = tl.zeros((1, 1), tl.int64) if OP.one_token else tokens.to(tl.int64)
@@ -100,12 +125,7 @@ def attention_kernel(
         aligned += split * share
         end = tl.minimum(end, aligned + share)
 
-    best = tl.full((ROWS, 1), _NO_SCORE, tl.float32)
-    total = tl.zeros((ROWS, 1), tl.float32)
-    if sinks is not None:
-        best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, best), best)
-        total = tl.where(split == 0, 1.0, total)
-    result = tl.zeros((ROWS, V_SPAN), tl.float32)
+    best, total, result = first_scores(sinks, heads, split, OP, TILE)
     # Given a loop that starts at a reduction's result, Triton 3.9 reads K and V element by element.
     for step in tl.range(0, end - aligned, TILE.keys, num_stages=TILE.stages):
         keys = tl.multiple_of(aligned + step, 16) + tl.arange(0, TILE.keys)
@@ -117,10 +137,10 @@ def attention_kernel(
             seen &= keys[None, :] <= tokens
         if position is not None:
             inside, seen = inside & (offsets != slot), seen & (keys[None, :] != slot)
-        key = _read(k + offsets * k_strides[2], inside, OP.width, OP.span)
+        key = read_rows(k + offsets * k_strides[2], inside, OP.width, OP.span)
         products = tl.dot(query, tl.trans(key), input_precision="ieee")
-        weights, decay, best, total = _softmax_step(products, seen, best, total, OP)
-        value = _read(v + offsets * v_strides[2], inside, OP.v_width, V_SPAN)
+        weights, decay, best, total = softmax_step(products, seen, best, total, OP)
+        value = read_rows(v + offsets * v_strides[2], inside, OP.v_width, V_SPAN)
         result = tl.dot(weights.to(value.dtype), value, result * decay, input_precision="ieee")
 
     cols = tl.arange(0, V_SPAN)[None, :]
@@ -131,15 +151,9 @@ def attention_kernel(
                 tl.store(k + slot * k_strides[2] + cols, new_key)
                 tl.store(v + slot * v_strides[2] + cols, new_value)
             new_product = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1, keep_dims=True)
-            new_weight, new_decay, best, total = _softmax_step(new_product, new_seen, best, total, OP)
+            new_weight, new_decay, best, total = softmax_step(new_product, new_seen, best, total, OP)
             result = result * new_decay + new_weight * new_value.to(tl.float32)
-    total = tl.where(total == 0, 1.0, total)
-    slots = ((batch * token_count + tokens) * (OP.kv_heads * OP.group) + heads) * splits + split
-    tl.store(
-        out + slots * OP.v_width + cols, (result / total).to(out.dtype.element_ty), live & (cols < OP.v_width)
-    )
-    if log_sums is not None:
-        tl.store(log_sums + slots, best + tl.log2(total), live)
+    store_share((best, total, result), out, log_sums, batch * token_count + tokens, heads, live, OP)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -148,7 +162,7 @@ def join_kernel(partials, log_sums, out, splits, OP: tl.constexpr, SPAN: tl.cons
     parts = tl.arange(0, SPAN)[:, None]
     await_inputs(OVERLAP)
     logs = tl.load(log_sums + row * splits + parts, parts < splits, other=float("-inf"))
-    values = _read(partials + (row * splits + parts) * OP.v_width, parts < splits, OP.v_width, OP.v_span)
+    values = read_rows(partials + (row * splits + parts) * OP.v_width, parts < splits, OP.v_width, OP.v_span)
     weights = tl.exp2(logs - tl.max(logs))
     result = tl.sum(values * weights, 0) / tl.sum(weights)
     cols = tl.arange(0, OP.v_span)

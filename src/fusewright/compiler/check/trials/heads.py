@@ -9,10 +9,12 @@ from torch.fx import Node
 
 from fusewright.compiler.check.execute import traced_shape
 from fusewright.compiler.check.trials.base import Noise, Trial, in_layout_of
+from fusewright.compiler.check.trials.pages import scattered_sequences
 from fusewright.compiler.graph.nodes import shape, static_size, value
 from fusewright.compiler.plan.region import Region
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.decode import RopeAttentionSpec
+from fusewright.definitions.paged import PagedAttentionSpec
 from fusewright.definitions.rope import RopeSpec
 from fusewright.definitions.row import Norm
 
@@ -68,6 +70,25 @@ def rope_attention_trials(region: Region) -> Iterator[Trial]:
             data |= {node: noise.normal(data[node].shape) for node in (q, k)}
         data[positions].fill_(length * 7 // 8)  # the last key that the mask allows
         yield _trial(region, data, seed)
+
+
+def paged_attention_trials(region: Region) -> Iterator[Trial]:
+    """The op's sizes need not be those traced, since its region is one node."""
+    spec = region.spec
+    assert isinstance(spec, PagedAttentionSpec)
+    q, k, v, k_cache, v_cache, query_starts, key_starts, pages, sinks = region.operands
+    new = [1, 1, 0, 1] if spec.one_token else [_TOKENS, 1, 0, 2 * _TOKENS]
+    for seed, score_spread in enumerate([2.0, spec.softcap / 2] if spec.softcap else [2.0]):
+        noise, tokens = Noise(seed), sum(new) + 1
+        layout = scattered_sequences(noise, new, [_SHORT_CACHE, 2 * _SHORT_CACHE, 0, 0], spec.page)
+        data = {
+            node: noise.normal([*traced_shape(node)[:2], tokens, traced_shape(node)[3]]) for node in (q, k, v)
+        }
+        data[q] *= score_spread / (spec.scale * math.sqrt(traced_shape(q)[3]))
+        data |= {node: layout.cache(noise, traced_shape(node)[1:]) for node in (k_cache, v_cache)}
+        data |= {query_starts: layout.query_starts, key_starts: layout.key_starts}
+        data[pages] = layout.table if len(shape(pages)) == 2 else layout.slots
+        yield _trial(region, data | _score_data(None, sinks, noise, 0), seed)
 
 
 def _rope_data(region: Region, norm: Norm | None, noise: Noise, length: int) -> dict[Node, Tensor]:
