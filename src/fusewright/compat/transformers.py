@@ -42,7 +42,7 @@ def takes_any_attention(model: PreTrainedModel) -> bool:
     return bool(model._supports_attention_backend and model._can_set_attn_implementation())
 
 
-def use_attention(model: PreTrainedModel, name: str) -> None:
+def use_attention(model: PreTrainedModel, name: str | None) -> None:
     give_own_config(model)
     text = model.config.get_text_config()
     parts = [key for key in model.config.sub_configs if getattr(model.config, key) is text]

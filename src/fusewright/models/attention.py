@@ -11,10 +11,12 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from fusewright import ops
 from fusewright.compat.transformers import attention_implementation, takes_any_attention, use_attention
 from fusewright.definitions.attention import AttentionSpec
+from fusewright.models.record import Record
 from fusewright.ops.dispatch import needs_gradients
 from fusewright.reporting.site import Code, Reason
 
 NAME = "fusewright"
+PAGED = "fusewright_paged"  # the option under which a paged step gives a layer its attention
 
 
 def unpadded_mask(batch: int, tokens: int, device: torch.device) -> Tensor:
@@ -44,6 +46,17 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     """As for SDPA, no mask means causal attention among the first keys."""
     softcap, sinks = options.get("softcap"), options.get("s_aux")
+    is_causal = options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if paged := options.get(PAGED):
+        if not is_causal or attention_mask is not None or options.get("position_bias") is not None:
+            raise ValueError("paged attention is causal, and takes no mask or position bias")
+        return paged(query, key, value, scale=scale, softcap=softcap, sinks=sinks), None
+    if "write_index" in options:
+        raise ValueError(
+            "start continuous batching with model.init_continuous_batching() or generate_batch()"
+        )
     trains = options.get("dropout") or needs_gradients((query, key, value))
     if options.get("position_bias") is not None or (trains and softcap is None and sinks is None):
         result: tuple[Tensor, None] = sdpa_attention_forward(
@@ -52,10 +65,7 @@ def _attend(
         return result
     if options.get("dropout"):
         raise ValueError("attention dropout needs model.set_attn_implementation('eager'), or model.eval()")
-    is_causal = options.get("is_causal")
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     out = ops.attention(
         query, key, value, attention_mask, causal=causal, scale=scale, softcap=softcap, sinks=sinks
     )
@@ -72,8 +82,7 @@ AttentionInterface.register(NAME, _attend)
 AttentionMaskInterface.register(NAME, _mask)
 
 
-def swap_attention(model: PreTrainedModel) -> Reason | None:
-    """Returns the reason if the model keeps the attention that it has."""
+def why_not_swapped(model: PreTrainedModel) -> Reason | None:
     current = attention_implementation(model)
     if current not in (NAME, "sdpa", "eager"):
         return Reason(
@@ -83,6 +92,12 @@ def swap_attention(model: PreTrainedModel) -> Reason | None:
         return Reason(
             Code.SKIPPED, "attention stays as it is, since the model does not support attention backends"
         )
-    if current != NAME:
-        use_attention(model, NAME)
     return None
+
+
+def swap_attention(model: PreTrainedModel, record: Record) -> None:
+    if kept := why_not_swapped(model):
+        record.note(kept)
+    elif (current := attention_implementation(model)) != NAME:
+        record.replaced_attention = current
+        use_attention(model, NAME)

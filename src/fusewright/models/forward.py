@@ -1,9 +1,10 @@
 """The compiled `forward` of an optimised model."""
 
+import contextlib
 import inspect
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ from transformers import PreTrainedModel
 
 from fusewright.comm.communicator import Communicator, communicators
 from fusewright.compat import dynamo
+from fusewright.compat.batching import is_engine_call
 from fusewright.compat.distributed import can_be_captured
+from fusewright.compat.transformers import attention_implementation
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config
+from fusewright.models import attention, paged
 from fusewright.models.calls import CallShaper, Variant, call_with_tied_sizes
 from fusewright.models.replay import Replayed, on_one_card
 from fusewright.models.shards import summing_groups
@@ -46,6 +50,7 @@ class CompiledForward:
         self._shaper = CallShaper()
         self._callers: dict[Variant, Callable[..., Any]] = {}
         self._lock = threading.RLock()  # staged inputs and captured graphs are shared between threads
+        self._compiles = True
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copied or pickled model compiles anew."""
@@ -55,6 +60,8 @@ class CompiledForward:
         CompiledForward.__init__(self, *state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_engine_call(kwargs):
+            return self._engine_step(kwargs)
         if torch.compiler.is_compiling():
             return self.__uncompiled__(*args, **kwargs)
         with self._lock:
@@ -65,11 +72,35 @@ class CompiledForward:
             ):
                 variant, named = self._shaper.shape(self._model, named)
                 function, args, kwargs = call_with_tied_sizes, (function, named), {}
-            if variant not in self._callers:
-                self._callers[variant] = self._new_caller(variant)
-            was_compiled, result = self._callers[variant](function, args, kwargs)
+            return self._run(variant, function, args, kwargs)
+
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """Inside, this thread's calls run eagerly, and other threads' wait."""
+        with self._lock:
+            before, self._compiles = self._compiles, False
+            try:
+                yield
+            finally:
+                self._compiles = before
+
+    @torch.compiler.disable  # the engine may compile its sampling around this call
+    def _engine_step(self, kwargs: dict[str, Any]) -> Any:
+        if attention_implementation(self._model) != attention.NAME:
+            return self.__uncompiled__(**kwargs)
+        with self._lock:
+            return paged.run_step(self.__uncompiled__, kwargs, self._run)
+
+    def _run(
+        self, variant: Variant, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not self._compiles:
+            return function(*args, **kwargs)
+        if variant not in self._callers:
+            self._callers[variant] = self._new_caller(variant)
+        was_compiled, result = self._callers[variant](function, args, kwargs)
         # Decode must not wait for the card, so there a lost rank gives NaN now and the error a step later.
-        self.check_ranks(wait=variant.phase != "decode")
+        self.check_ranks(wait=not variant.phase.endswith("decode"))
         if not was_compiled:
             self.backend.journal.add_note(_GAVE_UP)
         require_found(self.backend.journal.sites, self.backend.config.require)

@@ -14,6 +14,7 @@ from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import first_line, unknown_name
 from fusewright.models import fp8
 from fusewright.models.attention import swap_attention
+from fusewright.models.batching import StartBatching
 from fusewright.models.experts import adapt_experts, expert_modules, is_adapted
 from fusewright.models.merge import merge_group
 from fusewright.models.record import Record, open_record
@@ -55,8 +56,11 @@ def prepare(
         if quantises or settings.enabled("merge_projections"):
             _prepare_layers(inner, _groups(inner, example_inputs, record), quantises, record)
     wanted = settings.enabled("fuse_attention") and providers_for(settings.providers, target)
-    if wanted and isinstance(inner, PreTrainedModel) and (kept := swap_attention(inner)):
-        record.note(kept)
+    if isinstance(inner, PreTrainedModel):
+        if wanted:
+            swap_attention(inner, record)
+        if hasattr(inner, "init_continuous_batching"):
+            vars(inner)["init_continuous_batching"] = StartBatching(inner)
     require_fused(list(record.sites.values()), settings.require)
     if settings.level == 3:
         list(tune_experts(inner))

@@ -17,6 +17,7 @@ class Record:
     config: Config
     sites: dict[str, Site] = field(default_factory=dict)  # what `prepare` did, by id
     notes: list[Reason] = field(default_factory=list)
+    replaced_attention: str | None = None
     weightless: bool = False  # a skeleton on the meta device, which is planned for and never run
 
     def enter(

@@ -1,0 +1,159 @@
+"""Transformers' continuous batching: its manager, and the layout of its paged cache."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from transformers import ContinuousBatchingConfig, PreTrainedModel
+from transformers.generation.continuous_batching import (
+    ContinuousBatchingManager,
+    PagedAttentionCache,
+    initialization,
+)
+
+from fusewright.errors import ModelError
+
+# Earlier releases update the cache inside the attention function, and lay it out otherwise.
+IS_KNOWN_ENGINE = (
+    "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
+    and hasattr(ContinuousBatchingManager, "_get_batch_processor")
+    and hasattr(ContinuousBatchingConfig, "page_size")
+)
+ENGINE_ARGUMENTS = (
+    "attention_mask",
+    "block_table",
+    "cache",
+    "cu_seq_lens_k",
+    "cu_seq_lens_q",
+    "is_causal",
+    "logits_indices",
+    "logits_processor_args",
+    "max_length_k",
+    "max_length_q",
+    "read_index",
+    "write_index",
+)
+
+
+def is_engine_call(kwargs: dict[str, Any]) -> bool:
+    return isinstance(kwargs.get("cache"), PagedAttentionCache)
+
+
+class MasklessCache(PagedAttentionCache):
+    """A base for stand-ins. Models build no mask for a cache of this class."""
+
+    def __init__(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers of one kind. The `i`th keeps its keys from `pool[2 * i * page]` on, its values a page later."""
+
+    layers: tuple[int, ...]
+    page: int
+    window: int | None
+    spare_slot: int  # takes the writes of padding
+    pool: Tensor  # [slots, heads, width]
+    key_starts: Tensor
+    pages: Tensor  # a table, or a slot for each key
+    write_slots: Tensor | None  # without them, each sequence has one token and the table gives its slot
+
+
+def cache_groups(kwargs: dict[str, Any]) -> list[CacheGroup]:
+    groups, table = [], kwargs.get("block_table")
+    for kind, allocator in kwargs["cache"].cache_allocators.items():
+        layers, page = tuple(allocator.layer_indices), allocator.tokens_per_page
+        planes = [plane for layer in layers for plane in allocator._kv_token_views[layer]]
+        pool, index = planes[0], allocator.index
+        if any(plane.data_ptr() != pool[i * page].data_ptr() for i, plane in enumerate(planes)):
+            raise ModelError(
+                "this Transformers lays out its paged cache in a new way; set fuse_attention=false"
+            )
+        if table is None:
+            writes, reads = kwargs["write_index"][index], kwargs["read_index"][index]
+            pages = reads if len(reads) else writes  # never read then, and an empty one would recompile
+        else:
+            writes, pages = None, table[index]
+        window, key_starts = getattr(allocator, "sliding_window", None), kwargs["cu_seq_lens_k"][kind]
+        groups.append(
+            CacheGroup(layers, page, window, allocator.write_trash_index, pool, key_starts, pages, writes)
+        )
+    return groups
+
+
+class Manager(ContinuousBatchingManager):
+    """The stock manager, with the model's attention set to `attention` for as long as it runs."""
+
+    def __init__(self, model: PreTrainedModel, attention: str, **settings: Any) -> None:
+        self._attention = attention
+        super().__init__(model=model, **settings)
+
+    def switch_to_cb_friendly_attn(self, model: PreTrainedModel, *options: Any) -> None:
+        before = self._original_attn_impl or model.config._attn_implementation  # type: ignore[has-type]
+        model.set_attn_implementation(self._attention)
+        self._finish_switch(model, *options)
+        self._original_attn_impl = before
+
+    def _finish_switch(self, model: PreTrainedModel, *options: Any) -> None:
+        super().switch_to_cb_friendly_attn(model, *options)
+
+
+class PagedManager(Manager):
+    """Treats `attention` as the engine treats flash attention: no masks, a block table and CUDA graphs."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        attention: str,
+        uncompiled: Callable[[], contextlib.AbstractContextManager[Any]],
+        capturable: bool,
+        **settings: Any,
+    ) -> None:
+        asked = copy.deepcopy(settings["continuous_batching_config"])
+        if (
+            asked.use_cuda_graph is None
+        ):  # prefill has too many sizes, and is long enough to hide its launches
+            asked.use_cuda_graph = (False, capturable)
+        if asked.use_async_batching is None:
+            asked.use_async_batching = capturable and any(asked.cuda_graph_booleans)
+        settings["continuous_batching_config"] = replace(asked, max_blocks_per_request=0)
+        super().__init__(model, attention, **settings)
+        initialization.resolve_using_hints(asked, settings["workload_hints"])
+        initialization.resolve_without_hints(asked)
+        self.continuous_batching_config.max_blocks_per_request = asked.max_blocks_per_request
+        self._uncompiled = uncompiled
+
+    def _finish_switch(self, model: PreTrainedModel, *options: Any) -> None:
+        """The engine would refuse an attention that it does not know."""
+
+    def _get_batch_processor(self) -> Any:
+        """This sizes the cache by trial runs, which hook the model and measure its memory."""
+        with self._uncompiled():
+            return super()._get_batch_processor()
+
+
+def has_kept_manager(model: PreTrainedModel) -> bool:
+    return getattr(model, "_cached_continuous_batching_manager", None) is not None
+
+
+def manager_settings(
+    model: PreTrainedModel,
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    workload_hints: Any = None,
+) -> dict[str, Any]:
+    """The arguments of `init_continuous_batching`, with its defaults."""
+    generation = copy.deepcopy(generation_config or model.generation_config)
+    if generation.eos_token_id is None:
+        generation.eos_token_id = -1
+    batching = continuous_batching_config or getattr(generation, "continuous_batching_config", None)
+    return {
+        "generation_config": generation,
+        "continuous_batching_config": batching or ContinuousBatchingConfig(),
+        "workload_hints": workload_hints,
+    }
