@@ -50,7 +50,7 @@ def run(
             )
             yield rows[-1]
         del model
-        _release()
+        release()
         model = optimize(build(), config, quantize)
         ours = _measure("fusewright", model, work, Runner(), truth)
         slack = 0.3 if hit else 0.02  # rounding may send a token to another expert
@@ -81,7 +81,7 @@ def quantise_with_torchao(model: Any) -> None:
             module.weight = nn.Parameter(weight, requires_grad=False)
 
 
-def _release() -> None:
+def release() -> None:
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
@@ -101,7 +101,7 @@ def _rates(seconds: float, model: Any, work: Workload) -> dict[str, float]:
 
 
 def _measure(name: str, model: Any, work: Workload, runner: Runner, truth: Tensor) -> dict[str, Any]:
-    _release()
+    release()
     torch.cuda.reset_peak_memory_stats()
     began = time.perf_counter()
     started = work.start(model, runner)

@@ -1,14 +1,12 @@
 """`fusewright bench`"""
 
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from fusewright.cli.options import (
     AsJson,
@@ -19,10 +17,11 @@ from fusewright.cli.options import (
     Settings,
     Tokens,
     configuration,
-    progress,
 )
 from fusewright.cli.ranks import Ranks, is_first_rank, on_ranks
-from fusewright.errors import ConfigError
+from fusewright.cli.tables import Columns, collect, number, show
+from fusewright.config import Config
+from fusewright.errors import BenchmarkError, ConfigError
 
 app = typer.Typer(help="Measure against stock torch.compile and the memory floor.", no_args_is_help=True)
 
@@ -43,6 +42,13 @@ class Weights(StrEnum):
     mxfp4 = "mxfp4"
 
 
+class Stock(StrEnum):
+    default = "default"
+    graphs = "graphs"
+    compiled = "compiled"
+    both = "both"
+
+
 class Work(StrEnum):
     decode = "decode"
     prefill = "prefill"
@@ -52,7 +58,7 @@ class Work(StrEnum):
 PeerOption = Annotated[Peer, typer.Option(help="Inductor as it comes, with coordinate descent, or both.")]
 Output = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the JSON to this file.")]
 Shape = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder, or a config.json alone.")]
-Columns = dict[str, Callable[[dict[str, Any]], str]]
+Layers = Annotated[int | None, typer.Option(min=1, help="Use this many layers, with random weights.")]
 
 
 @app.command()
@@ -71,15 +77,15 @@ def kernels(
         "case": lambda row: row["case"],
         "tokens": lambda row: str(row["tokens"]),
         "Inductor us": lambda row: f"{min(row['inductor_us'].values()):.2f}",
-        "Fusewright us": _number("fusewright_us", ".2f"),
-        "floor us": _number("floor_us", ".2f"),
-        "speed-up": _number("speedup", ".2f"),
+        "Fusewright us": number("fusewright_us", ".2f"),
+        "floor us": number("floor_us", ".2f"),
+        "speed-up": number("speedup", ".2f"),
         "of bandwidth": lambda row: f"{row['floor_us'] / row['fusewright_us']:.0%}",
     }
-    rows = _collect(kernels.run(device, bandwidth, tokens or kernels.TOKEN_COUNTS, peer.variants), columns)
+    rows = collect(kernels.run(device, bandwidth, tokens or kernels.TOKEN_COUNTS, peer.variants), columns)
     mean = kernels.geometric_mean(rows)
     result = card.heading(bandwidth) | {"geometric_mean_speedup": mean, "rows": rows}
-    _show(result, columns, f"{mean:.2f} times Inductor's speed in geometric mean", as_json, output)
+    show(result, columns, f"{mean:.2f} times Inductor's speed in geometric mean", as_json, output)
 
 
 @app.command()
@@ -89,9 +95,7 @@ def model(
     batch: Annotated[int, typer.Option(min=1)] = 1,
     context: Annotated[int, typer.Option(min=1, help="Tokens in the cache, or in the prompt.")] = 512,
     new_tokens: Annotated[int, typer.Option(min=1, help="For --work generate.")] = 256,
-    layers: Annotated[
-        int | None, typer.Option(min=1, help="Use this many layers, with random weights.")
-    ] = None,
+    layers: Layers = None,
     vocab: Annotated[
         int | None, typer.Option(min=2, help="Use this vocabulary, with random weights.")
     ] = None,
@@ -104,34 +108,23 @@ def model(
     output: Output = None,
 ) -> None:
     """Time eager, stock torch.compile and Fusewright on one model."""
-    config = configuration(level, settings)
-    if config.target:
-        raise ConfigError("a benchmark runs on the card that is present; leave target out")
+    config = _for_this_card(level, settings)
     from fusewright.bench import card, model, workloads
-    from fusewright.models import loading
 
-    device, shape = card.require_gpu(), loading.resized(loading.load_config(name), layers, vocab)
-    is_random = bool(layers or vocab) or not loading.has_weights(name)
-
-    def build() -> Any:
-        return (
-            loading.random_model(shape, device, dtype.value)
-            if is_random
-            else loading.load_model(name, device, dtype.value)
-        )
-
+    device = card.require_gpu()
+    build, is_random = _builder(name, device, dtype, layers, vocab)
     bandwidth = card.memory_bandwidth(device)
     columns: Columns = {
         "": lambda row: row["name"],
-        "step us": _number("step_us", ",.0f"),
-        "layer us": _number("layer_us", ",.1f"),
-        "tokens/s": _number("tokens_per_second", ",.1f"),
-        "peak GiB": _number("peak_bytes", ".2f", 2**-30),
-        "compile s": _number("compile_seconds", ".0f"),
-        "kernels/layer": _number("kernels_per_layer", ".1f"),
+        "step us": number("step_us", ",.0f"),
+        "layer us": number("layer_us", ",.1f"),
+        "tokens/s": number("tokens_per_second", ",.1f"),
+        "peak GiB": number("peak_bytes", ".2f", 2**-30),
+        "compile s": number("compile_seconds", ".0f"),
+        "kernels/layer": number("kernels_per_layer", ".1f"),
     }
     workload = workloads.WORKLOADS[work.value](batch, context, new_tokens)
-    rows = _collect(
+    rows = collect(
         model.run(build, workload, config, quantize and quantize.value, peer.variants, bandwidth), columns
     )
     times = {row["name"]: row["step_us"] for row in rows}
@@ -141,7 +134,51 @@ def model(
     case = {"model": name, "work": work, "batch": batch, "context": context, "layers": layers, "vocab": vocab}
     case |= {"new_tokens": new_tokens, "quantize": quantize, "random_weights": is_random}
     result = card.heading(bandwidth) | case | {"speedup": speedup, "rows": rows}
-    _show(result, columns, f"{speedup:.2f} times the speed of stock torch.compile", as_json, output)
+    show(result, columns, f"{speedup:.2f} times the speed of stock torch.compile", as_json, output)
+
+
+@app.command()
+def batching(
+    name: Shape,
+    requests: Annotated[int, typer.Option(min=1)] = 128,
+    concurrency: Annotated[int, typer.Option(min=1)] = 64,
+    context: Annotated[int, typer.Option(min=2, help="Tokens in a prompt, within a tenth.")] = 1000,
+    new_tokens: Annotated[int, typer.Option(min=2, help="Tokens in an answer, within a tenth.")] = 1000,
+    passes: Annotated[int, typer.Option(min=1, help="The fastest counts.")] = 2,
+    stock: Annotated[
+        list[Stock] | None,
+        typer.Option(help="The engine's settings to try; all by default. May be repeated."),
+    ] = None,
+    layers: Layers = None,
+    quantize: Quantize = None,
+    dtype: DtypeOption = Dtype.auto,
+    level: Level = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Time Transformers' continuous batching, as it comes and with the model optimised."""
+    config = _for_this_card(level, settings)
+    from fusewright.bench import batching, card
+
+    device = card.require_gpu()
+    build, is_random = _builder(name, device, dtype, layers, None)
+    load = batching.Load(requests, concurrency, context, new_tokens, passes)
+    columns: Columns = {
+        "": lambda row: row["name"],
+        "output tokens/s": number("tokens_per_second", ",.0f"),
+        "warm-up s": number("warm_up_seconds", ".0f"),
+        "failed": lambda row: row.get("error", ""),
+    }
+    rows = collect(
+        batching.run(build, load, config, quantize and quantize.value, stock or list(Stock)), columns
+    )
+    *peers, ours = (row["tokens_per_second"] for row in rows if "error" not in row)
+    if not peers:
+        raise BenchmarkError("the engine failed at every stock setting")
+    case = {"model": name, "layers": layers, "quantize": quantize, "random_weights": is_random} | vars(load)
+    result = card.heading(card.memory_bandwidth(device)) | case | {"speedup": ours / max(peers), "rows": rows}
+    show(result, columns, f"{ours / max(peers):.2f} times the best stock setting", as_json, output)
 
 
 @app.command()
@@ -166,15 +203,15 @@ def experts(
     columns: Columns = {
         "tokens": lambda row: str(row["tokens"]),
         "stock us": lambda row: f"{min(row['stock_us'].values()):.1f}" if "stock_us" in row else "",
-        "Fusewright us": _number("fusewright_us", ".1f"),
-        "floor us": _number("floor_us", ".1f"),
-        "speed-up": _number("speedup", ".2f"),
+        "Fusewright us": number("fusewright_us", ".1f"),
+        "floor us": number("floor_us", ".1f"),
+        "speed-up": number("speedup", ".2f"),
         "times the floor": lambda row: f"{row['fusewright_us'] / row['floor_us']:.2f}",
     }
     counts = tokens or (1, 32, 256, 2048, 8192)
-    rows = _collect(experts.run(model, weights.value, counts, skewed, peers, bandwidth), columns)
+    rows = collect(experts.run(model, weights.value, counts, skewed, peers, bandwidth), columns)
     result = card.heading(bandwidth) | {"model": name, "weights": weights, "skewed": skewed, "rows": rows}
-    _show(result, columns, f"{weights} experts, {'skewed' if skewed else 'even'} routing", as_json, output)
+    show(result, columns, f"{weights} experts, {'skewed' if skewed else 'even'} routing", as_json, output)
 
 
 @app.command()
@@ -199,9 +236,9 @@ def allreduce(
 
     columns: Columns = {
         "tokens": lambda row: str(row["tokens"]),
-        "separate us": _number("separate_us", ".2f"),
-        "Fusewright us": _number("fusewright_us", ".2f"),
-        "speed-up": _number("speedup", ".2f"),
+        "separate us": number("separate_us", ".2f"),
+        "Fusewright us": number("fusewright_us", ".2f"),
+        "speed-up": number("speedup", ".2f"),
         "peer kernel": lambda row: "yes" if row["peer_kernel"] else "no",
     }
     with on_ranks(tp, config.collective_timeout) as ranks:
@@ -215,36 +252,24 @@ def allreduce(
             measured = all_reduce.across_cards(device, width, counts, peer.variants, config)
             summary = f"{ranks} ranks, against the group's all-reduce and then the compiled norm"
         case = {"ranks": emulate or ranks, "emulated": bool(emulate), "width": width}
-        result = card.heading(card.memory_bandwidth(device)) | case | {"rows": _collect(measured, columns)}
-        _show(result, columns, summary, as_json, output if is_first_rank() else None)
+        result = card.heading(card.memory_bandwidth(device)) | case | {"rows": collect(measured, columns)}
+        show(result, columns, summary, as_json, output if is_first_rank() else None)
 
 
-def _number(key: str, style: str, factor: float = 1) -> Callable[[dict[str, Any]], str]:
-    return lambda row: "" if row.get(key) is None else format(row[key] * factor, style)
+def _for_this_card(level: int | None, settings: list[str] | None) -> Config:
+    config = configuration(level, settings)
+    if config.target:
+        raise ConfigError("a benchmark runs on the card that is present; leave target out")
+    return config
 
 
-def _collect(rows: Iterable[dict[str, Any]], columns: Columns) -> list[dict[str, Any]]:
-    """Rows take minutes, so each is shown as it comes."""
-    collected = []
-    with progress.status("Measuring"):
-        for row in rows:
-            progress.print(
-                ", ".join(f"{name} {cell(row)}".strip() for name, cell in columns.items() if cell(row))
-            )
-            collected.append(row)
-    return collected
+def _builder(
+    name: str, device: Any, dtype: Dtype, layers: int | None, vocab: int | None
+) -> tuple[Callable[[], Any], bool]:
+    """A function that makes the model anew, and whether its weights are random."""
+    from fusewright.models import loading
 
-
-def _show(result: dict[str, Any], columns: Columns, summary: str, as_json: bool, output: Path | None) -> None:
-    if as_json:
-        print(json.dumps(result, indent=2))
-    else:
-        table = Table(*columns, box=None)
-        for column in table.columns[1:]:
-            column.justify = "right"
-        for row in result["rows"]:
-            table.add_row(*(cell(row) for cell in columns.values()))
-        Console(width=120).print(table)
-        print(f"{result['card']}, {result['bytes_per_second'] / 1e12:.2f} TB/s: {summary}")
-    if output:
-        output.write_text(json.dumps(result, indent=2) + "\n")
+    shape = loading.resized(loading.load_config(name), layers, vocab)
+    if layers or vocab or not loading.has_weights(name):
+        return partial(loading.random_model, shape, device, dtype.value), True
+    return partial(loading.load_model, name, device, dtype.value), False

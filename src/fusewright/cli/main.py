@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fusewright import __version__
-from fusewright.cli import bench, doctor, explain, run, tune, verify
+from fusewright.cli import bench, doctor, explain, run, serve, tune, verify
 from fusewright.cli.options import progress, with_dotted_settings
 from fusewright.errors import (
     BenchmarkError,
@@ -25,6 +25,7 @@ from fusewright.errors import (
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(explain.explain)
 app.command()(explain.check)
 app.command()(verify.verify)

@@ -1,0 +1,56 @@
+"""`fusewright serve`"""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusewright.cli.options import Dtype, DtypeOption, Level, ModelName, Quantize, Settings, configuration
+from fusewright.errors import ConfigError
+
+
+def serve(
+    name: ModelName,
+    host: Annotated[str, typer.Option(help="The server has no authentication.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    quantize: Quantize = None,
+    dtype: DtypeOption = Dtype.auto,
+    level: Level = None,
+    settings: Settings = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(min=2, help="The most tokens of a prompt and its answer.")
+    ] = None,
+    max_requests: Annotated[int, typer.Option(min=1, help="The most in one batch; others wait.")] = 256,
+    max_batch_tokens: Annotated[int | None, typer.Option(min=1, help="Longer prompts go in parts.")] = None,
+    cache_blocks: Annotated[
+        int | None,
+        typer.Option(min=1, help="The KV cache, in blocks of 256 tokens. By default it fills memory."),
+    ] = None,
+    prefix_caching: Annotated[bool, typer.Option(help="Share the cache of equal prompt starts.")] = True,
+    report_file: Annotated[
+        Path | None, typer.Option("--report", dir_okay=False, help="Write the report as JSON.")
+    ] = None,
+) -> None:
+    """Serve an optimised model through `transformers serve`: OpenAI's API, with continuous batching."""
+    config = configuration(level, settings)
+    _require_engine()
+    from fusewright.integrations.serve import OptimisingLoader, Server
+    from fusewright.models.loading import load_tokenizer
+
+    load_tokenizer(name)  # a wrong name gets a clear error here, and a traceback in the engine
+    batching = {
+        "max_requests_per_batch": max_requests,
+        "max_batch_tokens": max_batch_tokens,
+        "num_blocks": cache_blocks,
+        "allow_block_sharing": prefix_caching,
+    }
+    loader = OptimisingLoader(name, dtype.value, config, quantize and quantize.value, report_file)
+    Server(name, loader, batching, host, port, max_model_len=max_model_len)
+
+
+def _require_engine() -> None:
+    from fusewright.compat.batching import IS_KNOWN_ENGINE
+
+    if not IS_KNOWN_ENGINE or not all(map(importlib.util.find_spec, ("fastapi", "openai", "uvicorn"))):
+        raise ConfigError('serving needs Transformers 5.27 and its server: pip install ".[serve]"')

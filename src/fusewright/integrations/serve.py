@@ -1,0 +1,82 @@
+"""`transformers serve`, with a loader that optimises the model and warms it up."""
+
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+from transformers.cli.serve import Serve
+from transformers.cli.serving.model_manager import ModelLoader
+
+from fusewright.config import Config
+from fusewright.errors import ModelError
+from fusewright.files import write_atomically
+from fusewright.models.loading import load_model
+from fusewright.models.optimize import optimize, report
+from fusewright.target import default_device
+
+_WARM_UP_TOKENS = 32
+
+
+class OptimisingLoader(ModelLoader):
+    """It is pickled into the engine's process, and the server listens only once that has its model."""
+
+    def __init__(
+        self, name: str, dtype: str, config: Config, quantize: str | None, report_file: Path | None
+    ) -> None:
+        super().__init__()
+        self._name, self._dtype, self._config, self._quantize = name, dtype, config, quantize
+        self._report_file = report_file
+
+    def _load_model(self, *_: Any, **__: Any) -> PreTrainedModel:
+        model = optimize(load_model(self._name, default_device(), self._dtype), self._config, self._quantize)
+        print(f"Compiling for {model.device} ...", file=sys.stderr, flush=True)
+        warm_up(model)
+        print(report(model), file=sys.stderr, flush=True)
+        if self._report_file:
+            write_atomically(self._report_file, report(model).to_json() + "\n")
+        return model
+
+
+def warm_up(model: PreTrainedModel) -> None:
+    """Compiles prefill, decode and a lone sequence's decode, while the cache does not yet fill the memory."""
+    tiny = ContinuousBatchingConfig(
+        num_blocks=8, max_batch_tokens=2 * _WARM_UP_TOKENS, use_cuda_graph=False, use_async_batching=False
+    )
+    settings = GenerationConfig(do_sample=False, max_new_tokens=2, eos_token_id=-1)
+    for count in (2, 1):
+        prompts = [[token] * _WARM_UP_TOKENS for token in range(count)]
+        errors = [result.error for result in model.generate_batch(prompts, settings, tiny).values()]
+        if errors != [None] * count:
+            raise ModelError(f"the warm-up failed: {next(filter(None, errors), 'it gave no answer')}")
+
+
+class Server(Serve):
+    """Serves from its constructor until it is stopped."""
+
+    def __init__(
+        self,
+        name: str,
+        loader: OptimisingLoader,
+        batching: dict[str, Any],
+        host: str,
+        port: int,
+        **options: Any,
+    ) -> None:
+        _require_free(host, port)
+        self._own_loader, self._batching = loader, ContinuousBatchingConfig(**batching)
+        super().__init__(name, continuous_batching=True, host=host, port=port, **options)
+
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        self.loader, self.generation_state.cb_config = self._own_loader, self._batching
+        super().run(*args, **kwargs)
+
+
+def _require_free(host: str, port: int) -> None:
+    """The server itself would find out only after minutes of compiling."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from error

@@ -1,0 +1,127 @@
+"""Transformers' continuous batching on an optimised model."""
+
+import pytest
+import torch
+from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
+
+import fusewright as fw
+from fusewright.bench import batching as bench
+from fusewright.compat.batching import IS_KNOWN_ENGINE
+from fusewright.errors import FusionWarning
+from tests.support.graphs import TRITON
+from tests.support.marks import slow
+from tests.support.models import sites_with, tiny_model, tokens
+
+pytestmark = pytest.mark.usefixtures("without_cpp")
+paged = pytest.mark.skipif(not IS_KNOWN_ENGINE, reason="needs a newer Transformers")
+NEW_TOKENS = 5
+PAGE = "page_size" if IS_KNOWN_ENGINE else "block_size"
+
+
+def prompts():
+    """The last shares two pages with the first, and starts after it has ended."""
+    first = tokens(1, 19)[0].tolist()
+    return [first, tokens(1, 3)[0].tolist(), tokens(1, 6)[0].tolist(), [*first[:9], 7]]
+
+
+def greedy(model):
+    settings = {"do_sample": False, "max_new_tokens": NEW_TOKENS}
+    return [
+        model.generate(torch.tensor([ids], device=model.device), **settings)[0, len(ids) :].tolist()
+        for ids in prompts()
+    ]
+
+
+def batched(model, **changes):
+    """Prompts are cut into chunks and mixed with decoding, and the last request decodes alone."""
+    sizes = {PAGE: 4, "num_blocks": 32, "max_batch_tokens": 16, "max_requests_per_batch": 3}
+    settings = GenerationConfig(do_sample=False, max_new_tokens=NEW_TOKENS, eos_token_id=-1)
+    results = model.generate_batch(prompts(), settings, ContinuousBatchingConfig(**sizes | changes))
+    assert [result.error for result in results.values()] == [None] * len(prompts())
+    return [result.generated_tokens for result in results.values()]
+
+
+def exact_model(family, **changes):
+    return tiny_model(family, torch.float32, experts_implementation="eager", **changes)
+
+
+@paged
+@pytest.mark.parametrize("family", ["qwen3", slow("gemma2"), slow("gpt_oss"), slow("qwen3_moe")])
+def test_the_whole_step_is_fused_and_gives_the_tokens_of_generate(family):
+    model = exact_model(family)
+    expected = greedy(model)
+    assert batched(fw.optimize(model, TRITON)) == expected
+    report = fw.report(model)
+    assert report.notes == [] and len(report.graphs) == 3, report
+    assert {site.status for site in report.sites if site.graph != "prepare"} == {"fused"}, report
+    for graph in report.graphs:
+        assert graph.name.startswith("paged_")
+        assert [site.check for site in sites_with(report, "attention", graph.name)] == ["passed"] * 2
+        assert sites_with(report, "rope", graph.name)
+
+
+@paged
+def test_windows_sinks_and_padding_without_compiling():
+    """`q_padding_interval_size` pads only where the engine compiles or captures."""
+    model = exact_model("gpt_oss")
+    expected, own = greedy(model), fw.optimize(model).config._attn_implementation
+    passive = CompileConfig(backend="eager", mode=None, fullgraph=False, dynamic=True)
+    with torch.compiler.set_stance("force_eager"):
+        padded = batched(model, decode_compile_config=passive, q_padding_interval_size=8)
+    assert padded == expected
+    assert model.config._attn_implementation == own
+
+
+@paged
+def test_another_cache_and_padding_compile_nothing_new():
+    model = exact_model("llama", num_hidden_layers=1)
+    expected = greedy(model)
+    assert batched(fw.optimize(model, {"providers": "reference"})) == expected
+    assert batched(model, num_blocks=50, max_blocks_per_request=9) == expected
+    passive = CompileConfig(backend="eager", mode=None, fullgraph=False, dynamic=True)
+    assert batched(model, decode_compile_config=passive, q_padding_interval_size=8) == expected
+    assert len(fw.report(model).graphs) == 3, fw.report(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "step", "reason"),
+    [
+        ("llama", fw.prepare, "prepared, but not optimised"),
+        pytest.param("deepseek_v3", fw.optimize, "other keys and values", marks=paged),
+    ],
+)
+def test_a_fallback_is_right_and_says_why(family, step, reason):
+    model = exact_model(family)
+    expected = greedy(model)
+    step(model, {"providers": "reference"})
+    with pytest.warns(FusionWarning, match=reason):
+        assert batched(model) == expected
+    assert any(reason in note.message for note in fw.report(model).notes)
+    assert model.config._attn_implementation == "fusewright"
+
+
+@paged
+def test_the_benchmark_serves_every_request_to_every_contender(monkeypatch):
+    monkeypatch.setitem(bench.STOCK, "broken", {"page_size": 1})
+    load, config = bench.Load(5, 2, 20, 10), fw.Config(providers="reference")
+    with torch.compiler.set_stance("force_eager"):
+        stock, broken, ours = bench.run(
+            lambda: exact_model("llama"), load, config, None, ["default", "broken"]
+        )
+    assert (stock["attention"], ours["attention"]) == ("sdpa", "fusewright")
+    assert "page_size must be" in broken["error"] and "tokens_per_second" not in broken
+    produced = sum(length for _, length in load.drawn(96))
+    for row in (stock, ours):
+        assert row["tokens_per_second"] * min(row["pass_seconds"]) == pytest.approx(produced)
+
+
+@paged
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+def test_the_engine_sizes_its_cache_and_captures_decode(family):
+    model = exact_model(family)
+    expected = greedy(model)
+    assert batched(fw.optimize(model), num_blocks=None, max_memory_percent=0.01) == expected
+    assert fw.report(model).notes == []
+    settings = model.init_continuous_batching().continuous_batching_config
+    assert settings.cuda_graph_booleans == (False, True) and settings.use_async_batching
