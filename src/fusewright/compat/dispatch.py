@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.auto_functionalize import auto_functionalized
+from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -13,6 +13,7 @@ __all__ = ["TorchDispatchMode", "argument_schema", "call_kernel", "tree_leaves",
 
 
 FUNCTIONALIZED = auto_functionalized
+FUNCTIONALIZED_V2 = auto_functionalized_v2
 
 
 def call_kernel(op: Any, args: Any, kwargs: Any) -> Any:

@@ -1,5 +1,7 @@
 """torch.distributed: its functional collectives, its names for groups, and symmetric memory."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 _NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "c10d")
+_LENT: weakref.WeakKeyDictionary[dist.ProcessGroup, Callable[[Tensor], Tensor]] = weakref.WeakKeyDictionary()
 
 
 def _op_name(node: Node) -> str | None:
@@ -28,8 +31,15 @@ def is_torch_collective(node: Node) -> bool:
     return _op_name(node) not in (None, "wait_tensor", "_wrap_tensor_autograd")
 
 
+def lend_all_reduce(group: dist.ProcessGroup, all_reduce: Callable[[Tensor], Tensor]) -> None:
+    """For a group whose owner, such as a serving engine, has an all-reduce that is not torch's."""
+    _LENT[group] = all_reduce
+
+
 def summed_over(group: str, x: Tensor) -> Tensor:
     """The group's own all-reduce, as a new tensor. It can be traced."""
+    if not torch.compiler.is_compiling() and (lent := _LENT.get(named_group(group))):
+        return lent(x.contiguous())
     collectives = torch.ops._c10d_functional
     total: Tensor = collectives.wait_tensor(collectives.all_reduce(x.contiguous(), "sum", group))
     return total

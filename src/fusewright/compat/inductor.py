@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.pattern_matcher import fwd_only, stable_topological_sort
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -165,6 +165,28 @@ def faking(values: Sequence[Any]) -> Iterator[None]:
     mode = next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
     with mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
         yield
+
+
+def post_grad_graph(function: Callable[..., Any], fakes: Sequence[Any]) -> Graph:
+    """`function` of fake tensors, decomposed as the graphs that a pass sees are."""
+    from torch._inductor.fx_passes.post_grad import view_to_reshape
+
+    with faking(fakes):
+        module = fwd_only(function, fakes)
+    view_to_reshape(module)
+    return module.graph
+
+
+def with_symbolic_tokens(make: Callable[[Any], Sequence[torch.Tensor]]) -> Sequence[torch.Tensor]:
+    """The tensors that `make(tokens)` allocates, as fakes whose token count is not known."""
+    from torch._dynamo.source import ConstantSource
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    shapes, hint = ShapeEnv(), 7
+    symbol = shapes.create_symbol(hint, ConstantSource("tokens"), DimDynamic.DYNAMIC)
+    with FakeTensorMode(shape_env=shapes):
+        return make(shapes.create_symintnode(symbol, hint=hint))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from fusewright.compiler.details import Details
 from fusewright.compiler.fingerprint import fingerprint
 from fusewright.compiler.graph.listing import listing
 from fusewright.compiler.graph.nodes import is_all_reduce_op, is_tensor, value
-from fusewright.compiler.pipeline import fuse
+from fusewright.compiler.pipeline import fuse, prune
 from fusewright.compiler.select import Selector
 from fusewright.config import SWITCHES, ConfigLike, as_config
 from fusewright.definitions.all_reduce import AllReduceSpec
@@ -47,7 +47,7 @@ class FusionPass(CustomGraphPass):
         dump = fresh_path(self.config.dump, self.graph_name, ".before.txt") if self.config.dump else None
         if dump:
             write_atomically(dump, listing(graph, with_lines=True))
-        sites = fuse(graph, self.config, self._selector, Details(graph) if self._never_run else None)
+        sites = self._rewrite(graph)
         if dump:
             write_atomically(
                 dump.with_name(dump.name.replace(".before.", ".after.")), listing(graph, with_lines=True)
@@ -59,6 +59,11 @@ class FusionPass(CustomGraphPass):
         remark = {"target": target, "sites": list(map(asdict, sites)), "groups": groups}
         self._remarks.leave(self.uuid(), json.dumps(remark))
         require_fused(sites, self.config.require)
+
+    def _rewrite(self, graph: Graph) -> list[Site]:
+        details = Details(graph) if self._never_run else None
+        prune(graph, self.config)
+        return fuse(graph, self.config, self._selector, details)
 
     def uuid(self) -> str:
         """A hit in the compile cache would dump nothing, so a pass that dumps is always a new one."""

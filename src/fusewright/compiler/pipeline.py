@@ -25,6 +25,12 @@ _TRAINING = Reason(
 )
 
 
+def prune(graph: Graph, config: Config) -> None:
+    """Before `fuse`, since a dead reader would count as a consumer."""
+    if graph_kind(graph) == "inference" and config.level > 0:
+        graph.eliminate_dead_code()
+
+
 def fuse(graph: Graph, config: Config, selector: Selector, details: Details | None = None) -> list[Site]:
     """Rewrite `graph`, and return its sites. An `id` holds the site's scope until the report completes it.
 
@@ -33,8 +39,6 @@ def fuse(graph: Graph, config: Config, selector: Selector, details: Details | No
     kind = graph_kind(graph)
     if kind == "backward":
         return []
-    if kind == "inference" and config.level > 0:
-        graph.eliminate_dead_code()  # a dead reader would count as a consumer
     number_collectives(graph)
     rows, linears = RowPlanner(config), LinearPlanner(config, graph)
     rounds: tuple[Callable[[Node], Plan | None], ...] = (
@@ -57,9 +61,9 @@ def fuse(graph: Graph, config: Config, selector: Selector, details: Details | No
             if kind == "training":
                 plan = Plan(plan.anchors, plan.parts, declined=_TRAINING)
             choice = selector.choose(plan)
-            found = [(anchor, _located(choice.site, anchor)) for anchor in plan.anchors]
+            found = [(anchor, located(choice.site, anchor)) for anchor in plan.anchors]
             for anchor, parts in choice.region.absorbed.items() if choice.region else ():
-                found.append((anchor, _located(replace(choice.site, parts=parts), anchor)))
+                found.append((anchor, located(replace(choice.site, parts=parts), anchor)))
             sites += details.add(found, choice) if details else [site for _, site in found]
             if choice.region and choice.replacement:
                 splice(choice.replacement, choice.region.inputs, list(choice.region.results), plan.anchors[0])
@@ -70,7 +74,7 @@ def fuse(graph: Graph, config: Config, selector: Selector, details: Details | No
     return sites
 
 
-def _located(site: Site, anchor: Node) -> Site:
+def located(site: Site, anchor: Node) -> Site:
     module = module_path([anchor, *anchor.all_input_nodes])
     source, function = calling_frame(anchor, innermost=site.parts[0] == "linear") or (None, "unknown")
     return replace(site, id=module or function, module=module, source=source)

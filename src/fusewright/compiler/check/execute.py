@@ -96,7 +96,9 @@ def _call(node: Node, args: Any, kwargs: Any, rows: Rows | None) -> Any:
         return args[0].expand(sizes) if is_op(node, aten.expand) else args[0].reshape(sizes)
     if target is FUNCTIONALIZED:
         copies = {name: kwargs[name].clone() for name in mutated_arguments(args[0])}
-        return _call_ours(args[0], list((dict(kwargs) | copies).values())), *copies.values()
+        given = dict(kwargs) | copies
+        result = _call_ours(args[0], list(given.values())) if is_our_op(node) else args[0](**given)
+        return result, *copies.values()
     return _call_ours(target, args) if is_our_op(node) else target(*args, **kwargs)
 
 

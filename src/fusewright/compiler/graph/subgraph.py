@@ -128,19 +128,24 @@ def size_hint(size: Any) -> int:
     return int(expression.subs({s: hints.get(s, max(r.lower, min(r.upper, 8))) for s, r in ranges.items()}))
 
 
+def provenance_of(node: Node) -> dict[str, Any]:
+    """The part of its `meta` that whatever replaces a node inherits."""
+    return {key: node.meta[key] for key in _PROVENANCE if key in node.meta}
+
+
 def splice(replacement: Graph, inputs: Sequence[Node], replaced: Sequence[Node], anchor: Node) -> None:
     """Put `replacement` in place of `replaced`. The caller sorts the graph when it has finished."""
     graph = anchor.graph
     obsolete = between(inputs, replaced)
     copies = dict(zip(replacement.find_nodes(op="placeholder"), inputs, strict=True))
-    provenance = {key: anchor.meta[key] for key in _PROVENANCE if key in anchor.meta}
+    provenance = provenance_of(anchor)
     with graph.inserting_before(anchor):
         results: Any = graph.graph_copy(replacement, copies)
     for original, copy in copies.items():
         if original.op != "placeholder":
             copy.meta.update(provenance)
     for old, new in zip(replaced, results, strict=True):
-        new.meta.update({key: old.meta[key] for key in _PROVENANCE if key in old.meta})
+        new.meta.update(provenance_of(old))
         old.replace_all_uses_with(new)
     for node in reversed(obsolete):
         if not node.users:

@@ -59,6 +59,8 @@ def recognize_linear(node: Node) -> LinearMatch | Reason | None:
 
 def _scaled(node: Node) -> LinearMatch | Reason:
     weight = _transposed_input(operand(node, 1))
+    if weight is None and operand(node, 1).op == "placeholder":
+        return Reason(Code.UNSUPPORTED, f"the weight of {describe(node)} is stored transposed")
     if weight is None:
         return Reason(
             Code.UNSUPPORTED, f"the weight of {describe(node)} is computed in the graph; store it as FP8"

@@ -1,0 +1,73 @@
+"""The pass of one vLLM engine, which also holds that engine's settings and report."""
+
+import hashlib
+from typing import Any
+
+from torch.fx import Graph
+from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed import parallel_state
+
+from fusewright.compiler.fusion_pass import FusionPass
+from fusewright.compiler.pipeline import fuse, prune
+from fusewright.config import Config
+from fusewright.integrations.vllm.direct import DirectKernels
+from fusewright.integrations.vllm.settings import Settings
+from fusewright.integrations.vllm.unfold import Unfolder, fold
+from fusewright.reporting.site import Site
+
+# Inductor runs this hook before the one that vLLM's pass manager takes.
+HOOK = "post_grad_custom_pre_pass"
+
+
+class EnginePass(FusionPass):
+    """It travels in the engine's Inductor configuration, where vLLM's cache keys read its `uuid`."""
+
+    def __init__(self, config: Config, settings: Settings) -> None:
+        super().__init__(config)
+        self.settings = settings
+        self.direct = DirectKernels(config)
+        self._unfolder = Unfolder()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker starts with an empty report, and gets the hooks even if its machine lacks the switch."""
+        return _in_another_process, (self.config, self.settings)
+
+    def __repr__(self) -> str:
+        return f"Fusewright({self.config.to_dict()}, kernels={list(self.settings.kernels)})"
+
+    def uuid(self) -> str:
+        """With torch's name for the group, by which compiled code calls it."""
+        group = tensor_parallel_group()
+        facts = (super().uuid(), self.settings.kernels, group and group.device_group.group_name)
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    def _rewrite(self, graph: Graph) -> list[Site]:
+        prune(graph, self.config)
+        unfolded, declined = self._unfolder.unfold(graph)
+        sites = fuse(graph, self.config, self._selector)
+        fold(graph, unfolded)
+        return [*sites, *declined]
+
+
+def _in_another_process(config: Config, settings: Settings) -> EnginePass:
+    from fusewright.integrations.vllm import hooks
+
+    hooks.install(settings)
+    return EnginePass(config, settings)
+
+
+def pass_of(vllm_config: Any) -> EnginePass | None:
+    found = vllm_config and vllm_config.compilation_config.inductor_compile_config.get(HOOK)
+    return found if isinstance(found, EnginePass) else None
+
+
+def kernels_for(name: str) -> DirectKernels | None:
+    """Those of the engine whose model is being built, if it has asked for this kernel."""
+    own = pass_of(get_current_vllm_config_or_none())
+    return own.direct if own and name in own.settings.kernels else None
+
+
+def tensor_parallel_group() -> Any:
+    """vLLM's coordinator, if there is more than one rank."""
+    group = parallel_state.get_tp_group() if parallel_state.model_parallel_is_initialized() else None
+    return group if group and group.world_size > 1 else None

@@ -1,0 +1,86 @@
+"""The places where the plug-in enters vLLM, which has no hook for a configuration or a worker's start."""
+
+import functools
+from typing import Any
+
+from vllm import envs
+from vllm.config import PassConfig, VllmConfig
+from vllm.platforms import current_platform
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from fusewright.errors import ConfigError
+from fusewright.integrations.vllm.engine import HOOK, EnginePass, pass_of
+from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
+from fusewright.integrations.vllm.settings import SHARED_FLAGS, Settings
+from fusewright.integrations.vllm.worker import announce, connect_ranks
+
+
+def install(settings: Settings) -> None:
+    """Kernels are only registered here. Each asks the engine at hand whether it is wanted."""
+    _wrap_once()
+    norm_provider(settings.config())
+    if "fp8_linear" in settings.kernels:
+        from fusewright.integrations.vllm.linear import offer_linear
+
+        offer_linear()
+    if "moe" in settings.kernels:
+        from fusewright.integrations.vllm.experts import offer_experts
+
+        offer_experts()
+
+
+@functools.cache
+def _wrap_once() -> None:
+    finish_flags, finish_config = PassConfig.__post_init__, VllmConfig.__post_init__
+    init_device = WorkerWrapperBase.init_device
+
+    def keep_padding(flags: Any) -> None:
+        """vLLM turns this flag off on all but ROCm, where that would read as the user's wish."""
+        if flags.fuse_act_padding and not current_platform.is_rocm():
+            flags.fuse_act_padding = None
+            flags.fusewright_pads = True
+        finish_flags(flags)
+
+    def configure(vllm_config: Any) -> None:
+        """First, while a flag that the user has not set is still None."""
+        settings = Settings.from_environment()
+        if settings and pass_of(vllm_config) is None:  # a draft model's configuration is a copy
+            _attach(vllm_config, settings)
+        finish_config(vllm_config)
+
+    def start(wrapper: Any) -> None:
+        init_device(wrapper)
+        connect_ranks(wrapper.vllm_config)
+
+    def warm_up(wrapper: Any) -> Any:
+        times = wrapper.worker.compile_or_warm_up_model()
+        announce(wrapper.vllm_config)
+        return times
+
+    PassConfig.__post_init__, VllmConfig.__post_init__ = keep_padding, configure
+    WorkerWrapperBase.init_device, WorkerWrapperBase.compile_or_warm_up_model = start, warm_up
+
+
+def _attach(vllm_config: Any, settings: Settings) -> None:
+    inductor = vllm_config.compilation_config.inductor_compile_config
+    if inductor.get(HOOK) is not None:
+        raise ConfigError(f"Fusewright needs Inductor's {HOOK}; move your pass to post_grad_custom_post_pass")
+    config = settings.config(level=int(vllm_config.optimization_level), **_flags(vllm_config))
+    inductor[HOOK] = EnginePass(config, settings)
+    install(settings)
+    if "norm" in settings.kernels:
+        name, priorities = norm_provider(config).name, vllm_config.kernel_config.ir_op_priority
+        for op in IR_OPS:
+            setattr(priorities, op, list(dict.fromkeys([name, *getattr(priorities, op)])))
+
+
+def _flags(vllm_config: Any) -> dict[str, bool | None]:
+    given = vllm_config.compilation_config.pass_config
+    flags = {name: getattr(given, name) for name in SHARED_FLAGS}
+    if getattr(given, "fusewright_pads", False):
+        flags["fuse_act_padding"] = True
+    if not given.eliminate_noops:
+        flags["eliminate_noops"] = False
+    if envs.VLLM_BATCH_INVARIANT:  # these choose their kernel by the number of tokens
+        flags |= {"fuse_allreduce_rms": False, "fuse_linear": False}
+    return flags

@@ -1,0 +1,102 @@
+"""FP8 matmuls as kernels of vLLM's linear layers. vLLM loads the weights and quantises the input."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.kernels import linear as registry
+from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
+    Fp8BlockScaledMMLinearKernel,
+)
+from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import FP8ScaledMMLinearKernel
+from vllm.platforms import current_platform
+
+from fusewright.definitions.base import dtype_name
+from fusewright.definitions.linear import BLOCK, block_count
+from fusewright.integrations.vllm.direct import Kernel, Layout
+from fusewright.integrations.vllm.engine import kernels_for
+from fusewright.ops.library import LINEAR
+
+_F32 = torch.float32
+
+
+def _kernel_for(layer: Any, blocks: bool) -> Kernel | None:
+    """`layer` is vLLM's description of one. Whether it has a bias is not known yet, so the check has one."""
+    direct = kernels_for("fp8_linear")
+    if direct is None:
+        return None
+    (rows, depth), dtype, fp8 = layer.weight_shape, layer.out_dtype, current_platform.fp8_dtype()
+    per_x, per_weight = (
+        key.scale.group_shape for key in (layer.activation_quant_key, layer.weight_quant_key)
+    )
+    name = f"fp8_linear({rows} x {depth}, {dtype_name(dtype)}, scales {tuple(per_x)} {tuple(per_weight)})"
+    scales: tuple[Any, Any]
+    if blocks:
+        known = (per_x, per_weight) == ((1, BLOCK), (BLOCK, BLOCK)) and depth % BLOCK == 0
+        known = known and not layer.activation_quant_key.scale.static
+        scales = [None, depth // BLOCK], [block_count(rows), depth // BLOCK]
+    else:
+        known = all(-1 in group for group in (per_x, per_weight))
+        scales = [1] if per_x.is_per_tensor() else [None, 1], [1] if per_weight.is_per_tensor() else [rows, 1]
+    if not known:
+        direct.decline(name, "linear", f"its scales are not per tensor, token, channel or block of {BLOCK}")
+        return None
+    layouts: list[Layout] = [(fp8, [None, depth]), (_F32, scales[0]), (fp8, [rows, depth]), (_F32, scales[1])]
+    return direct.choose(name, lambda *tensors: LINEAR(*tensors, dtype, blocks), *layouts, (dtype, [rows]))
+
+
+class _Offered:
+    blocks: bool
+
+    def __init__(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(layer, *args, **kwargs)  # type: ignore[call-arg]
+        kernel = _kernel_for(layer, self.blocks)
+        assert kernel is not None
+        self._kernel = kernel
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, layer: Any) -> tuple[bool, str | None]:
+        if _kernel_for(layer, cls.blocks) is None:
+            return False, "was not asked for, or has a reason in Fusewright's report"
+        return True, None
+
+
+class FusewrightFp8Linear(_Offered, FP8ScaledMMLinearKernel):
+    blocks = False
+
+    def apply_scaled_mm(
+        self,
+        *,
+        A: Tensor,
+        B: Tensor,
+        As: Tensor,
+        Bs: Tensor,
+        bias: Tensor | None,
+        output_shape: Any,
+        **_: Any,
+    ) -> Tensor:
+        out: Tensor = self._kernel(A, As, [B.t()], [Bs], [] if bias is None else [bias])[0]
+        return out.view(*output_shape)
+
+
+class FusewrightFp8BlockLinear(_Offered, Fp8BlockScaledMMLinearKernel):
+    blocks = True
+
+    def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
+        out: Tensor = self._kernel(A, As, [B], [Bs.float()], [])[0]
+        return out
+
+
+def offer_linear() -> None:
+    """First in line. `register_linear_kernel` would put them behind kernels that take every layer."""
+    for table, kernel in (
+        (registry._POSSIBLE_FP8_KERNELS, FusewrightFp8Linear),
+        (registry._POSSIBLE_FP8_BLOCK_KERNELS, FusewrightFp8BlockLinear),
+    ):
+        candidates = table.setdefault(current_platform._enum, [])
+        if kernel not in candidates:
+            candidates.insert(0, kernel)

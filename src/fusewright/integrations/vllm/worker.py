@@ -1,0 +1,97 @@
+"""What a worker does at start-up: connect its ranks before the model runs, and report afterwards."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.compat.distributed import lend_all_reduce
+from fusewright.files import write_atomically
+from fusewright.integrations.vllm import logger
+from fusewright.integrations.vllm.engine import EnginePass, pass_of, tensor_parallel_group
+from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
+from fusewright.ops.collective import connect
+from fusewright.reporting.journal import Journal
+from fusewright.reporting.report import Report
+from fusewright.reporting.site import Code, Reason, Site
+
+_KERNEL_PARTS = {"norm": "rms_norm", "fp8_linear": "linear", "moe": "moe"}
+
+
+def connect_ranks(vllm_config: Any) -> None:
+    """Collective. It is no part of the pass, which a rank that hits the compile cache skips."""
+    own, group = pass_of(vllm_config), tensor_parallel_group()
+    if (
+        own is None
+        or group is None
+        or not own.config.enabled("fuse_allreduce_rms")
+        or not _compiles(vllm_config)
+    ):
+        return
+    connect(group.device_group, own.config, group.device)
+    if group.use_custom_op_call:
+        lend_all_reduce(group.device_group, partial(_vllm_all_reduce, group.unique_name))
+
+
+def _vllm_all_reduce(group_name: str, x: Tensor) -> Tensor:
+    """For messages that no peer kernel takes. On a CPU, vLLM sums in place."""
+    total: Tensor = torch.ops.vllm.all_reduce(x.clone() if x.is_cpu else x, group_name)
+    return total
+
+
+def _compiles(vllm_config: Any) -> bool:
+    compilation = vllm_config.compilation_config
+    return (
+        compilation.mode.name in ("VLLM_COMPILE", "DYNAMO_TRACE_ONCE") and compilation.backend == "inductor"
+    )
+
+
+def engine_report(vllm_config: Any) -> Report:
+    """All that the engine has compiled, loaded from the cache or chosen to call directly so far."""
+    own = pass_of(vllm_config)
+    if own is None:
+        raise ValueError("Fusewright is off for this engine")
+    compiled, norms = own.report, norm_provider(own.config)
+    direct = list(own.direct.sites.values())
+    if any(norms.name in getattr(vllm_config.kernel_config.ir_op_priority, op) for op in IR_OPS):
+        direct += norms.direct.sites.values()
+    prepared = Journal()
+    if direct:
+        prepared.add_graph("prepare", direct)
+    return replace(
+        compiled,
+        sites=[*prepared.sites, *compiled.sites],
+        graphs=[*prepared.graphs, *compiled.graphs],
+        notes=[*compiled.notes, *_idle(vllm_config, own, direct)],
+    )
+
+
+def _idle(vllm_config: Any, own: EnginePass, direct: list[Site]) -> Iterator[Reason]:
+    if not own.journal.graphs:
+        compilation = vllm_config.compilation_config
+        yield Reason(
+            Code.SLOW_PATH,
+            f"vLLM gave the pass no graph (mode {compilation.mode.name}, backend {compilation.backend!r}); "
+            "`kernels` needs no compilation",
+        )
+    for name in own.settings.kernels:
+        if not any(_KERNEL_PARTS[name] in site.parts for site in direct):
+            yield Reason(Code.NO_MATCH, f"the kernel {name!r} was asked for, but vLLM offered it no layer")
+
+
+def announce(vllm_config: Any) -> None:
+    """Log the report, write it if that was asked for, and hold it to `require`."""
+    own = pass_of(vllm_config)
+    if own is None:
+        return
+    report, parallel = engine_report(vllm_config), vllm_config.parallel_config
+    rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
+    logger.info("%s", report if rank == 0 else str(report).partition("\n")[0])
+    if path := own.settings.report:
+        path = path.with_stem(f"{path.stem}.rank{rank}") if rank else path
+        write_atomically(path, report.to_json() + "\n")
+        logger.info("Fusewright's report is in %s", path)
+    report.require(*own.config.require)
