@@ -73,13 +73,22 @@ def test_windows_sinks_and_padding_without_compiling():
 
 
 @paged
-def test_another_cache_and_padding_compile_nothing_new():
+def test_after_the_servers_warm_up_nothing_compiles():
+    from fusewright.integrations.serve import table_width, warm_up
+
     model = exact_model("llama", num_hidden_layers=1)
     expected = greedy(model)
-    assert batched(fw.optimize(model, {"providers": "reference"})) == expected
-    assert batched(model, num_blocks=50, max_blocks_per_request=9) == expected
+    warm_up(fw.optimize(model, {"providers": "reference"}))
+    assert len(fw.report(model).graphs) == 3, fw.report(model)
+    long, blocks = tokens(1, 8200).tolist(), table_width(model.config, 8202)  # over the default 32
+    sizes = ContinuousBatchingConfig(num_blocks=40, max_batch_tokens=512, max_blocks_per_request=blocks)
+    (result,) = model.generate_batch(
+        long, GenerationConfig(eos_token_id=-1), sizes, max_new_tokens=2
+    ).values()
+    assert len(result.generated_tokens) == 2
+    assert batched(model, page_size=256, num_blocks=50, max_blocks_per_request=9) == expected
     passive = CompileConfig(backend="eager", mode=None, fullgraph=False, dynamic=True)
-    assert batched(model, decode_compile_config=passive, q_padding_interval_size=8) == expected
+    assert batched(model, page_size=256, decode_compile_config=passive, q_padding_interval_size=8) == expected
     assert len(fw.report(model).graphs) == 3, fw.report(model)
 
 

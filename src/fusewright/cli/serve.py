@@ -35,14 +35,15 @@ def serve(
     """Serve an optimised model through `transformers serve`: OpenAI's API, with continuous batching."""
     config = configuration(level, settings)
     _require_engine()
-    from fusewright.integrations.serve import OptimisingLoader, Server
-    from fusewright.models.loading import load_tokenizer
+    from fusewright.integrations.serve import OptimisingLoader, Server, table_width
+    from fusewright.models.loading import load_config, load_tokenizer
 
     load_tokenizer(name)  # a wrong name gets a clear error here, and a traceback in the engine
     batching = {
         "max_requests_per_batch": max_requests,
         "max_batch_tokens": max_batch_tokens,
         "num_blocks": cache_blocks,
+        "max_blocks_per_request": table_width(load_config(name), max_model_len),
         "allow_block_sharing": prefix_caching,
     }
     loader = OptimisingLoader(name, dtype.value, config, quantize and quantize.value, report_file)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
 
@@ -50,6 +50,12 @@ def warm_up(model: PreTrainedModel) -> None:
         errors = [result.error for result in model.generate_batch(prompts, settings, tiny).values()]
         if errors != [None] * count:
             raise ModelError(f"the warm-up failed: {next(filter(None, errors), 'it gave no answer')}")
+
+
+def table_width(config: PreTrainedConfig, max_model_len: int | None) -> int | None:
+    """The blocks of the longest request. One that outgrew the block table would stall the rest for a compile."""
+    longest = max_model_len or getattr(config.get_text_config(), "max_position_embeddings", None)
+    return longest and longest // ContinuousBatchingConfig.page_size + 2
 
 
 class Server(Serve):

@@ -31,7 +31,7 @@ def run_step(forward: Callable[..., Any], kwargs: dict[str, Any], run: Run) -> A
     given = {name: _varying(item, -1) if isinstance(item, Tensor) else item for name, item in given.items()}
     groups = [_with_varying_sizes(group) for group in cache_groups(kwargs)]
     decode = kwargs["max_length_q"] == 1
-    traits = (tokens == 1, groups[0].write_slots is None, torch.is_grad_enabled())
+    traits = (tokens == 1, groups[0].write_slots is None, groups[0].page, torch.is_grad_enabled())
     variant = Variant("paged_decode" if decode else "paged_prefill", traits=traits)
     starts = _varying(kwargs["cu_seq_lens_q"], 0)
     output, writes = run(variant, _step, (forward, given, starts, groups, decode), {})
@@ -43,15 +43,18 @@ def run_step(forward: Callable[..., Any], kwargs: dict[str, Any], run: Run) -> A
 
 
 def _varying(tensor: Tensor, *dims: int) -> Tensor:
-    own = tensor.detach()
+    """A copy, since the graph would be guarded on a view's offset in the engine's buffers."""
+    own = tensor.clone(memory_format=torch.contiguous_format)
     mark_varying(own, [dim % own.dim() for dim in dims])
     return own
 
 
 def _with_varying_sizes(group: CacheGroup) -> CacheGroup:
+    pool = group.pool.detach()
+    mark_varying(pool, [0])
     return replace(
         group,
-        pool=_varying(group.pool, 0),
+        pool=pool,
         key_starts=_varying(group.key_starts, 0),
         pages=_varying(group.pages, 0, -1),
         write_slots=None if group.write_slots is None else _varying(group.write_slots, 0),
