@@ -53,7 +53,7 @@ def warm_up(model: PreTrainedModel) -> None:
 
 
 def table_width(config: PreTrainedConfig, max_model_len: int | None) -> int | None:
-    """The blocks of the longest request. One that outgrew the block table would stall the rest for a compile."""
+    """The blocks of the longest request. One that outgrew the table would stall all for a compile."""
     longest = max_model_len or getattr(config.get_text_config(), "max_position_embeddings", None)
     return longest and longest // ContinuousBatchingConfig.page_size + 2
 

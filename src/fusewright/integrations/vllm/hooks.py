@@ -12,7 +12,7 @@ from fusewright.errors import ConfigError
 from fusewright.integrations.vllm.engine import HOOK, EnginePass, pass_of
 from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
 from fusewright.integrations.vllm.settings import SHARED_FLAGS, Settings
-from fusewright.integrations.vllm.worker import announce, connect_ranks
+from fusewright.integrations.vllm.worker import announce, connect_ranks, meet_norms
 
 
 def install(settings: Settings) -> None:
@@ -54,6 +54,7 @@ def _wrap_once() -> None:
 
     def warm_up(wrapper: Any) -> Any:
         times = wrapper.worker.compile_or_warm_up_model()
+        meet_norms(wrapper.worker)
         announce(wrapper.vllm_config)
         return times
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.platforms import current_platform
 
 from fusewright.compat.distributed import lend_all_reduce
 from fusewright.files import write_atomically
@@ -47,6 +48,13 @@ def _compiles(vllm_config: Any) -> bool:
     return (
         compilation.mode.name in ("VLLM_COMPILE", "DYNAMO_TRACE_ONCE") and compilation.backend == "inductor"
     )
+
+
+def meet_norms(worker: Any) -> None:
+    """A norm is checked at its first call, and vLLM's CPU worker warms up only what it compiles."""
+    own = pass_of(worker.vllm_config)
+    if own and "norm" in own.settings.kernels and current_platform.is_cpu() and not own.journal.graphs:
+        worker.model_runner.profile_run()
 
 
 def engine_report(vllm_config: Any) -> Report:
