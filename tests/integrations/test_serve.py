@@ -120,6 +120,12 @@ def test_it_answers_as_the_unmodified_model_does(served, expected, stream):
     assert {text: served.answer(text, stream) for text in QUESTIONS} == expected
 
 
+def test_a_load_client_gets_answers_of_the_length_that_it_asks_for(served):
+    ended = served.chat(QUESTIONS[0], 20)
+    forced = served.chat(QUESTIONS[0], 20, extra_body={"ignore_eos": True, "repetition_penalty": 1.0})
+    assert ended.usage.completion_tokens < forced.usage.completion_tokens == 20
+
+
 def test_200_requests_lose_nothing_and_keep_memory_flat(served, expected):
     texts, resident = [QUESTIONS[index % 3] for index in range(50)], []
     with ThreadPoolExecutor(16) as pool:
@@ -141,8 +147,9 @@ def test_it_survives_a_malformed_request(served, expected, body):
 
 
 def test_it_survives_an_over_long_prompt(served, expected):
-    with pytest.raises(openai.BadRequestError, match=str(CONTEXT)):
+    with pytest.raises(openai.BadRequestError) as refusal:
         served.chat("word " * 2 * CONTEXT)
+    assert f"at most {CONTEXT}" in refusal.value.response.text
     assert served.answer(QUESTIONS[0]) == expected[QUESTIONS[0]]
 
 

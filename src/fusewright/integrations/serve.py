@@ -1,13 +1,16 @@
 """`transformers serve`, with a loader that optimises the model and warms it up."""
 
+import json
 import socket
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
+from transformers.cli.serving.utils import BaseHandler
 
 from fusewright.config import Config
 from fusewright.errors import ModelError
@@ -76,7 +79,27 @@ class Server(Serve):
 
     def run(self, *args: Any, **kwargs: Any) -> None:
         self.loader, self.generation_state.cb_config = self._own_loader, self._batching
-        super().run(*args, **kwargs)
+        stock = BaseHandler._validate_request
+
+        def validate(handler: Any, body: dict[str, Any]) -> None:
+            _amend(body)
+            stock(handler, body)
+
+        with mock.patch.object(BaseHandler, "_validate_request", validate):
+            super().run(*args, **kwargs)
+
+
+def _amend(body: dict[str, Any]) -> None:
+    """What the server leaves undone. It answers a `ValueError` with status 400."""
+    messages = body.get("messages", [])
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise ValueError("messages must be a list of objects")
+    # Load clients send these two of vLLM's fields. The server would refuse both.
+    if body.get("repetition_penalty") == 1:
+        del body["repetition_penalty"]
+    if body.pop("ignore_eos", False):
+        settings = json.loads(body.get("generation_config") or "{}")
+        body["generation_config"] = json.dumps(settings | {"eos_token_id": -1})
 
 
 def _require_free(host: str, port: int) -> None:
