@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,6 +38,7 @@ ENGINE_ARGUMENTS = (
     "read_index",
     "write_index",
 )
+_POOLS: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
 
 def is_engine_call(kwargs: dict[str, Any]) -> bool:
@@ -64,16 +66,24 @@ class CacheGroup:
     write_slots: Tensor | None  # without them, each sequence has one token and the table gives its slot
 
 
-def cache_groups(kwargs: dict[str, Any]) -> list[CacheGroup]:
-    groups, table = [], kwargs.get("block_table")
-    for kind, allocator in kwargs["cache"].cache_allocators.items():
-        layers, page = tuple(allocator.layer_indices), allocator.tokens_per_page
-        planes = [plane for layer in layers for plane in allocator._kv_token_views[layer]]
-        pool, index = planes[0], allocator.index
+def _pool_of(allocator: Any) -> Tensor:
+    """The layout is checked once, since every step comes here."""
+    if allocator not in _POOLS:
+        planes = [plane for layer in allocator.layer_indices for plane in allocator._kv_token_views[layer]]
+        pool, page = planes[0], allocator.tokens_per_page
         if any(plane.data_ptr() != pool[i * page].data_ptr() for i, plane in enumerate(planes)):
             raise ModelError(
                 "this Transformers lays out its paged cache in a new way; set fuse_attention=false"
             )
+        _POOLS[allocator] = pool
+    return _POOLS[allocator]
+
+
+def cache_groups(kwargs: dict[str, Any]) -> list[CacheGroup]:
+    groups, table = [], kwargs.get("block_table")
+    for kind, allocator in kwargs["cache"].cache_allocators.items():
+        layers, page = tuple(allocator.layer_indices), allocator.tokens_per_page
+        pool, index = _pool_of(allocator), allocator.index
         if table is None:
             writes, reads = kwargs["write_index"][index], kwargs["read_index"][index]
             pages = reads if len(reads) else writes  # never read then, and an empty one would recompile
@@ -115,9 +125,8 @@ class PagedManager(Manager):
         **settings: Any,
     ) -> None:
         asked = copy.deepcopy(settings["continuous_batching_config"])
-        if (
-            asked.use_cuda_graph is None
-        ):  # prefill has too many sizes, and is long enough to hide its launches
+        if asked.use_cuda_graph is None:
+            # Prefill has too many sizes, and is long enough to hide its launches.
             asked.use_cuda_graph = (False, capturable)
         if asked.use_async_batching is None:
             asked.use_async_batching = capturable and any(asked.cuda_graph_booleans)
