@@ -1,5 +1,7 @@
 """Linear layers, rotary embedding and attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,17 @@ from fusewright.ops.library import (
     paged_attention_call,
 )
 from fusewright.providers.base import Provider
+
+
+def _trace_or_run(
+    op: Any, as_call: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], provider: str | Provider | None
+) -> Tensor:
+    """In an inference graph `op` is one node, for the pass to find."""
+    if torch.compiler.is_compiling() and not needs_gradients(tensors):
+        traced: Tensor = op(*tensors, *options)
+        return traced
+    spec, operands = as_call(*tensors, *options)
+    return dispatch(spec, operands, provider)[0]
 
 
 def linear(
@@ -34,11 +47,8 @@ def linear(
     With `blocks` they are one per 128 columns of a token, and one per 128 x 128 block of the weight.
     """
     dtype = out_dtype or (x.dtype if x.itemsize > 1 else torch.bfloat16)
-    arguments = (x, x_scale, weight, weight_scale, bias, dtype, blocks)
-    if torch.compiler.is_compiling() and not needs_gradients(arguments[:5]):
-        traced: Tensor = LINEAR(*arguments)
-        return traced
-    return dispatch(*linear_call(*arguments), provider)[0]
+    tensors = (x, x_scale, weight, weight_scale, bias)
+    return _trace_or_run(LINEAR, linear_call, tensors, (dtype, blocks), provider)
 
 
 def attention(
@@ -58,11 +68,8 @@ def attention(
     `k` and `v` may have fewer heads. `mask` is true where a query sees a key; under `causal`, query `i` sees
     keys `0..i`. `softcap` bounds the scores with tanh, and `sinks` holds one valueless score for each head.
     """
-    arguments = (q, k, v, mask, sinks, q.shape[-1] ** -0.5 if scale is None else scale, causal, softcap)
-    if torch.compiler.is_compiling() and not needs_gradients(arguments[:5]):
-        traced: Tensor = ATTENTION(*arguments)
-        return traced
-    return dispatch(*attention_call(*arguments), provider)[0]
+    options = (q.shape[-1] ** -0.5 if scale is None else scale, causal, softcap)
+    return _trace_or_run(ATTENTION, attention_call, (q, k, v, mask, sinks), options, provider)
 
 
 def paged_attention(
@@ -91,11 +98,8 @@ def paged_attention(
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     tensors = (q, k, v, k_cache, v_cache, query_starts, key_starts, pages, sinks)
-    arguments = (*tensors, scale, softcap, window, page, one_token)
-    if torch.compiler.is_compiling() and not needs_gradients(tensors):
-        traced: Tensor = PAGED_ATTENTION(*arguments)
-        return traced
-    return dispatch(*paged_attention_call(*arguments), provider)[0]
+    options = (scale, softcap, window, page, one_token)
+    return _trace_or_run(PAGED_ATTENTION, paged_attention_call, tensors, options, provider)
 
 
 def rope(
