@@ -20,8 +20,7 @@ from fusewright.cli.options import (
 from fusewright.cli.ranks import Ranks, is_first_rank, on_ranks
 from fusewright.config import Config
 from fusewright.errors import ModelError
-from fusewright.files import write_atomically
-from fusewright.reporting.report import Report
+from fusewright.reporting.report import Report, save_report
 
 
 def run(
@@ -45,7 +44,7 @@ def run(
     with on_ranks(tp, config.collective_timeout) as ranks:
         outcome = _answer(name, prompt, options, ranks, dtype, quantize, config)
         if report_file and is_first_rank():
-            write_atomically(report_file, outcome.to_json() + "\n")
+            save_report(outcome, report_file)
             progress.print(f"Wrote {report_file}")
 
 

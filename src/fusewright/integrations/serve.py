@@ -14,9 +14,9 @@ from transformers.cli.serving.utils import BaseHandler
 
 from fusewright.config import Config
 from fusewright.errors import ModelError
-from fusewright.files import write_atomically
 from fusewright.models.loading import load_model
 from fusewright.models.optimize import optimize, report
+from fusewright.reporting.report import save_report
 from fusewright.target import default_device
 
 _WARM_UP_TOKENS = 32
@@ -36,9 +36,10 @@ class OptimisingLoader(ModelLoader):
         model = optimize(load_model(self._name, default_device(), self._dtype), self._config, self._quantize)
         print(f"Compiling for {model.device} ...", file=sys.stderr, flush=True)
         warm_up(model)
-        print(report(model), file=sys.stderr, flush=True)
+        outcome = report(model)
+        print(outcome, file=sys.stderr, flush=True)
         if self._report_file:
-            write_atomically(self._report_file, report(model).to_json() + "\n")
+            save_report(outcome, self._report_file)
         return model
 
 

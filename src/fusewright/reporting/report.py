@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from fusewright.errors import FusionError
+from fusewright.files import PathLike, write_atomically
 from fusewright.reporting.site import Reason, Site
 from fusewright.reporting.text import render
 
@@ -93,3 +94,7 @@ def require_found(sites: list[Site], parts: Iterable[str]) -> None:
     for part in parts:
         if not any(part in site.parts or site.why_unfused(part) for site in sites):
             raise FusionError(f"{part!r} is required but none was found in the compiled code")
+
+
+def save_report(report: Report, path: PathLike) -> None:
+    write_atomically(path, report.to_json() + "\n")

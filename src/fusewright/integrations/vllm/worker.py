@@ -10,13 +10,12 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from fusewright.compat.distributed import lend_all_reduce
-from fusewright.files import write_atomically
 from fusewright.integrations.vllm import logger
 from fusewright.integrations.vllm.engine import EnginePass, pass_of, tensor_parallel_group
 from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
 from fusewright.ops.collective import connect
 from fusewright.reporting.journal import Journal
-from fusewright.reporting.report import Report
+from fusewright.reporting.report import Report, save_report
 from fusewright.reporting.site import Code, Reason, Site
 
 _KERNEL_PARTS = {"norm": "rms_norm", "fp8_linear": "linear", "moe": "moe"}
@@ -100,6 +99,6 @@ def announce(vllm_config: Any) -> None:
     logger.info("%s", report if rank == 0 else str(report).partition("\n")[0])
     if path := own.settings.report:
         path = path.with_stem(f"{path.stem}.rank{rank}") if rank else path
-        write_atomically(path, report.to_json() + "\n")
+        save_report(report, path)
         logger.info("Fusewright's report is in %s", path)
     report.require(*own.config.require)
