@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 from transformers import ContinuousBatchingConfig, PreTrainedModel
 from transformers.generation.continuous_batching import (
     ContinuousBatchingManager,
@@ -136,6 +137,10 @@ class PagedManager(Manager):
         initialization.resolve_without_hints(asked)
         self.continuous_batching_config.max_blocks_per_request = asked.max_blocks_per_request
         self._uncompiled = uncompiled
+        # Without a card, a CUDA build of torch 2.11 leaves its device guard to the first thread that traces,
+        # and crashes once that has ended, as the engine's does.
+        with FakeTensorMode():
+            pass
 
     def _finish_switch(self, model: PreTrainedModel, *options: Any) -> None:
         """The engine would refuse an attention that it does not know."""

@@ -49,7 +49,7 @@ def _attend(
     is_causal = options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if paged := options.get(PAGED):
+    if (paged := options.get(PAGED)) is not None:  # torch 2.11 cannot trace the truth of a partial
         if not is_causal or attention_mask is not None or options.get("position_bias") is not None:
             raise ValueError("paged attention is causal, and takes no mask or position bias")
         return paged(query, key, value, scale=scale, softcap=softcap, sinks=sinks), None
