@@ -173,7 +173,7 @@ def test_set_ups_and_closes_leave_memory_flat():
             dist.barrier()
             held.append(_held())
             dist.barrier()
-    assert held[-1] == held[-2]
+    assert held[-1] == held[-2], f"{held}; other processes on the card count too"
     assert not communicator._OPEN
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusewright.bench.peers import PEER_OPTIONS
 from fusewright.comm.communicator import link_for
-from fusewright.comm.peer_link import polls_per_second
+from fusewright.comm.peer_link import MOST_PROGRAMS, polls_per_second
 from fusewright.compat.distributed import summed_over
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config
@@ -95,7 +95,8 @@ def emulated(
 ) -> Iterator[dict[str, Any]]:
     """Each rank is a stream. The fused kernel against itself without the norm, and then the row kernel."""
     target, spec = detect_target(device), AllReduceSpec(_ROW, "streams", ranks)
-    programs = target.cores // ranks  # all must be resident at once
+    # All must be resident at once. A core has the registers for two only where there are two shares to add.
+    programs = min(target.cores * (1 + (ranks == 2)) // ranks, MOST_PROGRAMS)
     x, residual, weight = _inputs(1, width, 0, device)
     patience = int(_PATIENCE * polls_per_second(spec, (x, None, None, residual, weight, None, None), target))
     sides = _Sides(spec, target, patience)

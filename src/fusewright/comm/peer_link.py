@@ -16,7 +16,7 @@ from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.kernels.all_reduce import MOST_RANKS, WIDEST_ROW, Peers, fits, run_all_reduce, workspace_bytes
 from fusewright.target import Target, detect_target
 
-_MOST_PROGRAMS = 128
+MOST_PROGRAMS = 128
 _SHORTEST_TIMING = 0.02  # seconds
 # A CUDA graph may outlive the link that it recorded. These few bytes make its replay harmless.
 _RECORDED: list[Peers] = []
@@ -31,7 +31,7 @@ class PeerLink(Link):
         if not 2 <= group.size() <= MOST_RANKS:
             raise Refused(f"it has {group.size()} ranks, and the kernel takes 2 to {MOST_RANKS}")
         self._target, self._was_recorded = detect_target(device), False
-        programs = min(assembly.gather(min(self._target.cores, _MOST_PROGRAMS))) if self._target.is_gpu else 2
+        programs = min(assembly.gather(min(self._target.cores, MOST_PROGRAMS))) if self._target.is_gpu else 2
         addresses, self._memory = shared_zeros(assembly, workspace_bytes(programs))
         self._peers = assembly.everywhere(lambda: Peers.at(addresses, group.rank(), programs, device))
         self._polls_per_second = assembly.everywhere(

@@ -40,12 +40,13 @@ def choose_tile(
 
 
 def paged_tiles(dense: AttentionTile, decode: bool, target: Target) -> tuple[AttentionTile, AttentionTile]:
-    """For the new keys, and for the cached ones. These follow from the dense tile, and were not swept.
+    """For the new keys, and for the cached ones. Only decode was swept.
 
     Looking up a page takes a stage of the pipeline, and its addresses take registers.
     """
     stages = 3 if target.vendor == "nvidia" and dense.stages > 1 else dense.stages
     if decode:
+        dense = dense._replace(warps=4)
         return dense._replace(keys=16, stages=1), dense._replace(stages=stages)
     cached = dense._replace(keys=min(dense.keys, 32), stages=stages)
     if target.vendor == "nvidia" and target.arch != "sm_90":  # anything larger spills there

@@ -103,16 +103,19 @@ def all_reduce_kernel(
     while row < row_count:
         rows = row + tl.zeros((1, 1), tl.int64)
         offset = _share_offset(epoch, slab)
-        others, biases, gains = (), (), ()  # read now, so that the barrier hides their latency
+        shares, others, biases, gains = (), (), (), ()  # read now, so that the barrier hides their latency
         for i in tl.static_range(CHUNKS):
             cols = i * TILE.chunk + lanes
             share = _read(x, row * x_stride, cols, OP.width)
             if second is not None:
                 share = share.to(tl.float32) + _read(second, row * second_stride, cols, OP.width)
+            shares = shares + (share.to(DTYPE),)
             others = others + (_read(other, row * other_stride, cols, OP.width),)
             biases = biases + (_read(bias, 0, cols, OP.width),)
             gains = gains + (read_weight(weight, cols, OP),)
-            tl.store(_at(home + offset, x) + cols, share.to(DTYPE), (cols < OP.width) & (epoch != FAILED))
+        for i in tl.static_range(CHUNKS):  # a load cannot start before an earlier store that it may overlap
+            cols = i * TILE.chunk + lanes
+            tl.store(_at(home + offset, x) + cols, shares[i], (cols < OP.width) & (epoch != FAILED))
         epoch = _barrier(counters, home.to(epochs.dtype), epoch, patience, PEERS)
         if TILE.overlap:  # not sooner: on a shared card, the next kernel could take the room of a peer
             tl.extra.cuda.gdc_launch_dependents()
