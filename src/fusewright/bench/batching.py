@@ -12,6 +12,7 @@ from fusewright.bench.model import quantise_with_torchao, release
 from fusewright.compat.transformers import attention_implementation
 from fusewright.config import Config
 from fusewright.errors import BenchmarkError, first_line
+from fusewright.kernels import timing
 from fusewright.models.optimize import optimize, report
 
 # The engine itself moves to flash attention where that is installed.
@@ -84,7 +85,10 @@ def _measure(model: Any, load: Load, settings: dict[str, Any]) -> dict[str, Any]
         continuous_batching_config=ContinuousBatchingConfig(**load.engine_settings() | settings),
     ) as manager:
         warm_up, attention = time.perf_counter() - began, attention_implementation(model)
-        passes = [_serve(manager, requests, load.concurrency) for _ in range(load.passes)]
+        passes = [
+            timing.wall_seconds(lambda: _serve(manager, requests, load.concurrency))
+            for _ in range(load.passes)
+        ]
     return {
         "tokens_per_second": sum(length for _, length in requests) / min(passes),
         "pass_seconds": passes,
@@ -93,9 +97,9 @@ def _measure(model: Any, load: Load, settings: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _serve(manager: Any, requests: list[tuple[list[int], int]], concurrency: int) -> float:
-    """Seconds for all requests, each sent when an earlier one ends."""
-    waiting, running, began = requests[::-1], dict[str, int](), time.perf_counter()
+def _serve(manager: Any, requests: list[tuple[list[int], int]], concurrency: int) -> None:
+    """Each request is sent when an earlier one ends."""
+    waiting, running = requests[::-1], dict[str, int]()
     while waiting or running:
         while waiting and len(running) < concurrency:
             prompt, length = waiting.pop()
@@ -105,4 +109,3 @@ def _serve(manager: Any, requests: list[tuple[list[int], int]], concurrency: int
             raise BenchmarkError("the engine stopped")
         if result and (result.error or len(result.generated_tokens) != running.pop(result.request_id)):
             raise BenchmarkError(f"a request failed: {result.error or 'its answer has another length'}")
-    return time.perf_counter() - began

@@ -1,7 +1,6 @@
 """What `bench model` times: a decode step, a prefill, or a whole `generate()`."""
 
 import statistics
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -142,9 +141,7 @@ class Generate(Workload):
 
         def once() -> float:
             torch.cuda.synchronize()
-            began = time.perf_counter()
-            model.generate(prompt, **settings).cpu()
-            return (time.perf_counter() - began) / self.new_tokens
+            return timing.wall_seconds(lambda: model.generate(prompt, **settings).cpu()) / self.new_tokens
 
         return Started(
             logits, lambda: statistics.median(once() for _ in range(3 if runner.graphs else 1)), None

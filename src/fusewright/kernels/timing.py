@@ -1,6 +1,7 @@
-"""Timing on a GPU, under CUDA graphs."""
+"""Timing on a GPU."""
 
 import statistics
+import time
 from collections.abc import Callable
 
 import torch
@@ -18,6 +19,13 @@ def captured(work: Callable[[], object]) -> Callable[[], None]:
         graph.replay()
 
     return replay
+
+
+def wall_seconds(work: Callable[[], object]) -> float:
+    """`work` waits for its own results."""
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
 
 def seconds(

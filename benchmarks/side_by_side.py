@@ -1,0 +1,124 @@
+"""Runs `fusewright bench` commands in many processes on one card.
+
+Compiling takes nearly all of a benchmark's time, and overlaps. While one process measures, all others are
+stopped. Inductor's own tuning takes turns too, so that the peer is tuned as well as it would be alone.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+_DRAIN = 0.15  # seconds for the kernels that stopped processes had already queued
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    command: str  # the arguments of `fusewright bench`
+    gib: int  # of the card's memory, at its peak
+    flash_stand_in: bool = False
+
+
+def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple[Case, dict[str, Any]]]:
+    """Each case's JSON as it ends, or else its `error`. Cases start in order, as memory allows."""
+    waiting, running, deadline = list(cases), dict[Case, subprocess.Popen[str]](), time.monotonic() + seconds
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            while (waiting or running) and time.monotonic() < deadline:
+                for case in list(waiting):
+                    has_room = case.gib + sum(other.gib for other in running) <= gib
+                    if not running or (has_room and len(running) < len(os.sched_getaffinity(0))):
+                        waiting.remove(case)
+                        running[case] = _start(case, folder)
+                time.sleep(0.5)
+                for case in [case for case, process in running.items() if process.poll() is not None]:
+                    process = running.pop(case)
+                    (folder / f"{process.pid}.pid").unlink()
+                    with FileLock(folder / "lock"):  # it may have died while it measured
+                        _signal_others(folder, signal.SIGCONT)
+                    output, failed = folder / case.name / "result.json", process.returncode != 0
+                    yield case, {"error": "it failed"} if failed else json.loads(output.read_text())
+        finally:
+            for process in running.values():
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+    yield from ((case, {"error": "time ran out"}) for case in (*running, *waiting))
+
+
+def _start(case: Case, folder: Path) -> subprocess.Popen[str]:
+    own = folder / case.name
+    own.mkdir()
+    settings = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "COLUMNS": "200"}
+    command = [sys.executable, "-m", __name__, str(own), "flash" * case.flash_stand_in, *case.command.split()]
+    with FileLock(folder / "lock"):  # a process must not start beside a measurement
+        process = subprocess.Popen(
+            command,
+            env=os.environ | settings,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        )
+        (folder / f"{process.pid}.pid").touch()
+    threading.Thread(target=_relay, args=(case.name, process.stderr), daemon=True).start()
+    return process
+
+
+def _relay(name: str, lines: Iterator[str]) -> None:
+    for line in lines:
+        print(f"{name}: {line}", end="", file=sys.stderr, flush=True)
+
+
+def _signal_others(folder: Path, number: int) -> None:
+    for pid in {int(path.stem) for path in folder.glob("*.pid")} - {os.getpid()}:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, number)
+
+
+def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    from fusewright.kernels import timing
+
+    lock = FileLock(own.parent / "lock")
+
+    def in_turn(measure: Callable[..., float], alone: bool) -> Callable[..., float]:
+        def measured(*args: Any, **kwargs: Any) -> float:
+            with lock, contextlib.ExitStack() as stack:
+                if alone:
+                    stack.callback(_signal_others, own.parent, signal.SIGCONT)
+                    _signal_others(own.parent, signal.SIGSTOP)
+                    time.sleep(_DRAIN)
+                return measure(*args, **kwargs)
+
+        return measured
+
+    timing.seconds, timing.wall_seconds = (
+        in_turn(own, True) for own in (timing.seconds, timing.wall_seconds)
+    )
+    benchmarker.benchmark_gpu = in_turn(benchmarker.benchmark_gpu, False)
+    if flash_stand_in:
+        from benchmarks.flash_stand_in import install
+
+        install(own / "site")
+    from fusewright.cli.main import main
+
+    sys.argv[1:] = ["bench", *arguments, "--output", str(own / "result.json")]
+    main()
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]), bool(sys.argv[2]), sys.argv[3:])
