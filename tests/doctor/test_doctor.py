@@ -16,6 +16,7 @@ from fusewright.reporting.site import Reason
 from tests.support.aiter import MODULES, StandIn, forget_installation
 from tests.support.environment import DEVICE
 from tests.support.kernels import ALL_KERNELS, launched_kernels
+from tests.support.targets import TARGETS
 
 pytestmark = pytest.mark.usefixtures("without_cpp")
 
@@ -65,7 +66,8 @@ def test_every_triton_kernel_runs_and_passes(doctor):
     found = json.loads(out)
     assert (code, found["format"], found["passed"]) == (0, 1, True), with_status(found, "failed")
     one_core = {"join_kernel"} if DEVICE.type == "cpu" else set()  # which has no keys to split
-    assert launched >= ALL_KERNELS - {"slots_kernel"} - one_core  # that one runs before AITER's experts
+    unused = {"slots_kernel"} | one_core  # that one runs before AITER's experts
+    assert launched >= ALL_KERNELS - unused - ({"wide_kernel"} if TARGETS[0].arch != "sm_90" else set())
     assert found["versions"]["torch"] == torch.__version__
     assert [own["name"] for own in found["providers"]] == ["aiter", "triton", "reference"]
     timed = [check for check in found["checks"] if check["status"] == "passed" and check["seconds"]]

@@ -8,7 +8,9 @@ from fusewright.kernels import moe as launcher
 from fusewright.kernels.library import grouped_moe
 from tests.support.environment import DEVICE
 from tests.support.experts import FORMATS, W8A8, Layer
+from tests.support.kernels import launched_kernels
 from tests.support.numerics import randn
+from tests.support.targets import TARGETS
 
 
 @pytest.fixture(autouse=True)
@@ -54,15 +56,42 @@ def test_dtypes(kind, dtype, tokens):
     assert_right(layer, (x, shares.to(x.dtype), ids.int()))
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize("kind", ["fp8 tensor", "w8a8 channel", "fp8 block", "last-fp8 tensor"])
-def test_static_scales(kind):
+def test_static_scales(kind, tokens):
     layer, step = Layer(kind, 3, 256, 128), 0.01 if "fp8" in kind else 0.04
     step *= 2 if layer.weights[0].dtype == torch.float8_e4m3fnuz else 1  # it has half the range
     scales = {
         "x_scale": torch.tensor(step, device=DEVICE),
         "hidden_scale": torch.tensor([8 * step], device=DEVICE),
     }
-    assert_right(layer, layer.inputs(5), quantised=True, **scales)
+    assert_right(layer, layer.inputs(tokens), quantised=True, **scales)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e6])
+def test_one_mxfp4_token_of_any_size_and_weights_of_any_alignment(size):
+    layer = Layer("mxfp4", 3, 64, 32)
+    x, shares, ids = layer.inputs(1)
+    for offset, kernel in ((0, "vector_kernel"), (1, "matrix_kernel")):
+        layer.weights = [
+            F.pad(weight.flatten(), (offset, 0))[offset:].view(weight.shape) for weight in layer.weights
+        ]
+        with launched_kernels() as names:
+            assert_right(layer, (x * size, shares, ids))
+        assert kernel in names
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu" and TARGETS[0].arch != "sm_90", reason="it is for sm_90")
+@pytest.mark.parametrize("on_input", [False, True])
+def test_the_wide_kernel(on_input, monkeypatch):
+    monkeypatch.setattr(launcher, "goes_wide", lambda *_: True)
+    layer = Layer("float", 3, 256, 768, bias=on_input)
+    x, shares, ids = layer.inputs(140)
+    ids[0] = -1
+    exact = layer.exact(x, shares, ids, on_input=on_input)
+    with launched_kernels() as names:
+        assert_right(layer, (x, shares, ids), exact, apply_router_weight_on_input=on_input)
+    assert names == {"group_kernel", "wide_kernel", "sum_kernel"}
 
 
 def clamped(gate, up):

@@ -53,6 +53,10 @@ def compiled(card, *cases):
     return json.loads(result.stdout)
 
 
+def kernels_of(card):
+    return ALL_KERNELS - (set() if card == "h100" else {"wide_kernel"})
+
+
 def assert_launchable(card, case, kernel):
     assert kernel["shared"] <= named_target(card).shared_memory, case
     assert kernel["threads"] <= 1024, case
@@ -79,7 +83,7 @@ def assert_native_fp8(card, case, kernel):
 def test_kernels_compile_and_fit(card, cases):
     found = compiled(card, *cases)
     every = [(case, kernel) for case, kernels in found.items() for kernel in kernels]
-    assert {kernel["name"] for _, kernel in every} == ALL_KERNELS
+    assert {kernel["name"] for _, kernel in every} == kernels_of(card)
     assert any(kernel["fp8"] and kernel["matrix"] for _, kernel in every) == (card in FP8_TYPES)
     for case, kernel in every:
         assert_launchable(card, case, kernel)
@@ -100,7 +104,7 @@ def test_kernels_compile_and_fit(card, cases):
 @pytest.mark.parametrize("card", CARDS)
 def test_what_doctor_launches_compiles_and_fits(card):
     every = [(case, kernel) for case, kernels in compiled(card, "doctor").items() for kernel in kernels]
-    assert {kernel["name"] for _, kernel in every} == ALL_KERNELS - {"slots_kernel"}
+    assert {kernel["name"] for _, kernel in every} == kernels_of(card) - {"slots_kernel"}
     for case, kernel in every:
         assert_launchable(card, case, kernel)
 

@@ -211,13 +211,16 @@ def expert_launches(target, fp8):
         "experts: few tokens": launch(32),
         "experts: prefill": launch(1024),
         "experts: long prefill": launch(4096),
-        "experts: FP8, one token": launch(1, "w8a8", fp8, lambda rows, _: (rows, 1)),
+        "vector: FP8 experts": launch(1, "w8a8", fp8, lambda rows, _: (rows, 1)),
         "experts: FP8 blocks": launch(1024, "w8a8", fp8, lambda rows, depth: (rows // 128, depth // 128)),
+        "experts: wide": launch(4096, hidden=4096, inner=2048, bias=True),
+        "experts: FP8, few tokens": launch(32, "w8a8", fp8, lambda rows, _: (rows, 1)),
+        "experts: mxfp4 prefill": launch(1024, "mxfp4", torch.uint8, groups(32), **odd),
         "experts: shuffled": launch(32, shuffle=8),
         "experts: int8": launch(32, "w8a8", torch.int8, lambda *_: (1, 1)),
         "experts: int4": launch(32, "int4", torch.uint8, groups(128)),
         "experts: mxfp4": launch(32, "mxfp4", torch.uint8, groups(32), **odd),
-        "experts: mxfp4, one token": launch(1, "mxfp4", torch.uint8, groups(32), **odd),
+        "vector: mxfp4 experts": launch(1, "mxfp4", torch.uint8, groups(32), **odd),
     }
 
 

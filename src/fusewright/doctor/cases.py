@@ -37,6 +37,7 @@ class Cases:
         self._device, self._fp8, self._noise = device, fp8, Noise(0)
         self._width, self._tokens, self._heads, self._keys = (4096, 32, 8, 1024) if full else (256, 3, 1, 128)
         self._experts_shape = (16, 2048, 768) if full else (3, 256, 128)
+        self._large_experts = (2, 2048, 2048) if full else (2, 128, 128)
 
     def by_name(self) -> dict[str, Callable[[], Case]]:
         token, group, static = (Quant(scheme, dtype=self._fp8) for scheme in ("token", "group", "static"))
@@ -73,6 +74,9 @@ class Cases:
             "route, groups": partial(self._route, RouteSpec(8, FP32, "sigmoid", True, 8, 4), True),
             "experts, one token": partial(self._experts, 1),
             "experts": partial(self._experts, few),
+            "experts, prefill of large ones": partial(self._experts, 16 * few, shape=self._large_experts),
+            "experts, FP8, one token": partial(self._experts, 1, "w8a8", fp8, per_row),
+            "experts, MXFP4, one token": partial(self._experts, 1, "mxfp4", torch.uint8, (1, 32)),
             "experts, FP8 per channel": partial(self._experts, few, "w8a8", fp8, per_row),
             "experts, int4": partial(self._experts, few, "int4", torch.uint8, (1, 128)),
             "experts, MXFP4": partial(self._experts, few, "mxfp4", torch.uint8, (1, 32)),
@@ -173,14 +177,15 @@ class Cases:
         dtype: torch.dtype = BF16,
         tile: tuple[int | None, int | None] | None = None,
         *,
+        shape: tuple[int, int, int] | None = None,
         shuffled: bool = False,
         mapped: bool = False,
         on_input: bool = False,
     ) -> Case:
         """One scale covers `tile`, where `None` is a whole side. Random weights are random in any order."""
-        (count, hidden, inner), k = self._experts_shape, 1 if on_input else 2
+        (count, hidden, inner), k = shape or self._experts_shape, 1 if on_input else 2
         gate_up, down = (
-            self._projection(stored, dtype, tile, *s) for s in ((2 * inner, hidden), (hidden, inner))
+            self._projection(stored, dtype, tile, count, *s) for s in ((2 * inner, hidden), (hidden, inner))
         )
         shares, ids = self._noise.normal([tokens, count * (1 + mapped)]).sigmoid().topk(k)
         table = (
@@ -191,13 +196,13 @@ class Cases:
         spec = MoeSpec(BF16, Gate(), stored, False, on_input, shuffle_step(down.weight) if shuffled else 0)
         return spec, (self._normal(tokens, hidden), static[0], *routing, static[1], *gate_up, *down)
 
-    def _projection(self, stored: Format, dtype: torch.dtype, tile: Any, rows: int, depth: int) -> Projection:
-        sizes, typical = (self._experts_shape[0], rows, depth // packing(stored)), depth**-0.5
+    def _projection(
+        self, stored: Format, dtype: torch.dtype, tile: Any, count: int, rows: int, depth: int
+    ) -> Projection:
+        sizes, typical = (count, rows, depth // packing(stored)), depth**-0.5
         if tile is None:
             return Projection(self._normal(*sizes, spread=typical))
-        scale = self._scales(
-            sizes[0], rows // (tile[0] or rows), depth // (tile[1] or depth), typical=typical
-        )
+        scale = self._scales(count, rows // (tile[0] or rows), depth // (tile[1] or depth), typical=typical)
         if dtype.is_floating_point:
             return Projection(self._normal(*sizes, dtype=dtype), scale)
         codes = self._placed((self._noise.normal(sizes).abs() * 4096).long() % 256, dtype)

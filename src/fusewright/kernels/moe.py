@@ -5,15 +5,26 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusewright.definitions.expert_weights import Projection, packing
 from fusewright.definitions.moe import MoeOperands, MoeSpec, input_quant
+from fusewright.definitions.quant import Quant
 from fusewright.definitions.row import RowSpec
-from fusewright.kernels.jit.moe import matrix_kernel, sum_kernel, vector_kernel
+from fusewright.kernels.jit.moe import matrix_kernel, sum_kernel
+from fusewright.kernels.jit.moe_vector import vector_kernel
+from fusewright.kernels.jit.moe_wide import wide_kernel
 from fusewright.kernels.jit.route import group_kernel
-from fusewright.kernels.launch import dense_rows, gate_options, launch_options, on_device, power_of_two
+from fusewright.kernels.launch import (
+    dense_rows,
+    gate_options,
+    launch_options,
+    on_device,
+    power_of_two,
+    quant_options,
+)
 from fusewright.kernels.linear_tiles import LinearTile
-from fusewright.kernels.moe_tiles import Problem, Tile, Tiling, choose_tiling
+from fusewright.kernels.moe_tiles import Problem, Tile, Tiling, choose_tiling, goes_wide, with_tokens
 from fusewright.kernels.row import run_row
 from fusewright.kernels.tuning import stored_tiling
 from fusewright.target import Target
@@ -29,6 +40,7 @@ class _Op(NamedTuple):
     format: str
     packing: int
     depth: int
+    depth_span: int
     width: int
     rows: int
     row_step: int
@@ -42,6 +54,7 @@ class _Op(NamedTuple):
     scale_count: int
     default_zero: int
     shuffle: int
+    reads_ahead: int  # steps; Triton 3.6 cannot compile that for gfx950
 
 
 def problem_of(spec: MoeSpec, given: MoeOperands) -> Problem:
@@ -81,11 +94,27 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def _scale_strides(scale: Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if scale is None or scale.numel() == 1 else scale.stride()
+
+
+def _rows_start_at(multiple: int, weight: Tensor) -> bool:
+    """Whether every row is contiguous, and starts at a multiple of so many bytes."""
+    starts = (weight.data_ptr(), weight.stride(0) * weight.itemsize, weight.stride(1) * weight.itemsize)
+    return weight.stride(2) == 1 and not any(start % multiple for start in starts)
+
+
+def _is_in_words(given: MoeOperands) -> bool:
+    return _rows_start_at(4, given.gate_up.weight) and _rows_start_at(4, given.down.weight)
+
+
 class _Launch:
     def __init__(self, spec: MoeSpec, target: Target, given: MoeOperands, tiling: Tiling | None) -> None:
         self._spec, self._target, self._given = spec, target, given
         self._problem = problem = problem_of(spec, given)
         self._tiling = tiling or stored_tiling(problem, target) or choose_tiling(problem, target)
+        if self._tiling.tokens == 1 and spec.format == "mxfp4" and not _is_in_words(given):
+            self._tiling = with_tokens(16, problem, target)
         self._routing = (given.ids.contiguous(), _dense(given.expert_map), given.id_count, problem.experts)
         self._router_weights = given.router_weights.contiguous()
         self._pairs = given.ids.numel()
@@ -94,8 +123,8 @@ class _Launch:
         given, tiling = self._given, self._tiling
         hidden = out.new_empty([self._pairs, given.inner])
         if tiling.tokens == 1:
-            self._by_vector(given.x, given.gate_up, tiling.gate_up, hidden)
-            self._by_vector(hidden, given.down, tiling.down, out)
+            self._by_vector(given.x, given.x_scale, given.gate_up, tiling.gate_up, hidden)
+            self._by_vector(hidden, given.hidden_scale, given.down, tiling.down, out)
             return
         x = self._input(given.x, given.x_scale, given.gate_up)
         blocks = (None, None, self._pairs) if self._problem.sparse else self._grouped()
@@ -118,10 +147,15 @@ class _Launch:
             **launch_options(self._target, 4),
         )
 
+    def _quant(self, x: Tensor, scale: Tensor | None, projection: Projection) -> Quant | None:
+        """What `x` still needs."""
+        is_ready = self._spec.format != "w8a8" or x.itemsize == 1
+        return None if is_ready else input_quant(projection, scale is not None)
+
     def _input(self, x: Tensor, scale: Tensor | None, projection: Projection) -> tuple[Tensor, Tensor | None]:
-        if self._spec.format != "w8a8" or x.itemsize == 1:
+        if (quant := self._quant(x, scale, projection)) is None:
             return x, scale
-        row = RowSpec(x.dtype, plain=False, quant=input_quant(projection, scale is not None))
+        row = RowSpec(x.dtype, plain=False, quant=quant)
         codes, *scales = run_row(row, self._target, x, None, None, scale, None)
         return codes, scales[0] if scales else scale
 
@@ -143,9 +177,14 @@ class _Launch:
         )
         return order, block_experts, count
 
-    def _by_vector(self, x: Tensor, projection: Projection, tile: Tile, out: Tensor) -> None:
+    def _by_vector(
+        self, x: Tensor, x_scale: Tensor | None, projection: Projection, tile: Tile, out: Tensor
+    ) -> None:
         arguments, options = self._common(x, projection, tile, out)
-        vector_kernel[-(-out.shape[1] // tile.columns), len(out)](*arguments, **options)
+        quant = quant_options(self._quant(x, x_scale, projection))
+        vector_kernel[-(-out.shape[1] // tile.columns), len(out)](
+            *arguments, _dense(projection.scale), x_scale, _scale_strides(x_scale)[0], quant, **options
+        )
 
     def _by_matrix(
         self,
@@ -156,14 +195,26 @@ class _Launch:
         blocks: tuple[Tensor | None, Tensor | None, int],
         out: Tensor,
     ) -> _Op:
+        is_wide = self._is_wide(projection, tile)
+        tile = tile._replace(stages=min(tile.stages, 3)) if is_wide else tile  # a fourth costs 5% there
         arguments, options = self._common(x, projection, tile, out)
-        scale_strides = (0, 0) if x_scale is None or x_scale.numel() == 1 else x_scale.stride()
-        scales = (_dense(projection.scale), _dense(projection.zero_point), x_scale, *scale_strides)
-        matrix_kernel[(blocks[2] * -(-out.shape[1] // tile.columns),)](
-            *arguments, *scales, *blocks, **options
-        )
         op: _Op = options["OP"]
+        grid = (blocks[2] * -(-op.width // tile.columns),)
+        if is_wide:
+            *_, router_weights, x, x_stride, weight, bias, out = arguments
+            box = [op.rows // op.width, tile.columns, tile.depth]
+            weight = TensorDescriptor.from_tensor(weight.view(-1, op.width, op.depth), box)
+            wide_kernel[grid](router_weights, x, x_stride, weight, bias, out, *blocks, **options)
+        else:
+            scales = (_dense(projection.scale), _dense(projection.zero_point), x_scale)
+            matrix_kernel[grid](*arguments, *scales, *_scale_strides(x_scale), *blocks, **options)
         return op
+
+    def _is_wide(self, projection: Projection, tile: Tile) -> bool:
+        spec, weight = self._spec, projection.weight
+        is_plain = not (spec.shuffle or spec.interleaved) and weight.is_contiguous()
+        fits = is_plain and _rows_start_at(16, weight) and weight.shape[2] % tile.depth == 0
+        return fits and tile.columns <= 256 and goes_wide(self._problem, self._target)
 
     def _common(
         self, x: Tensor, projection: Projection, tile: Tile, out: Tensor
@@ -172,7 +223,8 @@ class _Launch:
         if spec.shuffle:
             projection = projection._replace(weight=projection.weight.contiguous())
         x, weight = dense_rows(x), projection.weight
-        prefetches = target.overlaps_launches and self._problem.sparse and not (gated or spec.shuffle)
+        may_gain = self._problem.sparse and not gated and spec.format != "mxfp4"  # MXFP4 measured slower
+        prefetches = may_gain and target.overlaps_launches and not spec.shuffle
         prefetch = _prefetch(weight) if prefetches else 0
         arguments = (
             *self._routing,
@@ -184,7 +236,7 @@ class _Launch:
             out,
         )
         return arguments, {
-            "OP": _options(spec, projection, self._problem.k, gated),
+            "OP": _options(spec, projection, self._problem.k, gated, target),
             "GATE": gate_options(spec.gate if gated else None),
             "TILE": LinearTile(self._tiling.tokens, *tile, prefetch, target.overlaps_launches),
             "num_stages": tile.stages,
@@ -192,7 +244,7 @@ class _Launch:
         }
 
 
-def _options(spec: MoeSpec, projection: Projection, k: int, gated: bool) -> _Op:
+def _options(spec: MoeSpec, projection: Projection, k: int, gated: bool, target: Target) -> _Op:
     weight, scale = projection.weight, projection.scale
     _, rows, stored = weight.shape
     width, alternate = rows // (1 + gated), gated and spec.interleaved
@@ -207,6 +259,7 @@ def _options(spec: MoeSpec, projection: Projection, k: int, gated: bool) -> _Op:
         spec.format,
         packing(spec.format),
         stored * packing(spec.format),
+        power_of_two(stored * packing(spec.format)),
         width,
         rows,
         2 if alternate else 1,
@@ -218,12 +271,12 @@ def _options(spec: MoeSpec, projection: Projection, k: int, gated: bool) -> _Op:
         *scales,
         projection.default_zero(spec.format),
         spec.shuffle,
+        int(target.vendor != "amd"),
     )
 
 
 def _prefetch(weight: Tensor) -> int:
-    """Rows must start at multiples of 16 bytes. More than the start of each would be evicted unused."""
-    starts = (weight.data_ptr(), weight.stride(0) * weight.itemsize, weight.stride(1) * weight.itemsize)
-    if weight.stride(2) != 1 or any(start % 16 for start in starts):
+    """More than the start of each row would be evicted unused."""
+    if not _rows_start_at(16, weight):
         return 0
     return min(weight.shape[2] * weight.itemsize // 512 * 512, 1024) // weight.itemsize

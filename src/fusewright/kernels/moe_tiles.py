@@ -41,7 +41,8 @@ class Problem(NamedTuple):
 
     @property
     def suits_vectors(self) -> bool:
-        return self.sparse and self.format == "float"
+        has_groups = self.gate_up_group or self.down_group
+        return self.sparse and self.format in ("float", "w8a8", "mxfp4") and not has_groups
 
 
 @functools.cache
@@ -49,29 +50,53 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
     per_expert = problem.tokens * problem.k / problem.experts
     if problem.suits_vectors:
         tokens = 1
+    elif _unpacks_in_registers(problem, target):
+        tokens = 8 if per_expert <= 4 else 16 if per_expert <= 8 else 32
     else:
         tokens = 16 if problem.sparse or per_expert <= 8 else 32 if per_expert <= 16 else 64
         tokens = 128 if per_expert > 64 + 64 * (problem.format == "w8a8") or not target.is_gpu else tokens
     return with_tokens(tokens, problem, target)
 
 
+def goes_wide(problem: Problem, target: Target) -> bool:
+    is_large = (
+        problem.tokens * problem.k >= 512 * problem.experts and min(problem.hidden, problem.inner) >= 2048
+    )
+    return is_large and problem.format == "float" and problem.weight_bits == 16 and target.arch == "sm_90"
+
+
 def with_tokens(tokens: int, problem: Problem, target: Target) -> Tiling:
     if not target.is_gpu:  # the interpreter's cost is per step
         tiles = [Tile(128, 256, 1, 4)] * 2
     elif tokens == 1:
-        sizes = ((2, problem.hidden), (power_of_two(problem.k), problem.inner))
-        tiles = [_vector_tile(*size) for size in sizes]
+        tiles = [_vector_tile(gated, problem) for gated in (True, False)]
     else:
         tiles = [_matrix_tile(tokens, gated, problem, target) for gated in (True, False)]
     return fitted(Tiling(tokens, *tiles), problem, target)
 
 
-def _vector_tile(lanes: int, depth: int) -> Tile:
-    step = 512 if depth >= 2048 and lanes <= 4 else 256
-    return Tile(max(4096 // (lanes * step), 1), step, 3 if step == 512 else 4, 4)
+def _vector_tile(gated: bool, problem: Problem) -> Tile:
+    lanes, depth = (2, problem.hidden) if gated else (power_of_two(problem.k), problem.inner)
+    if problem.format == "mxfp4":
+        return Tile(4, 1024, 1, min(lanes, 8))
+    if gated and problem.format == "w8a8":
+        return Tile(2, 2048, 1, 4)
+    if problem.format == "w8a8" or lanes >= 8:
+        return Tile(8, max(2048 // lanes, 32), 1, 8 if lanes >= 8 else 4)
+    step = 512 if depth >= 2048 else 256
+    return Tile(4096 // (lanes * step), step, 3 if step == 512 else 4, 4)
+
+
+def _unpacks_in_registers(problem: Problem, target: Target) -> bool:
+    """With two warps, Triton multiplies MXFP4 where it unpacks it, and not by way of shared memory."""
+    return problem.format == "mxfp4" and target.vendor == "nvidia" and target.is_gpu
 
 
 def _matrix_tile(tokens: int, gated: bool, problem: Problem, target: Target) -> Tile:
+    if _unpacks_in_registers(problem, target) and tokens <= 32:
+        if tokens == 32:
+            return Tile(32 if gated else 64, 128, 3, 2)
+        return Tile(32, 128, 4, 2) if gated else Tile(32, 256, 3, 2)
     threads = 128
     if problem.format == "mxfp4":  # larger tiles unpack far more slowly
         columns, step, stages = (64, 64, 3) if gated else (32, 128, 4)  # `step` is in bytes of a row
@@ -100,7 +125,9 @@ def fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
             room = target.shared_memory * 7 // 8
             while step > 32 and not group and bits * step // 8 > room // 2:
                 step //= 2
-            if problem.format == "mxfp4":  # Triton 3.6 cannot compile a smaller step for gfx942
+            if (
+                problem.format == "mxfp4" and target.vendor == "amd"
+            ):  # Triton 3.6 cannot compile a smaller step for gfx942
                 step = max(step, 64, 8 * tile.warps * target.wave_size // tiling.tokens)
             stages = min(tile.stages, room // (bits * step // 8), target.max_stages)
             tile = tile._replace(stages=max(stages, 1))

@@ -92,7 +92,7 @@ def _as_dict(tiling: Tiling) -> dict[str, Any]:
 def _from_dict(entry: dict[str, Any]) -> Tiling:
     tiling = Tiling(entry["tokens"], Tile(**entry["gate_up"]), Tile(**entry["down"]))
     narrowest = 1 if tiling.tokens == 1 else 16
-    bounds = [(tiling.tokens, narrowest, 256)]
+    bounds = [(tiling.tokens, min(narrowest, 8), 256)]
     for tile in (tiling.gate_up, tiling.down):
         bounds += [(tile.columns, narrowest, 512), (tile.depth, 16, 8192), (tile.warps, 1, 16)]
         if type(tile.stages) is not int or tile.stages < 1:

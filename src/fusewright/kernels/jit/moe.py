@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 
 from fusewright.definitions.shuffle import BAND
-from fusewright.kernels.jit.common import await_inputs, gated, prefetch, prefetch_rows, rounded
+from fusewright.kernels.jit.common import await_inputs, gated, prefetch_rows, rounded
 from fusewright.kernels.jit.route import local_experts
 
 _BAND = tl.constexpr(BAND)
-_COUNTS = ["id_count", "expert_count"]
+COUNTS = ["id_count", "expert_count"]
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def _read(pointers, offsets, SIZE: tl.constexpr, STEP: tl.constexpr, other=0.0):
 
 
 @triton.jit
-def _row_offset(rows, OP: tl.constexpr):
+def row_offset(rows, OP: tl.constexpr):
     if OP.shuffle == 0:
         offset = rows * OP.row_stride
     else:
@@ -31,7 +31,7 @@ def _row_offset(rows, OP: tl.constexpr):
 
 
 @triton.jit
-def _depth_offset(depths, OP: tl.constexpr):
+def depth_offset(depths, OP: tl.constexpr):
     if OP.shuffle == 0:
         offset = depths * OP.depth_stride
     else:
@@ -40,17 +40,33 @@ def _depth_offset(depths, OP: tl.constexpr):
 
 
 @triton.jit
-def _accumulate(total, x, factor, weight, scale, zero, rows, step, OP: tl.constexpr, TILE: tl.constexpr):
+def _exponents(scale, rows, step, OP: tl.constexpr, TILE: tl.constexpr):
+    exponents = 0
+    if OP.format == "mxfp4":
+        groups = step * (TILE.depth // 32) + tl.arange(0, TILE.depth // 32)[None, :]
+        exponents = tl.load(scale + rows * OP.groups + groups, groups < OP.groups, other=127)
+    return exponents
+
+
+@triton.jit
+def _advanced(read, scale, rows, step, OP: tl.constexpr, TILE: tl.constexpr):
+    """This step's MXFP4 scales, and the next `read`. Triton does not pipeline loads of single bytes."""
+    coming = _exponents(scale, rows, step + OP.reads_ahead, OP, TILE)
+    return read if OP.reads_ahead else coming, coming
+
+
+@triton.jit
+def _accumulate(
+    total, x, factor, exponents, weight, scale, zero, rows, step, OP: tl.constexpr, TILE: tl.constexpr
+):
     """`total` plus one step along the depth, for weights of any format."""
     STORED: tl.constexpr = TILE.depth // OP.packing
     stored = step * STORED + tl.arange(0, STORED)[None, :]
-    pointers = weight + _row_offset(rows, OP) + _depth_offset(stored, OP)
+    pointers = weight + row_offset(rows, OP) + depth_offset(stored, OP)
     codes = _read(pointers, stored, OP.depth // OP.packing, STORED, 0.0)
     own = rows // OP.rows_per_scale * OP.groups
     group = own + (step * TILE.depth // (OP.depth // OP.groups) if OP.groups > 1 else 0)
     if OP.format == "mxfp4":
-        groups = step * (TILE.depth // 32) + tl.arange(0, TILE.depth // 32)[None, :]
-        exponents = _read(scale + own + groups, groups, OP.groups, TILE.depth // 32, 127)
         KIND: tl.constexpr = "bf16" if x.dtype == tl.bfloat16 else "fp16"
         total = tl.dot_scaled(codes, exponents, "e2m1", x, None, KIND, total, fast_math=True)
     elif OP.format == "int8" or OP.format == "int4":
@@ -79,14 +95,16 @@ def _finished(total, gain, scale, bias, rows, OP: tl.constexpr):
 
 
 @triton.jit
-def _position(block_count, TILES: tl.constexpr, GROUP: tl.constexpr):
+def position(block_count, OP: tl.constexpr, TILE: tl.constexpr):
     """The block and the tile of columns. Neighbouring blocks run together, and share their weights in L2."""
+    TILES: tl.constexpr = (OP.width + TILE.columns - 1) // TILE.columns
+    GROUP: tl.constexpr = 8
     first = tl.program_id(0) // (GROUP * TILES) * GROUP
     within, size = tl.program_id(0) % (GROUP * TILES), tl.minimum(block_count - first, GROUP)
     return first + within % size, within // size
 
 
-@triton.jit(do_not_specialize=[*_COUNTS, "block_count", "x_scale_stride", "x_scale_step"])
+@triton.jit(do_not_specialize=[*COUNTS, "block_count", "x_scale_stride", "x_scale_step"])
 def matrix_kernel(
     ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
     scale, zero, x_scale, x_scale_stride, x_scale_step, order, block_experts, block_count,
@@ -97,7 +115,7 @@ def matrix_kernel(
     Without `order`, every pair is a block of its own.
     """
     DTYPE: tl.constexpr = out.dtype.element_ty
-    block, tile = _position(block_count, (OP.width + TILE.columns - 1) // TILE.columns, 8)
+    block, tile = position(block_count, OP, TILE)
     lanes = tl.arange(0, TILE.tokens)[None, :]
     if GATE is not None:
         await_inputs(TILE.overlap)
@@ -131,82 +149,29 @@ def matrix_kernel(
     if x_scale is not None and OP.groups == 1:
         gain *= tl.load(x_scale + sources * x_scale_stride, live, other=0.0).to(tl.float32)
     total = tl.zeros((wanted.shape[0], lanes.shape[1]), tl.float32)
-    up = tl.zeros_like(total)
+    up, up_rows = tl.zeros_like(total), rows + OP.up_offset
+    coming = _exponents(scale, rows, 0, OP, TILE)
+    coming_up = 0 if GATE is None else _exponents(scale, up_rows, 0, OP, TILE)
     for step in tl.range(0, (OP.depth + TILE.depth - 1) // TILE.depth, num_stages=TILE.stages):
         depths = step * TILE.depth + tl.arange(0, TILE.depth)[:, None]
         inside = live if OP.depth % TILE.depth == 0 else live & (depths < OP.depth)
         values, factor = tl.load(x + sources * x_stride + depths, inside, other=0.0), 1.0
         if x_scale is not None and OP.groups > 1:
             factor = tl.load(x_scale + sources * x_scale_stride + step * x_scale_step, live, other=0.0)
-        total = _accumulate(total, values, factor, weight, scale, zero, rows, step, OP, TILE)
+        exponents, coming = _advanced(coming, scale, rows, step, OP, TILE)
+        total = _accumulate(total, values, factor, exponents, weight, scale, zero, rows, step, OP, TILE)
         if GATE is not None:
-            up = _accumulate(up, values, factor, weight, scale, zero, rows + OP.up_offset, step, OP, TILE)
+            exponents, coming_up = _advanced(coming_up, scale, up_rows, step, OP, TILE)
+            up = _accumulate(up, values, factor, exponents, weight, scale, zero, up_rows, step, OP, TILE)
 
     total = _finished(total, gain, scale, bias, rows, OP)
     if GATE is not None:
-        up = _finished(up, gain, scale, bias, rows + OP.up_offset, OP)
+        up = _finished(up, gain, scale, bias, up_rows, OP)
         total = gated(rounded(total, DTYPE), rounded(up, DTYPE), GATE)
     tl.store(out + pairs * OP.width + wanted, total.to(DTYPE), live & (wanted < OP.width))
 
 
-@triton.jit(do_not_specialize=_COUNTS)
-def vector_kernel(
-    ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
-    OP: tl.constexpr, GATE: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
-    """For unquantised experts with about one token each, without the matrix units.
-
-    A program's lanes are the gate and up of one pair, or all the slots of one token, which it also sums.
-    """
-    DTYPE: tl.constexpr = out.dtype.element_ty
-    LANES: tl.constexpr = OP.slot_span if GATE is None else 2
-    row, lanes = tl.program_id(1).to(tl.int64), tl.arange(0, LANES)[:, None, None]
-    wanted = tl.program_id(0) * TILE.columns + tl.arange(0, TILE.columns)[None, :, None]
-    rows = tl.minimum(wanted, OP.width - 1).to(tl.int64) * OP.row_step
-    if GATE is None:
-        pairs = row * OP.k + lanes
-        sources = pairs
-        experts = local_experts(ids, expert_map, pairs, lanes < OP.k, id_count, expert_count)
-    else:
-        await_inputs(TILE.overlap)
-        pairs, sources, rows = row, row // OP.k, rows + lanes * OP.up_offset
-        experts = local_experts(ids, expert_map, pairs, pairs >= 0, id_count, expert_count)
-    live, experts = experts >= 0, tl.maximum(experts, 0).to(tl.int64)
-    starts = weight + experts * OP.expert_stride + _row_offset(rows, OP)
-    if GATE is None:
-        if TILE.prefetch > 0:
-            _prefetch_lanes(starts, TILE)
-        await_inputs(TILE.overlap)
-    share, shift = 1.0, 0.0
-    if OP.weighs:
-        share = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
-    if bias is not None:
-        shift = tl.load(bias + experts * OP.rows + rows).to(tl.float32)
-    total = tl.zeros((LANES, wanted.shape[1], tl.constexpr(TILE.depth)), tl.float32)
-    for step in tl.range(0, (OP.depth + TILE.depth - 1) // TILE.depth, num_stages=TILE.stages):
-        depths = step * TILE.depth + tl.arange(0, TILE.depth)[None, None, :]
-        inside = live if OP.depth % TILE.depth == 0 else live & (depths < OP.depth)
-        values = tl.load(x + sources * x_stride + depths, inside, other=0.0).to(tl.float32)
-        total += tl.load(starts + _depth_offset(depths, OP), inside, other=0.0).to(tl.float32) * values
-
-    sums = tl.sum(total, 2, keep_dims=True)
-    if GATE is None:
-        result = tl.sum(tl.where(live, rounded(sums + shift, DTYPE) * share, 0.0), 0, keep_dims=True)
-    else:
-        gate, up = tl.split(tl.permute(rounded(sums * share + shift, DTYPE), (2, 1, 0)))
-        result = gated(gate, up, GATE)[:, :, None]
-    tl.store(out + row * OP.width + wanted, result.to(DTYPE), wanted < OP.width)
-
-
-@triton.jit
-def _prefetch_lanes(starts, TILE: tl.constexpr):
-    ROWS: tl.constexpr = starts.shape[0] * starts.shape[1]
-    PIECES: tl.constexpr = max(min(TILE.warps * 32 // ROWS, 16), 1)
-    pieces = tl.arange(0, PIECES)[None, :] * (TILE.prefetch // PIECES)
-    prefetch(tl.reshape(starts, (ROWS, 1)) + pieces, TILE.prefetch // PIECES)
-
-
-@triton.jit(do_not_specialize=[*_COUNTS, "token_count"])
+@triton.jit(do_not_specialize=[*COUNTS, "token_count"])
 def sum_kernel(
     ids, expert_map, id_count, expert_count, router_weights, terms, out, token_count,
     OP: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
