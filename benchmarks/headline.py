@@ -19,7 +19,8 @@ from fusewright.files import write_atomically
 
 FORMAT = 1
 RESULTS = Path(__file__).with_name("results.json")
-_NOT_KEPT = ("report", "compile_seconds", "warm_up_seconds")  # sharing the machine lengthens those times
+# Details, and times that sharing the machine lengthens.
+_NOT_KEPT = ("report", "kernels", "compile_seconds", "warm_up_seconds")
 _FP8, _PREFILL = "--quantize fp8", "--work prefill --context 2048"
 
 
@@ -60,7 +61,18 @@ PARTS = {
         ),
         *(Case(f"all-reduce-{ranks}", f"allreduce --emulate {ranks}", 4) for ranks in (2, 4, 8)),
     ],
-    "batching": [_case("14b-fp8-batching", "batching", "qwen3-14b", f"{_FP8} --stock both", 52, True)],
+    "generate": [_case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} --work generate --peer tuned", 32)],
+    "batching": [
+        _case("14b-fp8-batching", "batching", "qwen3-14b", f"{_FP8} --stock both", 52, True),
+        _case(
+            "batching-settings",
+            "batching",
+            "qwen3-14b",
+            f"{_FP8} --layers 4 --stock default --stock both",
+            10,
+            True,
+        ),
+    ],
 }
 
 

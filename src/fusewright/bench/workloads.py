@@ -14,6 +14,7 @@ from fusewright.compat.transformers import CACHE_ARGUMENT, use_experts
 from fusewright.kernels import timing
 
 _STEPS_AT_ONCE = 8
+_MOST_EAGER_TOKENS = 16  # an eager step can take a fifth of a second
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,8 @@ class Generate(Workload):
     def start(self, model: Any, runner: Runner) -> Started:
         prompt = self.prompt(model, self.context)
         settings = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
-        settings |= {"min_new_tokens": self.new_tokens, "max_new_tokens": self.new_tokens}
+        count = self.new_tokens if runner.graphs else min(self.new_tokens, _MOST_EAGER_TOKENS)
+        settings |= {"min_new_tokens": count, "max_new_tokens": count}
         if runner.options is not None:
             options = runner.options | {"triton.cudagraphs": True}
             settings |= {
@@ -141,7 +143,7 @@ class Generate(Workload):
 
         def once() -> float:
             torch.cuda.synchronize()
-            return timing.wall_seconds(lambda: model.generate(prompt, **settings).cpu()) / self.new_tokens
+            return timing.wall_seconds(lambda: model.generate(prompt, **settings).cpu()) / count
 
         return Started(
             logits, lambda: statistics.median(once() for _ in range(3 if runner.graphs else 1)), None
