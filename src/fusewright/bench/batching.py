@@ -65,15 +65,16 @@ def run(
     if quantize:
         quantise_with_torchao(model)
     for name in stock:
+        release()
         try:
             row = _measure(model, load, STOCK[name])
         except Exception as error:  # the engine does not support every setting for every model
             row = {"error": first_line(error)}
         yield {"name": f"stock, {name}"} | row
-        release()
     del model
     release()
     model = optimize(build(), config, quantize)
+    release()
     yield {"name": "fusewright"} | _measure(model, load, {}) | {"report": report(model).to_dict()}
 
 
