@@ -27,15 +27,16 @@ def wide_kernel(
         return
 
     pairs = tl.load(order + block * TILE.tokens + tl.arange(0, TILE.tokens)[:, None]).to(tl.int64)
-    x += tl.maximum(pairs, 0) // (1 if GATE is None else OP.k) * x_stride
+    live = pairs >= 0
+    x += pairs // (1 if GATE is None else OP.k) * x_stride
     total = tl.zeros((pairs.shape[0], ROWS), tl.float32)
     for step in tl.range(0, OP.depth // TILE.depth, num_stages=TILE.stages):
-        values = tl.load(x + step * TILE.depth + tl.arange(0, TILE.depth)[None, :])
+        values = tl.load(x + step * TILE.depth + tl.arange(0, TILE.depth)[None, :], live, other=0.0)
         rows = weight.load([expert * HALVES, tile * TILE.columns, step * TILE.depth])
         total = tl.dot(values, tl.trans(tl.reshape(rows, (ROWS, values.shape[1]))), total)
 
     if OP.weighs and GATE is not None:
-        total *= tl.load(router_weights + pairs, pairs >= 0, other=0.0).to(tl.float32)
+        total *= tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
     if bias is not None:
         lanes = tl.arange(0, ROWS)[None, :]
         own = tl.minimum(tile * TILE.columns + lanes % TILE.columns, OP.width - 1)
@@ -45,4 +46,4 @@ def wide_kernel(
         gate, up = tl.split(tl.permute(halves, (0, 2, 1)))
         total = gated(gate, up, GATE)
     wanted = tile * TILE.columns + tl.arange(0, TILE.columns)[None, :]
-    tl.store(out + pairs * OP.width + wanted, total.to(DTYPE), (pairs >= 0) & (wanted < OP.width))
+    tl.store(out + pairs * OP.width + wanted, total.to(DTYPE), live & (wanted < OP.width))
