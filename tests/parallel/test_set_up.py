@@ -13,6 +13,7 @@ import torch.distributed as dist
 import fusewright as fw
 from fusewright.comm import communicator, memory, trial
 from fusewright.comm.peer_link import PeerLink
+from fusewright.compat.distributed import symmetric_addresses, symmetric_bytes
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON, assert_matches_eager, llama_norm
 from tests.support.ranks import (
@@ -162,16 +163,25 @@ def _held():
         return maps.read().count("fusewright-"), len(os.listdir("/proc/self/fd"))
 
 
+def _lost_by_torch():
+    """Its symmetric memory never frees two small tables of addresses."""
+    before = _held()[0]
+    symmetric_addresses(symmetric_bytes(1024, DEVICE), dist.group.WORLD)
+    return _held()[0] - before
+
+
 @on_ranks(2)
 def test_set_ups_and_closes_leave_memory_flat():
     disconnect()
-    held = []
+    held, lost = [], _lost_by_torch() if DEVICE.type == "cuda" else 0
+    assert lost <= 1024
     for number in range(100 if DEVICE.type == "cuda" else 2):
         with fw.ops.connect(config=PEER) as made:
             assert made.is_linked
         if number in (0, 1, 99):
             dist.barrier()
-            held.append(_held())
+            own, other = _held()
+            held.append((own - number * lost, other))
             dist.barrier()
     assert held[-1] == held[-2], f"{held}; other processes on the card count too"
     assert not communicator._OPEN

@@ -214,7 +214,12 @@ class _Launch:
         spec, weight = self._spec, projection.weight
         is_plain = not (spec.shuffle or spec.interleaved) and weight.is_contiguous()
         fits = is_plain and _rows_start_at(16, weight) and weight.shape[2] % tile.depth == 0
-        return fits and tile.columns <= 256 and goes_wide(self._problem, self._target)
+        return (
+            fits
+            and self._tiling.tokens >= 64
+            and tile.columns <= 256
+            and goes_wide(self._problem, self._target)
+        )
 
     def _common(
         self, x: Tensor, projection: Projection, tile: Tile, out: Tensor

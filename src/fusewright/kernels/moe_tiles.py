@@ -50,6 +50,8 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
     per_expert = problem.tokens * problem.k / problem.experts
     if problem.suits_vectors:
         tokens = 1
+    elif goes_wide(problem, target):
+        tokens = 128
     elif _unpacks_in_registers(problem, target):
         tokens = 8 if per_expert <= 4 else 16 if per_expert <= 8 else 32
     else:
@@ -60,7 +62,7 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
 
 def goes_wide(problem: Problem, target: Target) -> bool:
     is_large = (
-        problem.tokens * problem.k >= 512 * problem.experts and min(problem.hidden, problem.inner) >= 2048
+        problem.tokens * problem.k >= 64 * problem.experts and min(problem.hidden, problem.inner) >= 2048
     )
     return is_large and problem.format == "float" and problem.weight_bits == 16 and target.arch == "sm_90"
 
@@ -78,13 +80,13 @@ def with_tokens(tokens: int, problem: Problem, target: Target) -> Tiling:
 def _vector_tile(gated: bool, problem: Problem) -> Tile:
     lanes, depth = (2, problem.hidden) if gated else (power_of_two(problem.k), problem.inner)
     if problem.format == "mxfp4":
-        return Tile(4, 1024, 1, min(lanes, 8))
+        return Tile(4 if gated else 8, 1024, 1, min(lanes, 8))
     if gated and problem.format == "w8a8":
         return Tile(2, 2048, 1, 4)
-    if problem.format == "w8a8" or lanes >= 8:
+    if problem.format == "w8a8":
         return Tile(8, max(2048 // lanes, 32), 1, 8 if lanes >= 8 else 4)
-    step = 512 if depth >= 2048 else 256
-    return Tile(4096 // (lanes * step), step, 3 if step == 512 else 4, 4)
+    step = 512 if depth >= 2048 and lanes <= 4 else 256
+    return Tile(4 if lanes == 8 else max(4096 // (lanes * step), 1), step, 3 if step == 512 else 4, 4)
 
 
 def _unpacks_in_registers(problem: Problem, target: Target) -> bool:
