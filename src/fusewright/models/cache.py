@@ -8,6 +8,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 
 from fusewright.compat.transformers import CACHE_ARGUMENT, FixedLayer, is_plain_layer
 from fusewright.models.calls import mark_cache_varying
+from fusewright.models.record import record_of
 from fusewright.models.survey import sample_tokens, undisturbed
 
 _STEP = 256
@@ -26,6 +27,10 @@ def layer_templates(model: PreTrainedModel) -> Templates | None:
     if not cache.layers or not all(map(is_plain_layer, cache.layers)):
         return None
     templates = [(layer.keys[:, :, :0].clone(), layer.values[:, :, :0].clone()) for layer in cache.layers]
+    record = record_of(model)
+    skipped = record.skipped_layers if record else ()
+    # Layers that store nothing share one entry, since each tensor of the cache takes time to trace.
+    templates = [templates[skipped[0] if index in skipped else index] for index in range(len(templates))]
     return templates if all(tensor.dim() == 4 for pair in templates for tensor in pair) else None
 
 
@@ -47,8 +52,12 @@ class GrowingCache(Cache):
     """Sliding-window layers keep all their tokens too, and the mask does the sliding."""
 
     def __init__(self, templates: Templates, batch: int, capacity: int) -> None:
-        layers = [FixedLayer(*(_zeros_like(item, batch, capacity) for item in pair)) for pair in templates]
-        super().__init__(layers=layers)
+        distinct = {id(pair): pair for pair in templates}
+        made = {
+            key: FixedLayer(*(_zeros_like(t, batch, capacity) for t in pair))
+            for key, pair in distinct.items()
+        }
+        super().__init__(layers=[made[id(pair)] for pair in templates])
 
     @property
     def extent(self) -> tuple[int, int]:

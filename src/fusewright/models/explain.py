@@ -97,13 +97,15 @@ def _with_target(config: Config) -> Config:
 
 
 def _without_weights(model: Any, config: Config, quantize: str | None, all_layers: bool) -> Report:
-    open_record(model, config).weightless = True
+    record = open_record(model, config)
+    record.weightless = True
     with MetaReadsZero():
         prepare(model, config, quantize, example_inputs=[torch.zeros(1, 2, dtype=torch.int64, device="meta")])
     mode = Weightless()
     mode.fill(model)
     try:
         repeats = Repeats() if all_layers else skip_repeats(model, mode, lambda: _two_steps(model))
+        record.skipped_layers = [layer for layer, traced in repeats.stand_ins.items() if layer != traced]
         install(model, config, generate_code=False)
         _two_steps(model)
     except NEEDS_VALUES as error:

@@ -139,8 +139,13 @@ def _small_experts(module: Any) -> tuple[Any, bool, int]:
 
 def _small_router(module: Any, noise: Noise, dtype: torch.dtype) -> Any:
     """Random values, since a bias that is zero now would hide what the router does with it."""
-    sizes = {name: tensor.shape for name, tensor in own_tensors(module).items()}
-    made = {name: noise.normal(s) * (s[1] ** -0.5 if len(s) == 2 else 0.25) for name, s in sizes.items()}
+
+    def random(sizes: torch.Size) -> Tensor:
+        if len(sizes) != 2:
+            return noise.normal(sizes) * 0.25
+        return (noise.normal([sum(sizes)]) * sizes[1] ** -0.5).as_strided(sizes, (1, 1)).contiguous()
+
+    made = {name: random(tensor.shape) for name, tensor in own_tensors(module).items()}
     return stand_in(module, {name: tensor.to(dtype) for name, tensor in made.items()}, {})
 
 

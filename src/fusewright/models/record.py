@@ -1,6 +1,7 @@
 """What Fusewright remembers about a model. It lives on the model, so that two never affect each other."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -19,6 +20,7 @@ class Record:
     notes: list[Reason] = field(default_factory=list)
     replaced_attention: str | None = None
     weightless: bool = False  # a skeleton on the meta device, which is planned for and never run
+    skipped_layers: Sequence[int] = ()  # of such a skeleton, those that are not traced
 
     def enter(
         self,
