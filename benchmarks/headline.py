@@ -1,4 +1,4 @@
-"""The figures of docs/benchmarks.md, in parts that each fit ten minutes on an H100 with 16 cores.
+"""The figures of docs/benchmarks.md, in named parts, or case by case.
 
 python -m benchmarks.headline PART_OR_CASE ... [--output benchmarks/results.json] [--seconds 3600]
 
@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from benchmarks.side_by_side import Case, run_cases
+from benchmarks.tables import RESULTS
 from fusewright.files import write_atomically
 
 FORMAT = 1
-RESULTS = Path(__file__).with_name("results.json")
 # Details, and times that sharing the machine lengthens.
 _NOT_KEPT = ("report", "kernels", "compile_seconds", "warm_up_seconds")
 _FP8, _PREFILL = "--quantize fp8", "--work prefill --context 2048"

@@ -12,7 +12,7 @@ from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.definitions.row import Gate
 from fusewright.kernels import moe as launcher
 from fusewright.kernels import moe_tuner, tuning
-from fusewright.kernels.moe_tiles import Problem, Tile, Tiling, choose_tiling
+from fusewright.kernels.moe_tiles import Problem, Tile, Tiling, choose_tiling, neighbours
 from fusewright.target import detect_target, named_target
 from tests.support.environment import DEVICE
 from tests.support.experts import Layer
@@ -98,6 +98,11 @@ def test_tuning_takes_the_fastest_tiling_that_is_right_and_later_calls_use_it(mo
     out = fw.ops.moe(x, *layer.weights, shares, ids, provider="triton")
     assert used == [fast]
     torch.testing.assert_close(out.double(), layer.exact(x, shares, ids), atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("warps", [1, 2, 4, 8])
+def test_tuning_tries_only_warp_counts_that_triton_takes(warps):
+    assert {warps} < {tile.warps for tile in neighbours(Tile(32, 128, 3, warps), 16)} <= {1, 2, 4, 8}
 
 
 def test_a_later_rank_s_experts_are_tuned_on_their_share_of_the_work():

@@ -61,10 +61,11 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
 
 
 def goes_wide(problem: Problem, target: Target) -> bool:
-    is_large = (
-        problem.tokens * problem.k >= 64 * problem.experts and min(problem.hidden, problem.inner) >= 2048
-    )
-    return is_large and problem.format == "float" and problem.weight_bits == 16 and target.arch == "sm_90"
+    """Whether `jit/moe_wide.py` is faster, where the weights' layout allows it."""
+    is_busy = problem.tokens * problem.k >= 64 * problem.experts
+    is_large = min(problem.hidden, problem.inner) >= 2048
+    is_plain = problem.format == "float" and problem.weight_bits == 16
+    return is_busy and is_large and is_plain and target.arch == "sm_90"
 
 
 def with_tokens(tokens: int, problem: Problem, target: Target) -> Tiling:
@@ -122,14 +123,13 @@ def fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
     def fit(tile: Tile, weights: int, depth: int, group: int) -> Tile:
         step = min(tile.depth, max(power_of_two(depth), 64), group or tile.depth)
         step = group if group and problem.format == "w8a8" else step
+        step = max(step, 64) if problem.format == "mxfp4" else step
         if tiling.tokens > 1 and target.is_gpu:
             bits = weights * tile.columns * problem.weight_bits + tiling.tokens * problem.input_bits
             room = target.shared_memory * 7 // 8
             while step > 32 and not group and bits * step // 8 > room // 2:
                 step //= 2
-            if (
-                problem.format == "mxfp4" and target.vendor == "amd"
-            ):  # Triton 3.6 cannot compile a smaller step for gfx942
+            if problem.format == "mxfp4" and target.vendor == "amd":  # Triton 3.6 fails on a smaller step
                 step = max(step, 64, 8 * tile.warps * target.wave_size // tiling.tokens)
             stages = min(tile.stages, room // (bits * step // 8), target.max_stages)
             tile = tile._replace(stages=max(stages, 1))
@@ -154,7 +154,7 @@ def neighbours(tile: Tile, tokens: int) -> Iterator[Tile]:
         Tile(columns, depth // 2, stages * 2, warps),
         Tile(columns, depth, stages + 1 + (stages > 3), warps),
         Tile(columns, depth, stages - 1 - (stages == 3 and tokens == 1), warps),
-        Tile(columns, depth, stages, 12 - warps),
+        Tile(columns, depth, stages, 4 if warps >= 8 else 2 * warps),
         Tile(columns * 2, depth, stages, 8),
     ):
         fits = other.columns * (other.depth if tokens == 1 else tokens) <= accumulators

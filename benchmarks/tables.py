@@ -1,0 +1,121 @@
+"""Writes the tables of docs/benchmarks.md from results.json: `python -m benchmarks.tables`.
+
+A table follows a line `<!-- table: NAME -->`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).with_name("results.json")
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+
+Cases = dict[str, Any]
+Rows = Iterator[list[str]]  # the first is the heading
+
+
+def _figure(number: float) -> str:
+    return f"{number:,.{(number < 100) + (number < 10)}f}"
+
+
+def _pair(*numbers: float) -> str:
+    return " / ".join(map(_figure, numbers))
+
+
+def _by_tokens(title: str, lines: dict[str, list[Any]], cell: Callable[[Any], str]) -> Rows:
+    first, *others = (row["tokens"] for row in next(iter(lines.values())))
+    yield [title, f"{first} token", *(f"{count:,}" for count in others)]
+    yield from ([label, *map(cell, rows)] for label, rows in lines.items())
+
+
+def _labelled(cases: Cases, labels: dict[str, str]) -> dict[str, list[Any]]:
+    return {label: cases[name]["rows"] for name, label in labels.items()}
+
+
+def _norms(cases: Cases) -> Rows:
+    lines: dict[str, list[Any]] = {}
+    for row in cases["rows"]["rows"]:
+        lines.setdefault(row["case"], []).append(row)
+    shares = [f"{rows[-1]['floor_us'] / rows[-1]['fusewright_us']:.0%}" for rows in lines.values()]
+    table = _by_tokens(
+        "add + RMSNorm +", lines, lambda row: _pair(min(row["inductor_us"].values()), row["fusewright_us"])
+    )
+    yield from ([*row, last] for row, last in zip(table, ["of bandwidth there", *shares], strict=True))
+
+
+def _layers(cases: Cases) -> Rows:
+    yield ["Work", "Stock", "Fusewright", "Speed-up", "Times the floor", "Kernels a layer"]
+    for name, label in {
+        "14b-fp8-decode-1": "Qwen3-14B FP8, decode 1",
+        "14b-fp8-decode-32": "Qwen3-14B FP8, decode 32",
+        "14b-fp8-prefill": "Qwen3-14B FP8, prefill 2,048",
+        "14b-decode-1": "Qwen3-14B bf16, decode 1",
+        "0.6b-decode-1": "Qwen3-0.6B bf16, decode 1",
+        "30b-decode-1": "Qwen3-30B-A3B bf16, decode 1",
+        "30b-decode-32": "Qwen3-30B-A3B bf16, decode 32",
+        "30b-prefill": "Qwen3-30B-A3B bf16, prefill 2,048",
+        "gpt-oss-decode-1": "gpt-oss-20b bf16, decode 1",
+    }.items():
+        _eager, *peers, ours, floor = cases[name]["rows"]
+        stock = min(peers, key=lambda row: row["layer_us"])
+        yield [
+            label,
+            _figure(stock["layer_us"]),
+            _figure(ours["layer_us"]),
+            _figure(cases[name]["speedup"]),
+            _figure(ours["layer_us"] / floor["layer_us"]) if cases[name]["work"] == "decode" else "",
+            f"{stock['kernels_per_layer']:.1f} to {ours['kernels_per_layer']:.1f}",
+        ]
+
+
+def _experts(cases: Cases) -> Rows:
+    labels = {
+        f"{name}-{routing}": f"{label}, {routing}"
+        for name, label in (("30b", "Qwen3-30B-A3B"), ("mixtral", "Mixtral"))
+        for routing in ("even", "skewed")
+    }
+    return _by_tokens(
+        "bf16",
+        _labelled(cases, labels),
+        lambda row: _pair(min(row["stock_us"].values()), row["fusewright_us"]),
+    )
+
+
+def _expert_floors(cases: Cases) -> Rows:
+    labels = {
+        "30b-even": "Qwen3-30B-A3B bf16",
+        "mixtral-even": "Mixtral bf16",
+        "30b-fp8": "Qwen3-30B-A3B FP8",
+        "mixtral-fp8": "Mixtral FP8",
+        "gpt-oss-mxfp4": "gpt-oss-20b MXFP4",
+    }
+    lines = {label: rows[:2] for label, rows in _labelled(cases, labels).items()}
+    return _by_tokens("Times the floor", lines, lambda row: _figure(row["fusewright_us"] / row["floor_us"]))
+
+
+def _all_reduce(cases: Cases) -> Rows:
+    lines = _labelled(cases, {f"all-reduce-{ranks}": str(ranks) for ranks in (2, 4, 8)})
+    return _by_tokens("Streams", lines, lambda row: f"{_figure(row['fusewright_us'])} ({row['speedup']:.2f})")
+
+
+TABLES = {
+    "norms": _norms,
+    "layers": _layers,
+    "experts": _experts,
+    "expert floors": _expert_floors,
+    "all-reduce": _all_reduce,
+}
+
+
+def with_tables(page: str, cases: Cases) -> str:
+    def table(found: re.Match[str]) -> str:
+        heading, *rows = (f"| {' | '.join(cells)} |\n" for cells in TABLES[found[2]](cases))
+        return "".join([found[1], heading, "|---" * (heading.count("|") - 1) + "|\n", *rows])
+
+    return re.sub(r"(<!-- table: (.+) -->\n\n)(?:\|.*\n)*", table, page)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text(), json.loads(RESULTS.read_text())["cases"]))
