@@ -38,6 +38,8 @@ def build_skeleton(config: Any, dtype: str = "auto") -> tuple[Any, list[Reason]]
 
 def _quantise_as_stored(model: Any, stored: dict[str, Any]) -> None:
     quantizer = AutoHfQuantizer.from_config(stored, pre_quantized=True)
+    if stored["quant_method"] == "compressed-tensors":  # FP8's would expand the weights for want of a GPU
+        quantizer.validate_environment()
     default = torch.get_default_dtype()
     torch.set_default_dtype(model.dtype)  # as during a load
     try:
