@@ -1,7 +1,8 @@
 """Finds the layers of a weightless model that repeat, so that only a few need to be traced.
 
 Layers are alike if they run the same ops on the same shapes. A fusion may span two layers, so each pair of
-neighbours that the model has is traced.
+neighbours that the model has is traced. A layer takes the sites of its last part from a layer with the same
+successor, and its other sites from one with the same predecessor.
 """
 
 import contextlib
@@ -24,6 +25,8 @@ from fusewright.reporting.site import Code, Reason, Site
 class Repeats:
     path: str = ""  # of the list of layers
     stand_ins: dict[int, int] = field(default_factory=dict)  # for each layer, the one that is traced for it
+    closers: dict[int, int] = field(default_factory=dict)  # the same, for its last part
+    last_parts: dict[int, str] = field(default_factory=dict)  # the path of the child that runs last
 
     def notes(self) -> Iterator[Reason]:
         if self.stand_ins:
@@ -42,7 +45,8 @@ class Repeats:
         if site.graph == "prepare" or not found:
             yield site
             return
-        for layer, traced in self.stand_ins.items():
+        is_last = f"{site.module}.".startswith(f"{self.last_parts.get(int(found[1]))}.")
+        for layer, traced in (self.closers if is_last else self.stand_ins).items():
             if traced == int(found[1]):
                 new = f"{self.path}.{layer}"
                 yield replace(
@@ -60,7 +64,8 @@ def skip_repeats(model: Any, mode: Weightless, run: Callable[[], Any]) -> Repeat
     if count < 3 or not lists:
         return Repeats()
     path, layers = lists[0]
-    kinds = _kinds(model, layers, mode, run)
+    with _last_children(path, layers) as last_parts:
+        kinds = _kinds(model, layers, mode, run)
     traced = _covering(kinds)
     skipped = [layer for index, layer in enumerate(layers) if index not in traced]
     if not skipped:
@@ -75,8 +80,24 @@ def skip_repeats(model: Any, mode: Weightless, run: Callable[[], Any]) -> Repeat
         return Repeats()
     for layer in skipped:
         vars(layer)["forward"] = functools.partial(_untraced, layer)
-    after = {(kinds[before], kinds[own]): own for before, own in reversed(list(itertools.pairwise(traced)))}
-    return Repeats(path, {i: i if i in traced else after[kinds[i - 1], kinds[i]] for i in range(count)})
+    pairs = {(kinds[one], kinds[two]): (one, two) for one, two in reversed(list(itertools.pairwise(traced)))}
+    stand_ins = {i: i if i in traced else pairs[kinds[i - 1], kinds[i]][1] for i in range(count)}
+    closers = {i: pairs[kinds[i], kinds[i + 1]][0] if i + 1 < count else i for i in range(count)}
+    return Repeats(path, stand_ins, closers, last_parts)
+
+
+@contextlib.contextmanager
+def _last_children(path: str, layers: nn.ModuleList) -> Iterator[dict[int, str]]:
+    last: dict[int, str] = {}
+
+    def note(index: int, name: str, *_: Any) -> None:
+        last[index] = f"{path}.{index}.{name}"
+
+    with contextlib.ExitStack() as hooks:
+        for index, layer in enumerate(layers):
+            for name, child in layer.named_children():
+                hooks.enter_context(child.register_forward_hook(functools.partial(note, index, name)))
+        yield last
 
 
 def _untraced(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
