@@ -59,11 +59,15 @@ def test_tasks_say_what_to_install(verify, monkeypatch):
 @pytest.mark.slow
 def test_tasks_are_scored_side_by_side(verify, tmp_path):
     pytest.importorskip("lm_eval")
+    tokenizer = word_tokenizer()
+    tokenizer.eos_token = "w2"  # lm-eval needs one
+    tokenizer.save_pretrained(tmp_path)
     (tmp_path / "counting.yaml").write_text(
         TASK.format(data=tmp_path / "text.jsonl", cache=tmp_path / "cache")
     )
     assert "did you mean 'counting'" in verify("--tasks", "countign", "--task-folder", tmp_path)[2]
-    code, out, _ = verify("--tasks", "counting", "--task-folder", tmp_path, "--json")
+    code, out, err = verify("--tasks", "counting", "--task-folder", tmp_path, "--json")
+    assert out, err
     scores = {label: own["counting acc"] for label, own in json.loads(out)["tasks"].items()}
     assert code == 0 and scores["unmodified"] == scores["optimised"]
     share = scores["optimised"]["value"]

@@ -36,6 +36,11 @@ class MetaReadsZero(TorchDispatchMode):
         return _zero_of(args[0]) if func is _ITEM and args[0].is_meta else func(*args, **kwargs or {})
 
 
+def plain_fake_mode() -> FakeTensorMode:
+    """Higher-order ops have rules for this class alone, and none for `Weightless`."""
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
 class Weightless(FakeTensorMode):
     """It is not active while a model runs, so what a model computes from its tokens alone stays real.
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from fusewright.compat.distributed import is_all_reduce, named_group
-from fusewright.compat.fake import Weightless
+from fusewright.compat.fake import plain_fake_mode
 from fusewright.compat.fake_ranks import fake_ranks
 from fusewright.compiler.check.execute import Rows, traced_shape
 from fusewright.compiler.check.judge import Criteria, fault_in
@@ -121,7 +121,7 @@ def reproduce(original: Callable[..., Any], replacement: Callable[..., Any], scr
 
 def _graph(function: Callable[..., Any], traced: list[Any]) -> Graph:
     nodes = [Graph().placeholder("input") for _ in traced]
-    with Weightless():
+    with plain_fake_mode():
         for node, layout in zip(nodes, traced, strict=True):
             is_size = isinstance(layout, int)
             node.meta["val"] = (
