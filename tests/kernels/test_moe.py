@@ -9,6 +9,7 @@ from fusewright.kernels.library import grouped_moe
 from tests.support.environment import DEVICE
 from tests.support.experts import FORMATS, W8A8, Layer
 from tests.support.kernels import launched_kernels
+from tests.support.marks import slow
 from tests.support.numerics import randn
 from tests.support.targets import TARGETS
 
@@ -82,7 +83,7 @@ def test_one_mxfp4_token_of_any_size_and_weights_of_any_alignment(size):
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu" and TARGETS[0].arch != "sm_90", reason="it is for sm_90")
-@pytest.mark.parametrize("on_input", [False, True])
+@pytest.mark.parametrize("on_input", [slow(False), True])
 def test_the_wide_kernel(on_input, monkeypatch):
     monkeypatch.setattr(launcher, "goes_wide", lambda *_: True)
     layer = Layer("float", 3, 256, 768, bias=on_input)

@@ -181,10 +181,11 @@ def test_sites_are_repeated_for_the_layers_that_run_the_same_ops():
     mode.fill(model)
     repeats = skip_repeats(model, mode, lambda: model(tokens().cpu()))
     assert list(repeats.stand_ins.values()) == [0, 1, 1, 1, 4, 11, 1, 1, 1, 1, 1, 11]
-    paths = ["model.layers.11.mlp", "model.norm"]
+    assert list(repeats.closers.values()) == [0, 0, 0, 1, 4, 0, 0, 0, 0, 0, 0, 11]
+    paths = ["model.layers.11.self_attn", "model.layers.11.mlp", "model.norm"]
     sites = [Site(id=f"decode/{path}/0", module=path, status="fused", parts=("pad",)) for path in paths]
     assert [(site.id, site.module) for site in repeats.spread(sites)] == [
-        (f"decode/{path}/0", path) for path in ("model.layers.5.mlp", *paths)
+        (f"decode/{path}/0", path) for path in ("model.layers.5.self_attn", *paths)
     ]
 
 

@@ -80,15 +80,15 @@ def with_tokens(tokens: int, problem: Problem, target: Target) -> Tiling:
 
 def _vector_tile(gated: bool, problem: Problem, target: Target) -> Tile:
     lanes, depth = (2, problem.hidden) if gated else (power_of_two(problem.k), problem.inner)
-    wider = 2 if target.arch == "sm_90" and not gated else 1  # elsewhere that spills
-    if problem.format == "mxfp4":
-        return Tile(4 * wider, 1024, 1, min(lanes, 8))
+    if problem.format == "mxfp4":  # eight columns are 4% faster with Triton 3.6, and spill with 3.9
+        return Tile(4, 1024, 1, min(lanes, 8))
     if gated and problem.format == "w8a8":
         return Tile(2, 2048, 1, 4)
     if problem.format == "w8a8":
         return Tile(8, max(2048 // lanes, 32), 1, 8 if lanes >= 8 else 4)
     step = 512 if depth >= 2048 and lanes <= 4 else 256
-    return Tile(2 * wider if lanes == 8 else max(4096 // (lanes * step), 1), step, 3 if step == 512 else 4, 4)
+    columns = 4 if lanes == 8 and target.arch == "sm_90" else max(4096 // (lanes * step), 1)
+    return Tile(columns, step, 3 if step == 512 else 4, 4)
 
 
 def _unpacks_in_registers(problem: Problem, target: Target) -> bool:
