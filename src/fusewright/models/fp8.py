@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.compat.modules import (
+from fusewright.compat.quantised import (
     Fp8Layout,
     checkpoint_layout,
     expands_on_first_call,

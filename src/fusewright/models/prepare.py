@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from fusewright.compat.modules import expands_on_first_call
+from fusewright.compat.quantised import expands_on_first_call
 from fusewright.compat.transformers import give_own_config
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import first_line, unknown_name
@@ -47,7 +47,9 @@ def prepare(
     record, target = open_record(inner, settings), target_of(inner, settings)
     changes = settings.level > 0 or quantize
     shards = on_shards(inner, is_adapted) if changes else contextlib.nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), shards:
+    # New data must be of its parameter's kind, whichever mode the caller is in now.
+    loaded_for_inference = any(weight.is_inference() for weight in inner.parameters())
+    with torch.inference_mode(loaded_for_inference), torch.no_grad(), shards:
         if changes:
             fp8.adopt_checkpoint(inner, target, record)
         packs = quantize is not None and _may_quantise(inner, target, record)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.compat.modules import Fp8Layout
+from fusewright.compat.quantised import Fp8Layout
 from fusewright.models.fp8_linear import Fp8Linear
 
 LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

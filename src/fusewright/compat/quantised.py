@@ -1,0 +1,95 @@
+"""FP8 layers as torchao, compressed-tensors and Transformers' block-scaled checkpoints leave them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+
+def torchao_codes(weight: Tensor) -> Tensor | None:
+    """The FP8 values inside torchao's `Float8Tensor`."""
+    codes = getattr(weight, "qdata", None)
+    return codes if type(codes) is Tensor and codes.dtype.is_floating_point and codes.itemsize == 1 else None
+
+
+def torchao_obstacle(weight: Any) -> str | None:
+    """Why this `Float8Tensor` does not reach the graph as a scaled matmul."""
+    if weight.act_quant_kwargs is None:
+        return "torchao quantised only the weight, and multiplies in 16 bits; use a dynamic-activation config"
+    if weight.scale.numel() not in (1, weight.shape[0]):
+        return "torchao multiplies block-scaled weights with a kernel of its own; use PerRow or PerTensor"
+    return None
+
+
+@dataclass(frozen=True)
+class Fp8Layout:
+    """How a layer stores its FP8 scales, and how its input is quantised."""
+
+    scheme: Literal["static", "token", "group"] = "token"
+    weight_scale: str = "weight_scale"
+    input_scale: str = "input_scale"
+
+
+def checkpoint_layout(module: nn.Module) -> Fp8Layout | str | None:
+    """The layout of a layer that a quantised checkpoint made, or why it cannot be taken over."""
+    scheme: Any = getattr(module, "quantization_scheme", None)
+    weight: Any = getattr(module, "weight", None)
+    is_fp8 = isinstance(module, nn.Linear) and weight is not None and weight.dtype == torch.float8_e4m3fn
+    if scheme is not None and hasattr(scheme, "input_activations"):
+        if not is_fp8:
+            return "it is not a linear layer with float8_e4m3fn weights"
+        return _compressed_tensors_layout(scheme)
+    if not is_fp8:
+        return None
+    if hasattr(module, "weight_scale_inv"):
+        return _fine_grained_layout(module)
+    return Fp8Layout() if hasattr(module, "weight_scale") else "it has FP8 weights but no scale"
+
+
+def _compressed_tensors_layout(scheme: Any) -> Fp8Layout | str:
+    weights, inputs = scheme.weights, scheme.input_activations
+    if (
+        inputs is None
+        or scheme.output_activations is not None
+        or (inputs.type, inputs.num_bits) != ("float", 8)
+    ):
+        return "it does not quantise just its weights and inputs to FP8"
+    if not (weights.symmetric and inputs.symmetric):
+        return "it has zero points"
+    if weights.strategy == "block":
+        matches = list(weights.block_structure) == [128, 128] and inputs.group_size == 128 and inputs.dynamic
+        return Fp8Layout("group") if matches else "its blocks are not 128 x 128 with dynamic groups of 128"
+    if weights.strategy not in ("tensor", "channel") or inputs.strategy not in ("tensor", "token"):
+        return f"it scales weights by {weights.strategy} and inputs by {inputs.strategy}"
+    return Fp8Layout("token" if inputs.dynamic else "static")
+
+
+def _fine_grained_layout(module: Any) -> Fp8Layout | str:
+    static = module.activation_scheme == "static"
+    if module.weight_scale_inv.itemsize == 1:
+        return "its scales are stored as exponents"
+    if module.block_size is None:
+        return Fp8Layout("static" if static else "token", "weight_scale_inv", "activation_scale")
+    if static or list(module.block_size) != [128, 128] or module.in_features % 128:
+        return "its blocks are not 128 x 128 with dynamic groups of 128"
+    return Fp8Layout("group", "weight_scale_inv")
+
+
+def expands_on_first_call(model: nn.Module) -> bool:
+    return hasattr(model, "ct_decompress_hook")
+
+
+def keep_compressed(model: Any) -> None:
+    """compressed-tensors would otherwise turn the weights into bf16 at the first forward."""
+    if expands_on_first_call(model):
+        model.ct_decompress_hook.remove()
+        del model.ct_decompress_hook
+
+
+def drop_library_forward(module: nn.Module) -> None:
+    """Remove compressed-tensors' wrapper. Under accelerate's hook it is `_old_forward`."""
+    if hasattr(module, "_old_forward"):
+        module._old_forward = type(module).forward.__get__(module)
+    else:
+        vars(module).pop("forward", None)
