@@ -13,7 +13,7 @@ from fusewright.errors import FusionError, FusionWarning
 from fusewright.providers.base import Call, Provider
 from fusewright.providers.resolve import providers_for
 from fusewright.reporting.site import Code, DroppedPart, Reason, RejectedProvider, Site, Status, Verdict
-from fusewright.target import Target, detect_target, named_target
+from fusewright.target import Target, detect_target, target_for
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,7 @@ class Selector:
         search = _Search(plan)
         if plan.declined:
             return search.unfused("declined", plan.parts, plan.declined)
-        device = value(plan.anchors[0]).device
-        target = named_target(self._config.target) if self._config.target else detect_target(device)
+        target = target_for(self._config.target, value(plan.anchors[0]).device)
         providers = providers_for(self._config.providers, target)
         for region in plan.regions:
             call = _as_call(region, target)

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from fusewright.compiler.check.compare import FP32_NOISE, compare, compare_padding, excuse_idle_scales
+from fusewright.compiler.check.compare import (
+    FP32_NOISE,
+    ROW_OPS,
+    compare,
+    compare_padding,
+    excuse_idle_scales,
+)
 from fusewright.compiler.check.execute import WrongResult, execute
 from fusewright.compiler.check.poison import PoisonedMemory
 from fusewright.compiler.check.trials.base import Trial
@@ -17,7 +23,6 @@ from fusewright.definitions.base import FLOAT_DTYPES
 from fusewright.errors import first_line
 
 _MOST_WATCHED = 2**25
-_ROW_OPS = ("row", "all_reduce")
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Criteria:
             tuple(region.results.values()),
             tuple(node in region.any_strides for node in region.results),
             max(torch.finfo(narrowest(rounded)).eps, FP32_NOISE),
-            region.spec.op not in _ROW_OPS,
+            region.spec.op not in ROW_OPS,
             "pad" in region.spec.parts,
         )
 

@@ -112,9 +112,7 @@ def _joining_gate(group: list[LinearMatch]) -> GateMatch | None:
     for gate in gates_after(results[0]) if len(group) == 2 else ():
         if {behind(gate.gate, is_row_view), behind(gate.up, is_row_view)} == set(results):
             inside = {*results, *between(results, [gate.out])}
-            has_epilogue = pads_of(gate.out) or quant_anchors_after(
-                gate.out
-            )  # then the row op takes the gate
+            has_epilogue = pads_of(gate.out) or quant_anchors_after(gate.out)  # then the row op takes it
             closed = all(user in inside for node in inside - {gate.out} for user in node.users)
             return (
                 gate if closed and not has_epilogue and value(gate.out).dtype == group[0].spec.dtype else None

@@ -27,10 +27,7 @@ class Region:
     refusal: Reason | None = None  # why this region cannot be replaced
     no_gain: Reason | None = None  # why, by default, it is not worth replacing
     transposed: tuple[Node, ...] = ()  # the operands that the op takes with dimensions 1 and 2 swapped
-    columns: Mapping[Node, tuple[int, int]] = field(
-        default_factory=dict
-    )  # results that are part of an output
-
+    columns: Mapping[Node, tuple[int, int]] = field(default_factory=dict)  # results that slice an output
     absorbed: Mapping[Node, tuple[str, ...]] = field(default_factory=dict)  # more sites, with their parts
     anchor_parts: tuple[str, ...] = ()  # the parts of the plan's own sites, where those are not the op's
 

@@ -5,12 +5,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from fusewright.compiler.graph.nodes import (
-    ahead,
-    describe,
-    is_view,
-    keeps_values,
-)
+from fusewright.compiler.graph.nodes import ahead, describe, is_view, keeps_values
 from fusewright.compiler.graph.order import TURN
 from fusewright.compiler.graph.subgraph import between
 from fusewright.compiler.plan.all_reduce import plan_lone_all_reduce, turn_of
@@ -18,12 +13,7 @@ from fusewright.compiler.plan.region import Plan, Region, switched_off
 from fusewright.compiler.plan.row_region import RowParts, row_region, shrinking
 from fusewright.compiler.recognize.all_reduce import recognize_all_reduce
 from fusewright.compiler.recognize.gate import GateMatch, recognize_gate
-from fusewright.compiler.recognize.norm import (
-    NormMatch,
-    is_norm_anchor,
-    recognize_add,
-    recognize_norm,
-)
+from fusewright.compiler.recognize.norm import NormMatch, is_norm_anchor, recognize_add, recognize_norm
 from fusewright.compiler.recognize.pad import padded_width, pads_of
 from fusewright.compiler.recognize.quant import (
     QuantMatch,

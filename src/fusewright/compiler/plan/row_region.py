@@ -19,14 +19,9 @@ from fusewright.compiler.plan.all_reduce import out_of_turn, spec_around
 from fusewright.compiler.plan.region import Region, cycle_through, used_outside
 from fusewright.compiler.recognize.all_reduce import AllReduceMatch
 from fusewright.compiler.recognize.gate import GateMatch
-from fusewright.compiler.recognize.norm import (
-    AddMatch,
-    NormMatch,
-)
+from fusewright.compiler.recognize.norm import AddMatch, NormMatch
 from fusewright.compiler.recognize.pad import padded_width
-from fusewright.compiler.recognize.quant import (
-    QuantMatch,
-)
+from fusewright.compiler.recognize.quant import QuantMatch
 from fusewright.config import Config
 from fusewright.definitions.row import RowSpec
 from fusewright.reporting.site import Code, Reason

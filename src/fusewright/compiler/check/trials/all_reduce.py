@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fusewright.compiler.check.execute import traced_shape
-from fusewright.compiler.check.trials.base import Noise, Trial, in_layout_of
+from fusewright.compiler.check.trials.base import Noise, Trial, laid_out
 from fusewright.compiler.check.trials.row import row_counts, row_inputs
-from fusewright.compiler.graph.nodes import value
 from fusewright.compiler.plan.region import Region
 from fusewright.definitions.all_reduce import AllReduceSpec
 
@@ -29,8 +28,7 @@ def all_reduce_trials(region: Region) -> Iterator[Trial]:
             data[node] = (levels * step).view(data[node].shape)
         if bias is not None:
             data[bias] = Noise(first_kind).normal(traced_shape(bias)) * step.min()
-        tensors = {node: in_layout_of(value(node), values) for node, values in data.items()}
-        trial = Trial.of(region, tensors, first_kind, rows)
+        trial = Trial.of(region, laid_out(data), first_kind, rows)
         yield from (replace(trial, rehearsal=number) for number in range(_REHEARSALS))
 
 

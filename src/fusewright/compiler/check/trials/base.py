@@ -71,6 +71,10 @@ def has_symbolic_rows(x: Node) -> bool:
     return any(static_size(size) is None for size in shape(x)[:-1])
 
 
+def laid_out(data: dict[Node, Tensor]) -> dict[Node, Tensor]:
+    return {node: in_layout_of(value(node), values) for node, values in data.items()}
+
+
 def in_layout_of(fake: Tensor, data: Tensor) -> Tensor:
     """`data` with the dtype, device and strides of `fake`. The gaps between elements hold NaN."""
     traced = [size_hint(size) for size in fake.shape]

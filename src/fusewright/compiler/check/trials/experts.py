@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusewright.compiler.check.execute import traced_shape
-from fusewright.compiler.check.trials.base import Noise, Trial, has_symbolic_rows, in_layout_of
+from fusewright.compiler.check.trials.base import Noise, Trial, has_symbolic_rows, in_layout_of, laid_out
 from fusewright.compiler.graph.nodes import value
 from fusewright.compiler.plan.region import Region
 from fusewright.definitions.moe import MoeOperands, MoeSpec, is_sparse
@@ -63,8 +63,7 @@ def moe_trials(region: Region) -> Iterator[Trial]:
             if x_scale is not None:
                 sizes = traced_shape(x_scale)
                 data[x_scale] = noise.uneven([count, sizes[1]] if math.prod(sizes) > 1 else sizes)
-            tensors = {node: in_layout_of(value(node), item) for node, item in data.items()}
-            yield Trial.of(region, fixed | tensors, seed)
+            yield Trial.of(region, fixed | laid_out(data), seed)
 
 
 def _ids(noise: Noise, tokens: int, k: int, known: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusewright.compiler.check.execute import traced_shape
-from fusewright.compiler.check.trials.base import Noise, Trial, in_layout_of
+from fusewright.compiler.check.trials.base import Noise, Trial, laid_out
 from fusewright.compiler.check.trials.pages import scattered_sequences
 from fusewright.compiler.graph.nodes import shape, static_size, value
 from fusewright.compiler.plan.region import Region
@@ -31,7 +31,7 @@ def _capped(node: Node, limits: dict[int, int]) -> list[int]:
 
 
 def _trial(region: Region, data: dict[Node, Tensor], seed: int) -> Trial:
-    return Trial.of(region, {node: in_layout_of(value(node), item) for node, item in data.items()}, seed)
+    return Trial.of(region, laid_out(data), seed)
 
 
 def _lengths(cache: Node) -> list[int]:

@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusewright.compiler.check.execute import Rows, traced_shape
-from fusewright.compiler.check.trials.base import ROW_KINDS, Noise, Trial, has_symbolic_rows, in_layout_of
+from fusewright.compiler.check.trials.base import (
+    ROW_KINDS,
+    Noise,
+    Trial,
+    has_symbolic_rows,
+    in_layout_of,
+    laid_out,
+)
 from fusewright.compiler.graph.nodes import value
 from fusewright.compiler.plan.region import Region
 from fusewright.definitions.decode import NormLinearSpec
@@ -49,12 +56,8 @@ def norm_linear_trials(region: Region) -> Iterator[Trial]:
     if weight is not None:
         fixed[weight] = in_layout_of(value(weight), noise.weight(traced_shape(weight)))
     for kind in range(ROW_KINDS):
-        rows = {
-            n: in_layout_of(value(n), noise.hard_rows(traced_shape(n), faint, kind))
-            for n in (x, residual)
-            if n
-        }
-        yield Trial.of(region, fixed | rows, kind, Rows(1, 1))
+        rows = {node: noise.hard_rows(traced_shape(node), faint, kind) for node in (x, residual) if node}
+        yield Trial.of(region, fixed | laid_out(rows), kind, Rows(1, 1))
 
 
 def _parameters(

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusewright.compiler.check.execute import Rows, traced_shape
-from fusewright.compiler.check.trials.base import ROW_KINDS, Noise, Trial, has_symbolic_rows, in_layout_of
-from fusewright.compiler.graph.nodes import is_tensor, value
+from fusewright.compiler.check.trials.base import ROW_KINDS, Noise, Trial, has_symbolic_rows, laid_out
+from fusewright.compiler.graph.nodes import is_tensor
 from fusewright.compiler.plan.region import Region
 from fusewright.definitions.row import RowSpec
 
@@ -22,8 +22,7 @@ def row_trials(region: Region) -> Iterator[Trial]:
     assert isinstance(region.spec, RowSpec)
     for rows, first_kind in row_counts(region.inputs[0]):
         data = row_inputs(region, region.spec, region.operands[2:], rows, first_kind)
-        tensors = {node: in_layout_of(value(node), values) for node, values in data.items()}
-        yield Trial.of(region, tensors, first_kind, rows)
+        yield Trial.of(region, laid_out(data), first_kind, rows)
 
 
 def row_counts(x: Node) -> Iterator[tuple[Rows, int]]:
