@@ -43,9 +43,9 @@ def explained_by_command(*arguments):
     return fw.Report.from_dict(json.loads(printed))
 
 
-def skeleton(family="llama", **changes):
+def skeleton(**changes):
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(tiny_config(family, **changes), dtype=torch.bfloat16).eval()
+        return AutoModelForCausalLM.from_config(tiny_config("llama", **changes), dtype=torch.bfloat16).eval()
 
 
 def line_of(function, words):

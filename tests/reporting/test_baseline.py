@@ -8,8 +8,8 @@ import fusewright as fw
 from fusewright.errors import ConfigError
 from fusewright.files import SIZE_LIMITS
 from fusewright.reporting.baseline import read_baseline
-from fusewright.reporting.journal import Journal
 from fusewright.reporting.site import Code, DroppedPart, Neighbour, Reason, RejectedProvider, Site
+from tests.support.reports import report_of
 
 WIDE = Reason(Code.NOT_ROW_LOCAL, "%amax_3 spans all rows")
 
@@ -17,12 +17,6 @@ WIDE = Reason(Code.NOT_ROW_LOCAL, "%amax_3 spans all rows")
 def site(module, parts, **fields):
     defaults = {"status": "fused", "provider": "triton", "source": "model.py:10"}
     return Site(id=module, module=module, parts=tuple(parts.split("+")), **defaults | fields)
-
-
-def report_of(*sites, notes=()):
-    journal = Journal()
-    journal.add_graph("decode", sites)
-    return journal.report("h100", {"level": 2}, notes)
 
 
 NORM, QUANT = site("层.0.norm", "add+rms_norm+quant"), site("层.0.proj", "quant")

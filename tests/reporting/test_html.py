@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from fusewright.reporting.html import render_page
-from fusewright.reporting.journal import Journal
 from fusewright.reporting.site import Code, DroppedPart, Listing, Neighbour, Reason, Saving, Site
+from tests.support.reports import report_of
 
 MARKUP = "</title></pre></script><img src=x onerror=\"document.title='ran'\">{{ 7 * 7 }}模型"
 
@@ -27,12 +27,6 @@ def layer(index):
         first,
         site("norm", 1, "rms_norm", "linear", region=first.id),
     ]
-
-
-def report_of(sites):
-    journal = Journal()
-    journal.add_graph("decode", sites)
-    return journal.report("h100", {"level": 2})
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +56,7 @@ def show(browser, tmp_path):
 
 
 def test_layers_are_drawn_as_regions_and_can_be_filtered(show):
-    page = show(report_of([site for index in range(5) for site in layer(index)]))
+    page = show(report_of(*(site for index in range(5) for site in layer(index))))
     assert page.locator("h3").all_inner_texts() == ["model.layers 0 to 1, 3 to 4", "model.layers 2"]
     first, declined, shown = (
         page.locator(f".region{kind}") for kind in (" >> nth=0", ".declined", ":visible")
@@ -98,7 +92,7 @@ def test_names_paths_and_source_lines_stay_text(show):
         neighbours=(Neighbour("reader", MARKUP, MARKUP),),
         listing=Listing(MARKUP, MARKUP),
     )
-    page = show(replace(report_of([site]), notes=[reason], subject={"model": MARKUP}))
+    page = show(replace(report_of(site), notes=[reason], subject={"model": MARKUP}))
     assert page.title() == f"{MARKUP} on h100"
     assert page.locator("h1, pre, .part").all_text_contents() == [MARKUP] * 5
     assert page.locator("img").count() == 0

@@ -6,8 +6,8 @@ import pytest
 
 import fusewright as fw
 from fusewright.config import SWITCHES
-from fusewright.reporting.journal import Journal
 from fusewright.reporting.site import Code, DroppedPart, Reason, Site
+from tests.support.reports import report_of
 
 STORED = Path(__file__).with_name("format1.json")
 DOCS = Path(__file__).parents[2] / "docs"
@@ -15,12 +15,6 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 def site(module, status="fused", **fields):
     return Site(id=module, module=module, status=status, parts=("add", "rms_norm"), **fields)
-
-
-def report_of(*sites):
-    journal = Journal()
-    journal.add_graph("decode", sites)
-    return journal.report("h100", {"level": 2})
 
 
 def test_a_stored_report_opens_whole():

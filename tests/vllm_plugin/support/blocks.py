@@ -70,10 +70,10 @@ def norm_with_three_readers():
     return Block(forward, norm=RMSNorm(2880), experts=experts(3072), **layers)
 
 
-def run_both_ways(engine, block, width=WIDTH, inputs=rows, counts=(7, 3)):
+def run_both_ways(engine, block, width=WIDTH, inputs=rows):
     """Through vLLM's compiler at two token counts, against vLLM's layers called one by one."""
     compiled = Compiled(randomised(block))
-    for count in counts:
+    for count in (7, 3):
         x, residual = inputs(count, width), rows(count, width, seed=1)
         results = engine.run(compiled, x, residual)
         assert_matches_eager(results, engine.run(block, x, residual))

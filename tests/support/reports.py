@@ -1,0 +1,7 @@
+from fusewright.reporting.journal import Journal
+
+
+def report_of(*sites, notes=()):
+    journal = Journal()
+    journal.add_graph("decode", sites)
+    return journal.report("h100", {"level": 2}, notes)
