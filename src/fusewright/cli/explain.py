@@ -18,8 +18,6 @@ from fusewright.cli.options import (
 )
 from fusewright.errors import ConfigError, LostFusions
 from fusewright.files import write_atomically
-from fusewright.reporting.html import render_page
-from fusewright.testing import assert_fusions
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub name, a folder or a config.json.", show_default=False)
@@ -53,7 +51,7 @@ def explain(
     ] = None,
     dump: Dump = None,
 ) -> None:
-    """Show what fuses in prefill and in decode, and why the rest does not. Needs no weights and no GPU."""
+    """Show what fuses, and why the rest does not. Covers prefill and decode; needs no weights or GPU."""
     config = configuration(level, settings, target=target, dump=dump)
     if weights and (tp or 1) > 1:
         raise ConfigError("--tp is planned without weights; leave out --weights")
@@ -66,6 +64,8 @@ def explain(
         )
     print(report.to_json() if as_json else report)
     if html:
+        from fusewright.reporting.html import render_page
+
         write_atomically(html, render_page(report))
         progress.print(f"Wrote {html}")
 
@@ -93,6 +93,8 @@ def check(
     dump: Dump = None,
 ) -> None:
     """Exit with 1 if a site has lost a part or its provider. Options that are left out are the baseline's."""
+    from fusewright.testing import assert_fusions
+
     config = configuration(level, settings) if level is not None or settings else None
     given = {
         "target": target,

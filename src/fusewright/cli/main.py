@@ -23,7 +23,12 @@ from fusewright.errors import (
     is_out_of_memory,
 )
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's help is slow to import, and cuts long options short
+)
 app.command()(run.run)
 app.command()(serve.serve)
 app.command()(explain.explain)

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -37,6 +38,9 @@ Quantize = Annotated[Quantization | None, typer.Option(help="Quantise the linear
 DtypeOption = Annotated[Dtype, typer.Option("--dtype", help="auto keeps the checkpoint's.")]
 Tokens = Annotated[list[int] | None, typer.Option(min=1, help="A token count. May be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+ReportFile = Annotated[
+    Path | None, typer.Option("--report", dir_okay=False, help="Write the report as JSON.")
+]
 
 # Progress and remarks go to stderr, so that stdout holds only the result.
 progress = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)

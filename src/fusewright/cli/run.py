@@ -1,7 +1,6 @@
 """`fusewright run`"""
 
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +11,7 @@ from fusewright.cli.options import (
     Level,
     ModelName,
     Quantize,
+    ReportFile,
     Settings,
     configuration,
     progress,
@@ -33,9 +33,7 @@ def run(
     tp: Ranks = None,
     level: Level = None,
     settings: Settings = None,
-    report_file: Annotated[
-        Path | None, typer.Option("--report", dir_okay=False, help="Write the report as JSON.")
-    ] = None,
+    report_file: ReportFile = None,
 ) -> None:
     """Load a model, optimise it and stream its answer."""
     config = configuration(level, settings)

@@ -1,12 +1,20 @@
 """`fusewright serve`"""
 
 import importlib.util
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fusewright.cli.options import Dtype, DtypeOption, Level, ModelName, Quantize, Settings, configuration
+from fusewright.cli.options import (
+    Dtype,
+    DtypeOption,
+    Level,
+    ModelName,
+    Quantize,
+    ReportFile,
+    Settings,
+    configuration,
+)
 from fusewright.errors import ConfigError
 
 
@@ -28,11 +36,9 @@ def serve(
         typer.Option(min=1, help="The KV cache, in blocks of 256 tokens. By default it fills memory."),
     ] = None,
     prefix_caching: Annotated[bool, typer.Option(help="Share the cache of equal prompt starts.")] = True,
-    report_file: Annotated[
-        Path | None, typer.Option("--report", dir_okay=False, help="Write the report as JSON.")
-    ] = None,
+    report_file: ReportFile = None,
 ) -> None:
-    """Serve an optimised model through `transformers serve`: OpenAI's API, with continuous batching."""
+    """Serve an optimised model with OpenAI's API. This is `transformers serve` with continuous batching."""
     config = configuration(level, settings)
     _require_engine()
     from fusewright.integrations.serve import OptimisingLoader, Server, table_width

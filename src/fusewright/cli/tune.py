@@ -15,7 +15,7 @@ def tune(
     dtype: DtypeOption = Dtype.auto,
     again: Annotated[bool, typer.Option("--again", help="Measure what is stored already too.")] = False,
 ) -> None:
-    """Measure faster launch settings for a model's experts on this card, and store them."""
+    """Tune the launch settings of a model's experts on this card. They are stored for later runs."""
     from fusewright.bench.card import require_gpu
     from fusewright.models import loading
     from fusewright.models.experts import adapted_experts
