@@ -126,6 +126,13 @@ def test_no_such_model(fusewright, name, message, monkeypatch):
     assert message in err
 
 
+def test_a_model_that_the_ranks_cannot_share_is_refused_before_they_start(fusewright, folder, monkeypatch):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    monkeypatch.setattr("os.execv", lambda *_: pytest.fail("torchrun was started"))
+    code, _, err = fusewright("run", folder, "--prompt", "w5 w6", "--tp", 3)
+    assert code == 1 and err.endswith("error: num_attention_heads is 4, which 3 ranks cannot share equally\n")
+
+
 def out_of_memory(*args, **kwargs):
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 

@@ -21,7 +21,7 @@ Ranks = Annotated[
 @contextlib.contextmanager
 def on_ranks(wanted: int | None, timeout: float) -> Iterator[int]:
     """Gives the number of ranks. Only rank 0 prints, unless another fails. Without torchrun, becomes it."""
-    started = int(os.environ.get("WORLD_SIZE", 0))
+    started = torchrun_ranks()
     if started and wanted not in (None, started):
         raise ConfigError(f"--tp is {wanted}, but torchrun has started {started} ranks")
     if (started or wanted or 1) == 1:
@@ -45,6 +45,11 @@ def on_ranks(wanted: int | None, timeout: float) -> Iterator[int]:
         yield started
     torch.compiler.reset()  # NCCL waits for the CUDA graphs that recorded it
     dist.destroy_process_group()
+
+
+def torchrun_ranks() -> int:
+    """Zero without torchrun."""
+    return int(os.environ.get("WORLD_SIZE", 0))
 
 
 def is_first_rank() -> bool:

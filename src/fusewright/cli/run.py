@@ -17,7 +17,7 @@ from fusewright.cli.options import (
     progress,
     stage,
 )
-from fusewright.cli.ranks import Ranks, is_first_rank, on_ranks
+from fusewright.cli.ranks import Ranks, is_first_rank, on_ranks, torchrun_ranks
 from fusewright.config import Config
 from fusewright.errors import ModelError
 from fusewright.reporting.report import Report, save_report
@@ -39,6 +39,10 @@ def run(
     config = configuration(level, settings)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     options = {"max_new_tokens": max_new_tokens, "num_beams": 1} | sampling
+    if tp and tp > 1 and not torchrun_ranks():  # on the ranks, torchrun's traceback would bury the error
+        from fusewright.models.loading import check_shardable, load_config
+
+        check_shardable(load_config(name), tp)
     with on_ranks(tp, config.collective_timeout) as ranks:
         outcome = _answer(name, prompt, options, ranks, dtype, quantize, config)
         if report_file and is_first_rank():
