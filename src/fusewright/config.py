@@ -47,6 +47,7 @@ class Config:
     fuse_route: bool | None = _switch(1, "route")
     allreduce_max_bytes: int | None = None
     collective_timeout: float = 600.0
+    compile_layers_once: bool | None = _switch(1)
 
     def __post_init__(self) -> None:
         if type(self.level) is not int or not 0 <= self.level <= 3:

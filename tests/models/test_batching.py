@@ -10,7 +10,7 @@ from fusewright.compat.batching import IS_KNOWN_ENGINE
 from fusewright.errors import FusionWarning
 from tests.support.graphs import TRITON
 from tests.support.marks import slow
-from tests.support.models import sites_with, tiny_model, tokens
+from tests.support.models import deep_model, sites_with, tiny_model, tokens
 
 pytestmark = pytest.mark.usefixtures("without_cpp")
 paged = pytest.mark.skipif(not IS_KNOWN_ENGINE, reason="needs a newer Transformers")
@@ -58,6 +58,20 @@ def test_the_whole_step_is_fused_and_gives_the_tokens_of_generate(family):
         assert graph.name.startswith("paged_")
         assert [site.check for site in sites_with(report, "attention", graph.name)] == ["passed"] * 2
         assert sites_with(report, "rope", graph.name)
+
+
+@paged
+@pytest.mark.parametrize(("family", "depth"), [slow("qwen3", 5), slow("gemma2", 7)])
+def test_layers_that_are_compiled_once_keep_their_own_pages(family, depth):
+    model = deep_model(family, depth, dtype=torch.float32)
+    expected = greedy(model)
+    assert (
+        batched(fw.optimize(model, {"providers": "reference"} if model.device.type == "cpu" else None))
+        == expected
+    )
+    report = fw.report(model)
+    assert report.notes == []
+    assert [len(sites_with(report, "attention", graph.name)) for graph in report.graphs] == [depth] * 3
 
 
 @paged

@@ -87,14 +87,14 @@ def test_two_fused_all_reduces_a_layer(family, world, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "config"), [slow("llama", QUICK), slow("qwen3", PEER), slow("deepseek_v3", PEER)]
+    ("family", "config", "layers"),
+    [slow("llama", QUICK, 5), slow("qwen3", PEER, 2), slow("deepseek_v3", PEER, 2)],
 )
 @on_ranks(2)
-def test_generate(family, config, tmp_path):
+def test_generate(family, config, layers, tmp_path):
     def run(model):
         return generated_logits(model, PROMPT, 3)
 
-    layers = 1 if config == QUICK else 2
     whole = tiny_model(family, num_hidden_layers=layers, **SHARDABLE)
     model = fw.optimize(sharded(whole, tmp_path), config)
     assert_close_to_unsharded(run(model), whole, run)
@@ -104,6 +104,7 @@ def test_generate(family, config, tmp_path):
         ("decode", 2 * layers),
     ]
     assert any("passed its test on all ranks" in note.message for note in report.notes), report
+    assert not any("compiles slowly" in note.message for note in report.notes), report
 
 
 @pytest.mark.parametrize(

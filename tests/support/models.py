@@ -67,6 +67,13 @@ def tiny_model(family="qwen3", dtype=torch.bfloat16, **changes):
     return model.to(DEVICE).eval()
 
 
+def deep_model(family="qwen3", depth=5, **changes):
+    """From five layers, those that repeat are compiled once."""
+    if kinds := FAMILIES[family].get("layer_types"):
+        changes["layer_types"] = (kinds * depth)[:depth]
+    return tiny_model(family, num_hidden_layers=depth, **changes)
+
+
 def tokens(batch=1, length=7):
     return torch.randint(2, 96, (batch, length), generator=torch.Generator().manual_seed(length)).to(DEVICE)
 

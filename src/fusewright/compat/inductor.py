@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -113,6 +114,14 @@ def compile_graph(
     hook = _InTurn([*earlier, graph_pass]) if earlier else graph_pass
     compiled: Any = compile_fx(module, example_inputs, config_patches=settings | {_HOOK: hook})
     return compiled
+
+
+def cached_apart(facts: object) -> contextlib.AbstractContextManager[Any]:
+    """Graphs compiled inside share no cache entry with those of other `facts`."""
+    settings: Any = torch.compiler.config
+    tag = settings.cache_key_tag + hashlib.sha256(repr(facts).encode()).hexdigest()
+    context: contextlib.AbstractContextManager[Any] = settings.patch(cache_key_tag=tag)
+    return context
 
 
 class _PassHasRun(Exception):

@@ -7,10 +7,12 @@ from torch.fx import GraphModule
 
 from fusewright.compat import dynamo, inductor
 from fusewright.compiler.fusion_pass import FusionPass
+from fusewright.compiler.graph.provenance import module_path
+from fusewright.compiler.pieces import CannotCut, CutGraph, Piece, cut
 from fusewright.config import ConfigLike
 from fusewright.errors import FusionError, cause_of
 from fusewright.reporting.report import Report, require_found, require_fused
-from fusewright.reporting.site import Code, Reason
+from fusewright.reporting.site import Code, Reason, Site
 
 
 class Backend:
@@ -47,19 +49,29 @@ class Backend:
         return compiled
 
     def compile(
-        self, name: str, module: GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any]
+        self,
+        name: str,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        settings: dict[str, Any],
+        *,
+        in_pieces: bool = False,
     ) -> Callable[..., Any]:
-        """Compile one graph, and enter it in the report under `name`."""
+        """Compile one graph, and report it under `name`. `in_pieces` compiles equal layers once."""
         dynamo.specialize_kernel_constants(module)
         if where := dynamo.graph_break(module):
             self.journal.add_note(Reason(Code.GRAPH_BREAK, f"a graph break may hide sites: {where}"))
-        compile_graph = inductor.compile_graph if self._generate_code else inductor.run_pass_only
+        graph = self._cut(name, module) if in_pieces and self._generate_code else None
         first_new = len(self.journal.sites)
         self._pass.skip_remarks()
         self._pass.graph_name = name
         try:
             try:
-                compiled = compile_graph(module, example_inputs, self._pass, settings)
+                compiled = (
+                    self._compile_pieces(name, graph, example_inputs, settings)
+                    if graph
+                    else self._compile_whole(module, example_inputs, settings)
+                )
             finally:
                 self._pass.collect(name)
             require_fused(self.journal.sites[first_new:], self.config.require)
@@ -69,6 +81,39 @@ class Backend:
                 raise
             return _raising(str(cause))
         return compiled
+
+    def _cut(self, name: str, module: GraphModule) -> CutGraph | None:
+        try:
+            return cut(module)
+        except CannotCut as why:
+            self.journal.add_note(
+                Reason(Code.SLOW_PATH, f"{name} compiles slowly, with all its layers in one graph: {why}")
+            )
+            return None
+
+    def _compile_whole(
+        self, module: GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any]
+    ) -> Callable[..., Any]:
+        compile_graph = inductor.compile_graph if self._generate_code else inductor.run_pass_only
+        # A cached graph brings its sites along, and Inductor's own key holds no module's name.
+        with inductor.cached_apart(sorted({module_path([node]) or "" for node in module.graph.nodes})):
+            return compile_graph(module, example_inputs, self._pass, settings)
+
+    def _compile_pieces(
+        self, name: str, graph: CutGraph, example_inputs: Sequence[Any], settings: dict[str, Any]
+    ) -> Callable[..., Any]:
+        compiled: dict[Piece, Callable[..., Any]] = {}
+        found: dict[Piece, list[Site]] = {}
+        sites, cached = list[Site](), True
+        for piece, twin in graph.twins.items():
+            if twin not in compiled:
+                compiled[twin] = self._compile_whole(*graph.extract(twin, example_inputs), settings)
+                taken = list(self._pass.take())
+                found[twin] = [site for own, _ in taken for site in own]
+                cached &= all(was_cached for _, was_cached in taken)
+            sites += piece.sites_like(twin, found[twin])
+        self.journal.add_graph(name, sites, cached=cached)
+        return graph.joined(compiled)
 
     def reset(self) -> None:
         inductor.reset_cuda_graphs()

@@ -85,13 +85,18 @@ class FusionPass(CustomGraphPass):
 
     def collect(self, name: str) -> None:
         """Move the graphs compiled or replayed since the last call into the journal, under `name`."""
+        for sites, cached in self.take():
+            self.journal.add_graph(name, sites, cached=cached)
+
+    def take(self) -> Iterator[tuple[list[Site], bool]]:
+        """The sites of each graph since the last call, and whether it came from the compile cache."""
         for text in self._remarks.take(self.uuid()):
             remark = json.loads(text)
             self.groups.update(remark["groups"])
             if self._target in (None, "cpu"):
                 self._target = remark["target"]
-            self.journal.add_graph(name, map(Site.from_dict, remark["sites"]), cached=self._graphs_seen == 0)
-            self._graphs_seen = max(self._graphs_seen - 1, 0)
+            cached, self._graphs_seen = self._graphs_seen == 0, max(self._graphs_seen - 1, 0)
+            yield list(map(Site.from_dict, remark["sites"])), cached
 
     def collected_report(self) -> Report:
         target = self.config.target or self._target or detect_target(default_device()).name

@@ -126,7 +126,8 @@ class CompiledForward:
         def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             on_card = on_one_card(module)
             settings = _INDUCTOR_SETTINGS | (_ON_A_CARD if on_card else {})
-            compiled = self.backend.compile(variant.phase, module, inputs, settings)
+            in_pieces = self.backend.config.enabled("compile_layers_once")
+            compiled = self.backend.compile(variant.phase, module, inputs, settings, in_pieces=in_pieces)
             if variant.phase != "decode" or not self._generates_code:
                 return compiled
             if on_card and not all(
