@@ -42,6 +42,20 @@ def test_weights_are_merged_and_keep_their_names_and_values(tmp_path):
         assert all(torch.equal(state[name], before[name]) for name in before)
 
 
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize(("loading", "preparing"), [(True, True), (True, False), (False, True)])
+def test_inference_mode_changes_no_result(loading, preparing, family, quantize):
+    expected = fw.prepare(tiny_model(family), "providers=reference", quantize)(tokens()).logits
+    with torch.inference_mode(loading), torch.no_grad():
+        model = tiny_model(family)
+    with torch.inference_mode(preparing):
+        fw.prepare(model, "providers=reference", quantize)
+    assert torch.equal(model(tokens()).logits, expected)
+    with torch.inference_mode():
+        assert torch.equal(model(tokens()).logits, expected)
+
+
 def test_preparing_again_moves_nothing():
     model = fw.prepare(tiny_model(), quantize="fp8")
     addresses, report = [weight.data_ptr() for weight in model.parameters()], fw.report(model)
