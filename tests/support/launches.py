@@ -91,6 +91,8 @@ def linear_launches(target, fp8):
         "linear: bf16 down": launch(32, (5120,), 17408, BF16),
         "vector: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=Gate()),
         "vector: narrow": launch(1, (1024,), 3072, BF16),
+        "vector: router": launch(1, (32,), 2880, BF16, bias=True),
+        "vector: shallow gate": launch(1, (3072, 3072), 1024, BF16, gate=Gate()),
         "vector: narrow fp32": launch(1, (136, 24), 384, torch.float32),
         "vector: narrow FP8": launch(1, (576,), 1536),
         "linear: bf16, odd": launch(17, (576, 192, 192), 576, BF16),

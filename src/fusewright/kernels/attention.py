@@ -10,7 +10,13 @@ from torch import Tensor
 from fusewright.definitions.attention import AttentionSpec
 from fusewright.definitions.decode import RopeAttentionSpec
 from fusewright.definitions.paged import PagedAttentionSpec
-from fusewright.kernels.attention_tiles import AttentionTile, choose_tile, paged_tiles, split_count
+from fusewright.kernels.attention_tiles import (
+    AttentionTile,
+    choose_tile,
+    join_warps,
+    paged_tiles,
+    split_count,
+)
 from fusewright.kernels.jit.attention import attention_kernel, join_kernel
 from fusewright.kernels.jit.paged import paged_kernel
 from fusewright.kernels.launch import dense_rows, launch_options, norm_options, on_device, power_of_two
@@ -52,8 +58,11 @@ def _joined(out: Tensor, splits: int, op: _Op, target: Target) -> Iterator[tuple
         partials = out.new_empty([out.numel() // op.v_width, splits, op.v_width], dtype=torch.float32)
         log_sums = partials.new_empty(partials.shape[:2])
         yield partials, log_sums
-        options = (op, power_of_two(splits), target.overlaps_launches)
-        join_kernel[(len(partials),)](partials, log_sums, out, splits, *options, **launch_options(target, 4))
+        span = power_of_two(splits)
+        options = launch_options(target, join_warps(span * op.v_span))
+        join_kernel[(len(partials),)](
+            partials, log_sums, out, splits, op, span, target.overlaps_launches, **options
+        )
 
 
 def run_attention(

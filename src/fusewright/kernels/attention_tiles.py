@@ -57,3 +57,8 @@ def paged_tiles(dense: AttentionTile, decode: bool, target: Target) -> tuple[Att
 def split_count(programs: int, length: int, target: Target) -> int:
     """One core reads too slowly, so the keys are split while cores are idle."""
     return max(1, min(target.cores // programs, length // _SHORTEST_SPLIT, _MOST_SPLITS))
+
+
+def join_warps(values: int) -> int:
+    """As few as can hold a row's partial results, since one warp sums them without shared memory."""
+    return min(max(values // 2048, 1), 4)

@@ -39,29 +39,44 @@ def choose_tile(problem: Problem, target: Target) -> LinearTile:
     )  # converting it takes too long
     by_vector = problem.tokens == 1 and not (problem.blocks or large_fp8)
     tokens = 1 if by_vector else max(problem.tokens, 16)
+    warps = 4
     if not target.is_gpu:  # the interpreter's cost is per step
         columns = depth = BLOCK if problem.blocks else 512
         stages = 1
     elif by_vector:
-        columns, depth, stages = _vector_tile(problem, target)
+        columns, depth, stages, warps = _vector_tile(problem, target)
     else:
         columns, depth, stages = _matrix_tile(problem, tokens, target)
-    return LinearTile(tokens, columns, depth, stages, 4, _prefetch(problem, target), target.overlaps_launches)
+    prefetch = _prefetch(problem, target)
+    return LinearTile(tokens, columns, depth, stages, warps, prefetch, target.overlaps_launches)
 
 
 def _prefetch(problem: Problem, target: Target) -> int:
     """A narrow weight fits into L2 whole. Of a wide one, all but each row's start is evicted unused."""
     if not (target.overlaps_launches and problem.aligned):
         return 0
-    most = 4096 if problem.width <= 16 * target.cores else 512
+    most = 4096 if problem.width <= 16 * target.cores else 1024 if _is_shallow_gate(problem) else 512
     return min(problem.depth * problem.itemsize // 512 * 512, most) // problem.itemsize
 
 
-def _vector_tile(problem: Problem, target: Target) -> tuple[int, int, int]:
-    """A narrow weight needs more programs to reach every core, and a shallow one fewer to fill a pipeline."""
-    if problem.width <= 16 * target.cores or problem.depth > 8192:
-        return 4, 1024, 1 if problem.depth <= 4096 else 3
-    return (16, 256, 4) if problem.depth <= 1024 else (8, 512, 3)
+def _is_shallow_gate(problem: Problem) -> bool:
+    return problem.gated and problem.depth <= 1024
+
+
+def _vector_tile(problem: Problem, target: Target) -> tuple[int, int, int, int]:
+    """A narrow weight needs more programs to reach every core. A small one is bound by latency, and is
+    read without a pipeline, all at once.
+    """
+    is_narrow = problem.width <= 16 * target.cores
+    if _is_shallow_gate(problem):
+        return 8, 512, 1, 4
+    if is_narrow and problem.depth <= 4096:
+        whole = max(power_of_two(problem.depth), 256)
+        is_router = problem.width <= target.cores and whole >= 2048
+        return (1, whole, 1, 8) if is_router else (2, min(whole, 2048), 1, 4)
+    if is_narrow or problem.depth > 8192:
+        return 4, 1024, 3, 4
+    return (16, 256, 4, 4) if problem.depth <= 1024 else (8, 512, 3, 4)
 
 
 def _matrix_tile(problem: Problem, tokens: int, target: Target) -> tuple[int, int, int]:

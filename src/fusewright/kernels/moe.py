@@ -281,7 +281,8 @@ def _options(spec: MoeSpec, projection: Projection, k: int, gated: bool, target:
 
 
 def _prefetch(weight: Tensor) -> int:
-    """More than the start of each row would be evicted unused."""
+    """The first third of each row, since more would be evicted unused."""
     if not _rows_start_at(16, weight):
         return 0
-    return min(weight.shape[2] * weight.itemsize // 512 * 512, 1024) // weight.itemsize
+    pieces = weight.shape[2] * weight.itemsize // 512
+    return min(-(-pieces // 3), 4) * 512 // weight.itemsize

@@ -88,7 +88,7 @@ def _vector_tile(gated: bool, problem: Problem, target: Target) -> Tile:
         return Tile(8, max(2048 // lanes, 32), 1, 8 if lanes >= 8 else 4)
     step = 512 if depth >= 2048 and lanes <= 4 else 256
     columns = 4 if lanes == 8 and target.arch == "sm_90" else max(4096 // (lanes * step), 1)
-    return Tile(columns, step, 3 if step == 512 else 4, 4)
+    return Tile(columns, step, 3 if step == 512 and lanes <= 2 else 4, 4)
 
 
 def _unpacks_in_registers(problem: Problem, target: Target) -> bool:

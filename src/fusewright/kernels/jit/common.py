@@ -12,6 +12,12 @@ def await_inputs(OVERLAP: tl.constexpr):
         tl.extra.cuda.gdc_launch_dependents()
 
 
+@triton.constexpr_function
+def unrolled(steps, stages):
+    """A short loop without a pipeline is unrolled, so that all its loads start at once."""
+    return steps if stages == 1 and steps <= 4 else 1
+
+
 @triton.jit
 def rounded(x, DTYPE: tl.constexpr):
     return x.to(DTYPE).to(tl.float32)

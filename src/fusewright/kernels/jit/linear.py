@@ -10,7 +10,7 @@ it is applied last, and the weights never wait for it.
 import triton
 import triton.language as tl
 
-from fusewright.kernels.jit.common import await_inputs, gated, prefetch_rows, rounded
+from fusewright.kernels.jit.common import await_inputs, gated, prefetch_rows, rounded, unrolled
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def linear_kernel(
         up_gain, up_shift = _channel_terms(up_scale, None if biases is None else biases[1], channels, OP)
         up = tl.zeros((COLUMNS, LANES), tl.float32)
     squares = tl.zeros((1, LANES), tl.float32)
-    for step in tl.range(0, STEPS, num_stages=TILE.stages):
+    for step in tl.range(0, STEPS, num_stages=TILE.stages, loop_unroll_factor=unrolled(STEPS, TILE.stages)):
         depths = step * TILE.depth + tl.arange(0, TILE.depth)
         along = depths[None, :] if TOKENS == 1 else depths[:, None]
         inside = live & (along < OP.depth) if OP.depth % TILE.depth != 0 else live

@@ -17,8 +17,8 @@ COUNTS = ["id_count", "expert_count"]
 
 
 @triton.jit
-def _read(pointers, offsets, SIZE: tl.constexpr, STEP: tl.constexpr, other=0.0):
-    return tl.load(pointers) if SIZE % STEP == 0 else tl.load(pointers, offsets < SIZE, other=other)
+def _read(pointers, offsets, SIZE: tl.constexpr, STEP: tl.constexpr):
+    return tl.load(pointers) if SIZE % STEP == 0 else tl.load(pointers, offsets < SIZE, other=0.0)
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def _accumulate(
     STORED: tl.constexpr = TILE.depth // OP.packing
     stored = step * STORED + tl.arange(0, STORED)[None, :]
     pointers = weight + row_offset(rows, OP) + depth_offset(stored, OP)
-    codes = _read(pointers, stored, OP.depth // OP.packing, STORED, 0.0)
+    codes = _read(pointers, stored, OP.depth // OP.packing, STORED)
     own = rows // OP.rows_per_scale * OP.groups
     group = own + (step * TILE.depth // (OP.depth // OP.groups) if OP.groups > 1 else 0)
     if OP.format == "mxfp4":

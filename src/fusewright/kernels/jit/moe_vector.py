@@ -7,7 +7,15 @@ of one token, which it also sums. It quantises its own input, which costs less t
 import triton
 import triton.language as tl
 
-from fusewright.kernels.jit.common import await_inputs, dynamic_scale, gated, prefetch, rounded, to_codes
+from fusewright.kernels.jit.common import (
+    await_inputs,
+    dynamic_scale,
+    gated,
+    prefetch,
+    rounded,
+    to_codes,
+    unrolled,
+)
 from fusewright.kernels.jit.moe import COUNTS, depth_offset, row_offset
 from fusewright.kernels.jit.route import local_experts
 
@@ -129,10 +137,7 @@ def vector_kernel(
             factor = tl.load(x_scale + sources * x_scale_stride, live, other=1.0).to(tl.float32)
     total = tl.zeros((LANES, wanted.shape[1], TILE.depth // RUN), tl.float32)
     STEPS: tl.constexpr = (OP.depth + TILE.depth - 1) // TILE.depth
-    UNROLLED: tl.constexpr = (
-        STEPS if TILE.stages == 1 and STEPS <= 4 else 1
-    )  # so that all loads start at once
-    for step in tl.range(0, STEPS, num_stages=TILE.stages, loop_unroll_factor=UNROLLED):
+    for step in tl.range(0, STEPS, num_stages=TILE.stages, loop_unroll_factor=unrolled(STEPS, TILE.stages)):
         depths, inside = _inside(live, step, 1, OP, TILE)
         values = tl.load(x + depths, inside, other=0.0).to(tl.float32)
         if QUANT is not None:
