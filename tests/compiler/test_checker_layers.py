@@ -131,6 +131,16 @@ def test_an_output_head_that_is_cut_for_the_check_passes(tokens, normalises, mon
     assert not any(site.rejected_providers for site in report.sites)
 
 
+@pytest.mark.parametrize(
+    ("depth", "asked", "joined"), [(4096, None, True), (4224, None, False), (4224, True, True)]
+)
+def test_a_wide_norm_joins_its_matmul_only_on_request(depth, asked, joined):
+    fn, *operands = mlp(depth, 16)
+    report = fw.explain(fn, *operands, config=fw.Config(providers="reference", fuse_norm_linear=asked))
+    (norm,) = (site for site in report.sites if "rms_norm" in site.parts)
+    assert (norm.status, "linear" in norm.parts) == ("fused", joined)
+
+
 def test_a_wide_gate_is_not_refused_for_its_unluckiest_value():
     def unrounded(spec, x, residual, weight, weights, biases):
         total = x + residual

@@ -22,6 +22,7 @@ from fusewright.ops.library import LINEAR
 from fusewright.reporting.site import Code, Reason
 
 _NORM_SWITCHES = ("fuse_norm_linear", "fuse_norm", "fuse_add_norm", "eliminate_noops")
+_WIDEST_WITH_NORM = 4096  # beyond that, repeating the norm in every program costs more than its launch
 
 
 class LinearPlanner:
@@ -59,7 +60,8 @@ class LinearPlanner:
         if isinstance(match, Reason) or not all(map(self._config.enabled, _NORM_SWITCHES)):
             return False
         x = value(match.x)
-        return x.itemsize == 2 and same_size(x.numel(), x.shape[-1])
+        gains = (static_size(x.shape[-1]) or 0) <= _WIDEST_WITH_NORM or bool(self._config.fuse_norm_linear)
+        return gains and x.itemsize == 2 and same_size(x.numel(), x.shape[-1])
 
     def _with_norm(self, linear: Region, x: Node) -> Region | None:
         """Only where the layers are all that reads the norm."""
