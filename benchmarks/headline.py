@@ -20,16 +20,17 @@ from fusewright.files import write_atomically
 
 FORMAT = 1
 # Details, and times that sharing the machine lengthens.
-_NOT_KEPT = ("report", "kernels", "compile_seconds", "warm_up_seconds")
+_NOT_KEPT = ("report", "kernels", "warm_up_seconds")
 _FP8, _PREFILL = "--quantize fp8", "--work prefill --context 2048"
+_TUNED_GENERATE = "--work generate --peer tuned"  # the better setting for each of these models' layers
 
 
 def _case(name: str, kind: str, shape: str, options: str, gib: int, flash_stand_in: bool = False) -> Case:
     return Case(name, f"{kind} benchmarks/shapes/{shape}.json {options}".strip(), gib, flash_stand_in)
 
 
-def _layers(name: str, shape: str, options: str, gib: int) -> Case:
-    return _case(name, "model", shape, f"--layers 3 --vocab 1024 {options}", gib)
+def _layers(name: str, shape: str, options: str, gib: int, kind: str = "model") -> Case:
+    return _case(name, kind, shape, f"--layers 3 --vocab 1024 {options}", gib)
 
 
 PARTS = {
@@ -61,18 +62,25 @@ PARTS = {
         ),
         *(Case(f"all-reduce-{ranks}", f"allreduce --emulate {ranks}", 4) for ranks in (2, 4, 8)),
     ],
-    "generate": [_case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} --work generate --peer tuned", 32)],
-    "batching": [
-        _case("14b-fp8-batching", "batching", "qwen3-14b", f"{_FP8} --stock both", 52, True),
-        _case(
-            "batching-settings",
-            "batching",
-            "qwen3-14b",
-            f"{_FP8} --layers 4 --stock default --stock both",
-            10,
-            True,
-        ),
+    "fusions": [
+        _layers("14b-fp8-fusions", "qwen3-14b", _FP8, 6, "fusions"),
+        _layers("14b-fusions", "qwen3-14b", "", 5, "fusions"),
+        _layers("30b-fusions", "qwen3-30b-a3b", "", 7, "fusions"),
     ],
+    "scale": [
+        _layers("14b-fp8-prefill-32768", "qwen3-14b", f"{_FP8} --work prefill --context 32768", 14),
+        _layers("14b-fp8-decode-256", "qwen3-14b", f"{_FP8} --batch 256", 26),
+    ],
+    "startup": [
+        Case(f"0.6b{name}-startup", f"startup benchmarks/shapes/qwen3-0.6b.json{options}", 4, compilers=4)
+        for name, options in (("", ""), ("-fp8", f" {_FP8}"))
+    ],
+    "generate-14b": [_case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} --work generate", 31)],
+    "generate-30b": [_case("30b-generate", "model", "qwen3-30b-a3b", _TUNED_GENERATE, 61)],
+    "generate-gpt-oss": [
+        _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43)
+    ],
+    "batching": [_case("14b-fp8-batching", "batching", "qwen3-14b", f"{_FP8} --stock both", 52, True)],
 }
 
 

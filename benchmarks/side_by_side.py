@@ -29,6 +29,7 @@ class Case:
     command: str  # the arguments of `fusewright bench`
     gib: int  # of the card's memory, at its peak
     flash_stand_in: bool = False
+    compilers: int = 1  # processes that build Inductor's kernels
 
 
 def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple[Case, dict[str, Any]]]:
@@ -61,7 +62,11 @@ def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple
 def _start(case: Case, folder: Path) -> subprocess.Popen[str]:
     own = folder / case.name
     own.mkdir()
-    settings = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "COLUMNS": "200"}
+    settings = {
+        "OMP_NUM_THREADS": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": str(case.compilers),
+        "COLUMNS": "200",
+    }
     command = [sys.executable, "-m", __name__, str(own), "flash" * case.flash_stand_in, *case.command.split()]
     with FileLock(folder / "lock"):  # a process must not start beside a measurement
         process = subprocess.Popen(
@@ -95,11 +100,20 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
 
     lock = FileLock(own.parent / "lock")
 
+    def stopped_seconds() -> float:
+        others = (path for path in own.parent.glob("*/alone") if path.parent != own)
+        return sum(float(line) for path in others for line in path.read_text().split())
+
+    def resume_others(since: float) -> None:
+        with (own / "alone").open("a") as log:
+            print(time.monotonic() - since, file=log)
+        _signal_others(own.parent, signal.SIGCONT)
+
     def in_turn(measure: Callable[..., float], alone: bool) -> Callable[..., float]:
         def measured(*args: Any, **kwargs: Any) -> float:
             with lock, contextlib.ExitStack() as stack:
                 if alone:
-                    stack.callback(_signal_others, own.parent, signal.SIGCONT)
+                    stack.callback(resume_others, time.monotonic())
                     _signal_others(own.parent, signal.SIGSTOP)
                     time.sleep(_DRAIN)
                 return measure(*args, **kwargs)
@@ -109,6 +123,7 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
     timing.seconds, timing.wall_seconds = (
         in_turn(own, True) for own in (timing.seconds, timing.wall_seconds)
     )
+    timing.now = lambda: time.monotonic() - stopped_seconds()
     benchmarker.benchmark_gpu = in_turn(benchmarker.benchmark_gpu, False)
     if flash_stand_in:
         from benchmarks.flash_stand_in import install

@@ -1,16 +1,14 @@
-"""Writes the tables of docs/benchmarks.md from results.json: `python -m benchmarks.tables`.
+"""The tables of docs/benchmarks.md, from results.json.
 
 A table follows a line `<!-- table: NAME -->`.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).with_name("results.json")
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 
 Cases = dict[str, Any]
 Rows = Iterator[list[str]]  # the first is the heading
@@ -45,21 +43,29 @@ def _norms(cases: Cases) -> Rows:
     yield from ([*row, last] for row, last in zip(table, ["of bandwidth there", *shares], strict=True))
 
 
+LAYERS = {
+    "14b-fp8-decode-1": "Qwen3-14B FP8, decode 1",
+    "14b-fp8-decode-32": "Qwen3-14B FP8, decode 32",
+    "14b-fp8-prefill": "Qwen3-14B FP8, prefill 2,048",
+    "14b-decode-1": "Qwen3-14B bf16, decode 1",
+    "0.6b-decode-1": "Qwen3-0.6B bf16, decode 1",
+    "30b-decode-1": "Qwen3-30B-A3B bf16, decode 1",
+    "30b-decode-32": "Qwen3-30B-A3B bf16, decode 32",
+    "30b-prefill": "Qwen3-30B-A3B bf16, prefill 2,048",
+    "gpt-oss-decode-1": "gpt-oss-20b bf16, decode 1",
+}
+
+
+def contenders(case: Any) -> tuple[Any, Any, Any]:
+    """The rows of stock at its best, of Fusewright and of the floor."""
+    _eager, *peers, ours, floor = case["rows"]
+    return min(peers, key=lambda row: row["step_us"]), ours, floor
+
+
 def _layers(cases: Cases) -> Rows:
     yield ["Work", "Stock", "Fusewright", "Speed-up", "Times the floor", "Kernels a layer"]
-    for name, label in {
-        "14b-fp8-decode-1": "Qwen3-14B FP8, decode 1",
-        "14b-fp8-decode-32": "Qwen3-14B FP8, decode 32",
-        "14b-fp8-prefill": "Qwen3-14B FP8, prefill 2,048",
-        "14b-decode-1": "Qwen3-14B bf16, decode 1",
-        "0.6b-decode-1": "Qwen3-0.6B bf16, decode 1",
-        "30b-decode-1": "Qwen3-30B-A3B bf16, decode 1",
-        "30b-decode-32": "Qwen3-30B-A3B bf16, decode 32",
-        "30b-prefill": "Qwen3-30B-A3B bf16, prefill 2,048",
-        "gpt-oss-decode-1": "gpt-oss-20b bf16, decode 1",
-    }.items():
-        _eager, *peers, ours, floor = cases[name]["rows"]
-        stock = min(peers, key=lambda row: row["layer_us"])
+    for name, label in LAYERS.items():
+        stock, ours, floor = contenders(cases[name])
         yield [
             label,
             _figure(stock["layer_us"]),
@@ -68,6 +74,76 @@ def _layers(cases: Cases) -> Rows:
             _figure(ours["layer_us"] / floor["layer_us"]) if cases[name]["work"] == "decode" else "",
             f"{stock['kernels_per_layer']:.1f} to {ours['kernels_per_layer']:.1f}",
         ]
+
+
+def _generate(cases: Cases) -> Rows:
+    yield ["Tokens a second", "Stock", "Fusewright", "Floor", "Speed-up", "Peak GB", "while compiling"]
+    for name, label in {
+        "14b-fp8-generate": "Qwen3-14B FP8",
+        "30b-generate": "Qwen3-30B-A3B bf16",
+        "gpt-oss-generate": "gpt-oss-20b bf16",
+    }.items():
+        rows = contenders(cases[name])
+        peaks = (
+            " / ".join(f"{row[key] / 1e9:.2f}" for row in rows[:2])
+            for key in ("peak_bytes", "peak_bytes_with_compile")
+        )
+        yield [
+            label,
+            *(_figure(row["tokens_per_second"]) for row in rows),
+            _figure(cases[name]["speedup"]),
+            *peaks,
+        ]
+
+
+def _batching(cases: Cases) -> Rows:
+    case = cases["14b-fp8-batching"]
+    yield ["Output tokens a second", "Stock", "Fusewright", "Speed-up"]
+    yield [
+        "Qwen3-14B FP8",
+        *(_figure(row["tokens_per_second"]) for row in case["rows"]),
+        _figure(case["speedup"]),
+    ]
+
+
+def _fusions(cases: Cases) -> Rows:
+    labels = {
+        "14b-fp8-fusions": "Qwen3-14B FP8",
+        "14b-fusions": "Qwen3-14B bf16",
+        "30b-fusions": "Qwen3-30B-A3B",
+    }
+    costs = [
+        {row["name"]: f"{row['slowdown'] - 1:+.1%}" for row in rows[1:]}
+        for rows in _labelled(cases, labels).values()
+    ]
+    yield ["Switched off", *labels.values()]
+    for switch in sorted({switch for column in costs for switch in column}):
+        yield [f"`{switch}`", *(column.get(switch, "") for column in costs)]
+
+
+def _scale(cases: Cases) -> Rows:
+    yield ["Qwen3-14B FP8", "Stock", "Fusewright", "Peak GB", "Logit error"]
+    for name, label in {
+        "14b-fp8-prefill": "prefill 2,048",
+        "14b-fp8-prefill-32768": "prefill 32,768",
+        "14b-fp8-decode-32": "decode 32",
+        "14b-fp8-decode-256": "decode 256",
+    }.items():
+        rows = contenders(cases[name])[:2]
+        yield [
+            label,
+            *(_figure(row["layer_us"]) for row in rows),
+            _pair(*(row["peak_bytes"] / 1e9 for row in rows)),
+            " / ".join(f"{row['logit_error']:.3f}" for row in rows),
+        ]
+
+
+def _startup(cases: Cases) -> Rows:
+    yield ["Seconds", "Cold", "Ratio", "Warm", "Ratio"]
+    labels = {"0.6b-startup": "Qwen3-0.6B bf16", "0.6b-fp8-startup": "Qwen3-0.6B FP8"}
+    for label, (stock, ours) in _labelled(cases, labels).items():
+        pairs = [(stock[key], ours[key]) for key in ("cold_seconds", "warm_seconds")]
+        yield [label, *(cell for pair in pairs for cell in (_pair(*pair), _figure(pair[1] / pair[0])))]
 
 
 def _experts(cases: Cases) -> Rows:
@@ -103,6 +179,11 @@ def _all_reduce(cases: Cases) -> Rows:
 TABLES = {
     "norms": _norms,
     "layers": _layers,
+    "generate": _generate,
+    "batching": _batching,
+    "fusions": _fusions,
+    "scale": _scale,
+    "start-up": _startup,
     "experts": _experts,
     "expert floors": _expert_floors,
     "all-reduce": _all_reduce,
@@ -115,7 +196,3 @@ def with_tables(page: str, cases: Cases) -> str:
         return "".join([found[1], heading, "|---" * (heading.count("|") - 1) + "|\n", *rows])
 
     return re.sub(r"(<!-- table: (.+) -->\n\n)(?:\|.*\n)*", table, page)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(with_tables(PAGE.read_text(), json.loads(RESULTS.read_text())["cases"]))

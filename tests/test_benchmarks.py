@@ -2,14 +2,15 @@
 
 import json
 
-from benchmarks import headline, tables
+from benchmarks import chart, headline, publish, tables
 from benchmarks.side_by_side import Case, run_cases
 
 CASES = json.loads(tables.RESULTS.read_text())["cases"]
 
 
 def test_the_docs_show_the_stored_figures():
-    page = tables.PAGE.read_text()
+    assert publish.CHART.read_text() == chart.floor_chart(CASES)
+    page = publish.PAGE.read_text()
     assert tables.with_tables(page, CASES) == page
     assert tables.with_tables(page, CASES | {"all-reduce-2": CASES["all-reduce-4"]}) != page
 

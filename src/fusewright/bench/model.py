@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from fusewright.bench.workloads import Generate, Runner, Started, Workload
 from fusewright.config import Config
 from fusewright.definitions.base import relative_error
 from fusewright.errors import BenchmarkError
+from fusewright.kernels import timing
 from fusewright.models.cache import layer_templates
 from fusewright.models.experts import expert_modules
 from fusewright.models.optimize import optimize, report
@@ -36,11 +36,11 @@ def run(
             truth = work.start(model, Runner(graphs=False)).logits
         if quantize:
             quantise_with_torchao(model)
-        rows = [_measure("eager", model, work, Runner(graphs=False), truth)]
+        rows = [measure("eager", model, work, Runner(graphs=False), truth)]
         yield rows[-1]
         for peer in peers_for(peers, bool(hit), work.tokens_per_call):
             rows.append(
-                _measure(
+                measure(
                     f"torch.compile, {peer.name}",
                     model,
                     work,
@@ -52,13 +52,17 @@ def run(
         del model
         release()
         model = optimize(build(), config, quantize)
-        ours = _measure("fusewright", model, work, Runner(), truth)
-        slack = 0.3 if hit else 0.02  # rounding may send a token to another expert
-        if not ours["logit_error"] <= 2 * max(row["logit_error"] for row in rows) + slack:
-            raise BenchmarkError(f"the optimised model's logits are off by {ours['logit_error']:.1%}")
+        ours = measure("fusewright", model, work, Runner(), truth)
+        require_close(ours, rows, routes=bool(hit))
         yield ours | {"report": report(model).to_dict()}
         if (moved := _floor_bytes(model, work, hit)) is not None:
             yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)
+
+
+def require_close(ours: dict[str, Any], others: Sequence[dict[str, Any]], *, routes: bool) -> None:
+    slack = 0.3 if routes else 0.02  # rounding may send a token to another expert
+    if not ours["logit_error"] <= 2 * max(row["logit_error"] for row in others) + slack:
+        raise BenchmarkError(f"the optimised model's logits are off by {ours['logit_error']:.1%}")
 
 
 def quantise_with_torchao(model: Any) -> None:
@@ -100,13 +104,13 @@ def _rates(seconds: float, model: Any, work: Workload) -> dict[str, float]:
     }
 
 
-def _measure(name: str, model: Any, work: Workload, runner: Runner, truth: Tensor) -> dict[str, Any]:
+def measure(name: str, model: Any, work: Workload, runner: Runner, truth: Tensor) -> dict[str, Any]:
     release()
     torch.cuda.reset_peak_memory_stats()
-    began = time.perf_counter()
+    began = timing.now()
     started = work.start(model, runner)
     torch.cuda.synchronize()
-    first_run = time.perf_counter() - began
+    first_run = timing.now() - began
     peak_with_compile = torch.cuda.max_memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     row = {"name": name, **_rates(started.time(), model, work)}

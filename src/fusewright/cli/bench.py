@@ -59,6 +59,10 @@ PeerOption = Annotated[Peer, typer.Option(help="Inductor as it comes, with coord
 Output = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the JSON to this file.")]
 Shape = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder, or a config.json alone.")]
 Layers = Annotated[int | None, typer.Option(min=1, help="Use this many layers, with random weights.")]
+Batch = Annotated[int, typer.Option(min=1)]
+Context = Annotated[int, typer.Option(min=1, help="Tokens in the cache, or in the prompt.")]
+NewTokens = Annotated[int, typer.Option(min=1, help="For --work generate.")]
+Vocab = Annotated[int | None, typer.Option(min=2, help="Use this vocabulary, with random weights.")]
 
 
 @app.command()
@@ -92,13 +96,11 @@ def kernels(
 def model(
     name: Shape,
     work: Work = Work.decode,
-    batch: Annotated[int, typer.Option(min=1)] = 1,
-    context: Annotated[int, typer.Option(min=1, help="Tokens in the cache, or in the prompt.")] = 512,
-    new_tokens: Annotated[int, typer.Option(min=1, help="For --work generate.")] = 256,
+    batch: Batch = 1,
+    context: Context = 512,
+    new_tokens: NewTokens = 256,
     layers: Layers = None,
-    vocab: Annotated[
-        int | None, typer.Option(min=2, help="Use this vocabulary, with random weights.")
-    ] = None,
+    vocab: Vocab = None,
     quantize: Quantize = None,
     dtype: DtypeOption = Dtype.auto,
     peer: PeerOption = Peer.best,
@@ -135,6 +137,71 @@ def model(
     case |= {"new_tokens": new_tokens, "quantize": quantize, "random_weights": is_random}
     result = card.heading(bandwidth) | case | {"speedup": speedup, "rows": rows}
     show(result, columns, f"{speedup:.2f} times the speed of stock torch.compile", as_json, output)
+
+
+@app.command()
+def fusions(
+    name: Shape,
+    work: Work = Work.decode,
+    batch: Batch = 1,
+    context: Context = 512,
+    new_tokens: NewTokens = 256,
+    layers: Layers = None,
+    vocab: Vocab = None,
+    quantize: Quantize = None,
+    dtype: DtypeOption = Dtype.auto,
+    level: Level = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Time a model without each of its fusions in turn."""
+    config = _for_this_card(level, settings)
+    from fusewright.bench import card, fusions, workloads
+
+    device = card.require_gpu()
+    build, is_random = _builder(name, device, dtype, layers, vocab)
+    columns: Columns = {
+        "switched off": lambda row: row["name"],
+        "layer us": number("layer_us", ",.1f"),
+        "slowdown": number("slowdown", ".3f"),
+        "kernels/layer": number("kernels_per_layer", ".1f"),
+    }
+    workload = workloads.WORKLOADS[work.value](batch, context, new_tokens)
+    rows = collect(fusions.run(build, workload, config, quantize and quantize.value), columns)
+    case = {"model": name, "work": work, "layers": layers, "vocab": vocab} | vars(workload)
+    case |= {"quantize": quantize, "random_weights": is_random}
+    result = card.heading(card.memory_bandwidth(device)) | case | {"rows": rows}
+    show(result, columns, "a switch also turns off what is built on it", as_json, output)
+
+
+@app.command()
+def startup(
+    name: Shape,
+    layers: Layers = None,
+    quantize: Quantize = None,
+    dtype: DtypeOption = Dtype.auto,
+    level: Level = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    output: Output = None,
+) -> None:
+    """Time the first generate() in a new process, with empty compile caches and with full ones."""
+    config = _for_this_card(level, settings)
+    from fusewright.bench import card, startup
+
+    device = card.require_gpu()
+    build, is_random = _builder(name, device, dtype, layers, None)
+    columns: Columns = {
+        "": lambda row: row["name"],
+        "cold s": number("cold_seconds", ".1f"),
+        "warm s": number("warm_seconds", ".1f"),
+    }
+    stock, ours = rows = collect(startup.run(build, config, quantize and quantize.value), columns)
+    cold, warm = (ours[key] / stock[key] for key in ("cold_seconds", "warm_seconds"))
+    case = {"model": name, "layers": layers, "quantize": quantize, "random_weights": is_random}
+    result = card.heading(card.memory_bandwidth(device)) | case | {"rows": rows}
+    show(result, columns, f"{cold:.2f} times stock's time cold, and {warm:.2f} warm", as_json, output)
 
 
 @app.command()
