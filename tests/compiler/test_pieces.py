@@ -37,6 +37,7 @@ def rows(length=3):
 
 def test_layers_with_other_constants_or_shapes_are_compiled_apart(compiled):
     def model(x, weights):
+        x = x.sin()
         for index, weight in enumerate(weights):
             x = attend(x * weight * (0.5 if index == 4 else 1.0))
         return x + 1
@@ -44,7 +45,7 @@ def test_layers_with_other_constants_or_shapes_are_compiled_apart(compiled):
     weights = [torch.randn(1 if index == 6 else 8, device=DEVICE) for index in range(10)]
     x = rows()
     torch.testing.assert_close(in_pieces(model)[1](x, weights), model(x, weights))
-    assert len(compiled) == 4
+    assert len(compiled) == 5
 
 
 @pytest.mark.parametrize("read_first", [False, True])

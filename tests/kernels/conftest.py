@@ -12,10 +12,14 @@ def poisoned():
         yield
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def huge_storage():
     """Room for more than 2^31 two-byte elements. On a CPU, untouched pages cost nothing."""
-    return torch.UntypedStorage(2 * (2**31 + 2048), device=DEVICE)
+    storage = torch.UntypedStorage(2 * (2**31 + 2048), device=DEVICE)
+    yield storage
+    if DEVICE.type == "cuda":  # other workers share the card
+        storage.resize_(0)
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=TARGETS, ids=lambda target: target.name)

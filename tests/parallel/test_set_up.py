@@ -16,6 +16,7 @@ from fusewright.comm.peer_link import PeerLink
 from fusewright.compat.distributed import symmetric_addresses, symmetric_bytes
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON, assert_matches_eager, llama_norm
+from tests.support.marks import slow
 from tests.support.ranks import (
     PEER,
     Pool,
@@ -170,14 +171,18 @@ def _lost_by_torch():
     return _held()[0] - before
 
 
-@on_ranks(2)
-def test_set_ups_and_closes_leave_memory_flat():
+@pytest.mark.parametrize("world", [2, *(pytest.param(world, marks=pytest.mark.gpu) for world in (4, 8))])
+@on_ranks()
+def test_set_ups_and_closes_leave_memory_flat(world):
     disconnect()
     held, lost = [], _lost_by_torch() if DEVICE.type == "cuda" else 0
     assert lost <= 1024
     for number in range(100 if DEVICE.type == "cuda" else 2):
-        with fw.ops.connect(config=PEER) as made:
-            assert made.is_linked
+        with pytest.MonkeyPatch.context() as patch:
+            if world > 2:  # each call waits for every process's turn on the card
+                patch.setitem(trial._ROWS, "cuda", (300,))
+            with fw.ops.connect(config=PEER) as made:
+                assert made.is_linked
         if number in (0, 1, 99):
             dist.barrier()
             own, other = _held()
@@ -210,7 +215,7 @@ def _lose_a_rank():
     rank = dist.get_rank()
     with fw.ops.connect(config=PEER) as made:
         right = call(PEER)
-        if rank == 0:
+        if rank != 1:
             assert_fails(made, 1)
         dist.barrier()
         if rank == 1:
@@ -226,18 +231,24 @@ def _lose_a_rank():
 
 
 def _never_arrive():
-    if dist.get_rank() == 0:
+    if dist.get_rank() != 1:
         with pytest.raises(fw.CollectiveError, match="did not join its set-up within 1 s"):
             fw.ops.connect(config=IMPATIENT)
-    return dist.get_rank()
+    return "errors" if dist.get_rank() != 1 else "it stayed away"
 
 
 @pytest.mark.parametrize(
-    ("work", "results"), [(_lose_a_rank, ["errors", "it died"]), (_never_arrive, [0, 1])]
+    ("work", "fate", "world"),
+    [
+        (_lose_a_rank, "it died", 2),
+        (_never_arrive, "it stayed away", 2),
+        slow(_lose_a_rank, "it died", 4),
+        pytest.param(_lose_a_rank, "it died", 8, marks=pytest.mark.gpu),
+    ],
 )
-def test_a_lost_rank_gives_the_others_an_error_and_no_numbers(work, results):
-    pool = Pool(2)
+def test_a_lost_rank_gives_the_others_an_error_and_no_numbers(work, fate, world):
+    pool = Pool(world)
     try:
-        assert pool.run(work, may_die=[1]) == results
+        assert pool.run(work, may_die=[1]) == [fate if rank == 1 else "errors" for rank in range(world)]
     finally:
         pool.close()
