@@ -38,7 +38,7 @@ ESSENTIALS = [
     "attention: paged prefill",
     "route: softmax",
     "vector: experts",
-    "experts: prefill",
+    "experts: wide",
     "experts: FP8 blocks",
     "slots",
 ]
@@ -75,9 +75,8 @@ def assert_native_fp8(card, case, kernel):
 @pytest.mark.parametrize(
     ("card", "cases"),
     [
-        *(pytest.param(card, [], id=card) for card in ("mi300x", "mi355x", "h100")),
-        *(pytest.param(card, ESSENTIALS, id=f"{card}, essentials") for card in ("a100", "b200")),
-        *(pytest.param(card, [], id=card, marks=pytest.mark.slow) for card in ("a100", "b200")),
+        *(pytest.param(card, ESSENTIALS, id=f"{card}, essentials") for card in CARDS),
+        *(pytest.param(card, [], id=card, marks=pytest.mark.slow) for card in CARDS),
     ],
 )
 def test_kernels_compile_and_fit(card, cases):

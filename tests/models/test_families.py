@@ -21,7 +21,17 @@ from tests.support.numerics import relative_error
 pytestmark = pytest.mark.usefixtures("without_cpp")
 WITHOUT_ROPE_SITES = ("deepseek_v3", "llama4_text")  # interleaved and complex rotation stay with Inductor
 WITH_UNEQUAL_LAYERS = ("gemma2", "gemma3_text", "gpt_oss", "deepseek_v3")
-IN_THE_SLOW_RUN = ("qwen2", "gemma2", "granitemoe", "granite", "mixtral", "olmo2")
+IN_THE_SLOW_RUN = (
+    "qwen2",
+    "gemma2",
+    "granitemoe",
+    "granite",
+    "mixtral",
+    "olmo2",
+    "llama",
+    "phi3",
+    "qwen3_moe",
+)
 
 
 def called_norms(model):

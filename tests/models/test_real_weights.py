@@ -10,7 +10,7 @@ from tests.support.numerics import relative_error
 
 
 @pytest.mark.usefixtures("without_cpp")
-@pytest.mark.parametrize("cut", [{"num_hidden_layers": 4}, slow({})], ids=["four layers", "full depth"])
+@pytest.mark.parametrize("cut", [{"num_hidden_layers": 2}, slow({})], ids=["two layers", "full depth"])
 def test_logits_are_as_accurate_as_the_unmodified_model_s(cut):
     ids = smollm.encode("Tom has 3 apples and buys 4 more. How many does he have?")
     exact, model = smollm.load(torch.float32, **cut)(ids).logits, smollm.load(**cut)
