@@ -75,6 +75,13 @@ def test_the_plan_is_what_a_run_with_weights_does(family, quantize):
     assert all(site.source.startswith("modeling_") for site in plan.sites if site.graph != "prepare")
 
 
+def test_a_rotation_has_the_model_s_line_and_not_that_of_the_kernels_package():
+    model = tiny_model("llama", num_hidden_layers=1)
+    fw.prepare(model, {"providers": "reference"})
+    (site,) = sites_with(fw.explain(model, tokens(), use_cache=False, config=H100), "rope")
+    assert site.source.startswith("modeling_llama.py:")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("quantize", [None, "fp8"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)')
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
-_DECORATORS = re.compile(r"/transformers/utils/|/kernels/layer/")
+_DECORATORS = re.compile(r"/transformers/utils/|/kernels/(_internals/)?layer/")
 _ROOT = re.compile(r"^(getattr\()*[LG]\[.*?\](\[0\](?=\.__self__))?")
 _GLOBAL = re.compile(r"(getattr\()*G\[")
 _CONTAINER = re.compile(r"\._modules|\.?_orig_mod|\.__self__|\[slice\(.*?\)\]|\.slice\(.*?\)")
