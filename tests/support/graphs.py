@@ -52,7 +52,7 @@ def run_node_by_node(module, inputs, graph_pass, settings=None):
 
     with (
         torch._functorch.config.patch(enable_autograd_cache=False),
-        inductor_config.patch(fx_graph_cache=False),
+        inductor_config.patch(fx_graph_cache=False, shape_padding=False),
     ):
         return compile_fx(module, inputs, inner_compile=interpret)
 

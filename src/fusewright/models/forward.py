@@ -29,6 +29,8 @@ from fusewright.reporting.site import Code, Reason
 _INDUCTOR_SETTINGS = {
     # torchao turns this on for the process, and Inductor then dissolves one-token matmuls before our pass.
     "coordinate_descent_tuning": False,
+    # Padding a matmul of odd width, such as a router, is decided by the token count, and so recompiles.
+    "shape_padding": False,
 }
 # The few small kernels that are left, such as each layer's cache counter, then share launches.
 _ON_A_CARD = {"aggressive_fusion": True, "combo_kernels": True}
