@@ -30,6 +30,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def fresh_inference_state(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("tuning")))
+    monkeypatch.delenv("FUSEWRIGHT_TRACEBACK", raising=False)
     torch.manual_seed(0)
     torch.compiler.reset()
     # Inductor's cache outlives a run, and a hit skips the pass under test. Compiled C++ is still shared.

@@ -77,14 +77,21 @@ def test_after_a_norm(name, shape):
     assert rewriter.count("convert_element_type") == rewriter.count("clone") == 0
 
 
+@pytest.fixture
+def in_plain_torch(monkeypatch):
+    """On a GPU, newer releases quantise in a kernel of their own, which no pass can see into."""
+    helpers = pytest.importorskip("compressed_tensors.quantization.lifecycle.forward_helpers")
+    monkeypatch.setattr(helpers, "triton_req", lambda *_: False, raising=False)
+
+
 @pytest.mark.parametrize("options", [{"strategy": "token"}, {"strategy": "group", "group_size": 128}])
-def test_compressed_tensors_dynamic(options):
+def test_compressed_tensors_dynamic(options, in_plain_torch):
     quantise = compressed_tensors_quantiser(dynamic=True, **options)
     rewriter = rewrite(lambda x, w: quantise(llama_norm(x, w)), randn(2, 3, 256), randn(256))
     assert_one_fused(rewriter, "rms_norm+quant")
 
 
-def test_compressed_tensors_static_with_its_zero_point():
+def test_compressed_tensors_static_with_its_zero_point(in_plain_torch):
     quantise = compressed_tensors_quantiser(strategy="tensor")
     operands = randn(2, 3, 256), randn(256), ones(1) * 0.01, ones(1).to(FP8)
     assert_one_fused(

@@ -1,6 +1,7 @@
 """Real processes on loopback, kept from test to test. With a GPU they all share it."""
 
 import contextlib
+import faulthandler
 import functools
 import gc
 import importlib
@@ -52,9 +53,20 @@ def _rest_between_polls():
     InterpreterBuilder.create_atomic_rmw = resting
 
 
+def _gather_on_the_host():
+    """gloo crashes on a functional all-gather of GPU tensors (pytorch/pytorch#152645)."""
+    collectives = torch.ops._c10d_functional
+
+    def gather(x, *group):
+        return collectives.wait_tensor(collectives.all_gather_into_tensor(x.cpu(), *group)).to(x.device)
+
+    torch.library.impl("_c10d_functional::all_gather_into_tensor", "cuda", gather)
+
+
 def _serve(rank, world, folder, pipe):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    faulthandler.enable()
     torch.set_num_threads(1)
     gc.set_threshold(20_000)
     store = dist.FileStore(f"{folder}/store", world)
@@ -64,6 +76,8 @@ def _serve(rank, world, folder, pipe):
     if DEVICE.type == "cpu":
         inductor.compile_graph = run_node_by_node
         _rest_between_polls()
+    else:
+        _gather_on_the_host()
     while True:
         module, name, arguments = pipe.recv()
         function = getattr(importlib.import_module(module), name)
