@@ -1,6 +1,7 @@
 """A group's set-up: its test, its agreement, its end, and ranks that fail."""
 
 import gc
+import itertools
 import os
 import socket
 import uuid
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 import fusewright as fw
 from fusewright.comm import communicator, memory, trial
-from fusewright.comm.peer_link import PeerLink
+from fusewright.comm.peer_link import PeerLink, rate_of
 from fusewright.compat.distributed import symmetric_addresses, symmetric_bytes
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON, assert_matches_eager, llama_norm
@@ -118,6 +119,13 @@ def test_the_limit_is_where_the_slowest_rank_stops_gaining():
             fw.ops.all_reduce_rms_norm(own_rows(1, width), config=config, provider="triton")
     assert launches == [(1, 4096), (1, 4098)]
     assert "more than 8,192 bytes (as measured)" in run_compiled(TRITON)[1].notes[0].message
+
+
+@pytest.mark.parametrize("stalled", [(), *((call, call + 1) for call in range(12))], ids=str)
+def test_a_stall_while_polls_are_timed_does_not_shorten_the_timeout(stalled):
+    calls = itertools.count()
+    rate = rate_of(lambda polls: 1e-4 + polls * 1e-6 + 0.1 * (next(calls) in stalled))
+    assert rate == pytest.approx(1e6)
 
 
 @on_ranks(2)

@@ -91,7 +91,8 @@ def assert_matches_eager(actual, expected):
             a == b for size, a, b in zip(got.shape, got.stride(), wanted.stride(), strict=True) if size > 1
         )
         if wanted.float().any():
-            assert relative_error(got, wanted) <= (0.04 if got.dtype.itemsize == 1 else 2**-7)
+            error = relative_error(got, wanted)
+            assert error <= (0.04 if got.dtype.itemsize == 1 else 2**-7), f"off by {error}"
         else:
             assert not got.float().any()
 

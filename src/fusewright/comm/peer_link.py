@@ -1,8 +1,9 @@
 """The Triton kernels' link."""
 
 import functools
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fusewright.target import Target, detect_target
 
 MOST_PROGRAMS = 128
 _SHORTEST_TIMING = 0.02  # seconds
+_TIMINGS = 3
 # A CUDA graph may outlive the link that it recorded. These few bytes make its replay harmless.
 _RECORDED: list[Peers] = []
 
@@ -78,7 +80,17 @@ def polls_per_second(spec: AllReduceSpec, operands: tuple[Any, ...], target: Tar
         return time.perf_counter() - began
 
     seconds(0)  # compiles
-    launch, patience = seconds(0), 16
-    while (waited := seconds(patience) - launch) < max(2 * launch, _SHORTEST_TIMING):
-        patience *= 4
-    return patience / waited
+    return rate_of(seconds)
+
+
+def rate_of(seconds: Callable[[int], float]) -> float:
+    """Steps a second, given the time of so many. A stall only adds time, so the least of several counts:
+    one that passed for work would cut every timeout short.
+    """
+    launch, steps = min(seconds(0) for _ in range(_TIMINGS)), 16
+    while True:
+        times = (seconds(steps) - launch for _ in range(_TIMINGS))
+        long = list(itertools.takewhile(lambda taken: taken >= max(2 * launch, _SHORTEST_TIMING), times))
+        if len(long) == _TIMINGS:
+            return steps / min(long)
+        steps *= 4
