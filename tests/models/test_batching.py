@@ -120,6 +120,7 @@ def test_a_fallback_is_right_and_says_why(family, step, reason):
     with pytest.warns(FusionWarning, match=reason):
         assert batched(model) == expected
     assert any(reason in note.message for note in fw.report(model).notes)
+    assert fw.report(model).graphs == []
     assert model.config._attn_implementation == "fusewright"
 
 

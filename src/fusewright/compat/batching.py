@@ -4,7 +4,6 @@ import contextlib
 import copy
 import inspect
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,6 +101,7 @@ class Manager(ContinuousBatchingManager):
 
     def __init__(self, model: PreTrainedModel, attention: str, **settings: Any) -> None:
         self._attention = attention
+        self._uncompiled = getattr(model.forward, "uncompiled", contextlib.nullcontext)
         super().__init__(model=model, **settings)
 
     def switch_to_cb_friendly_attn(self, model: PreTrainedModel, *options: Any) -> None:
@@ -113,18 +113,16 @@ class Manager(ContinuousBatchingManager):
     def _finish_switch(self, model: PreTrainedModel, *options: Any) -> None:
         super().switch_to_cb_friendly_attn(model, *options)
 
+    def _get_batch_processor(self) -> Any:
+        """This sizes the cache by trial runs, which hook the model and measure its memory."""
+        with self._uncompiled():
+            return super()._get_batch_processor()
+
 
 class PagedManager(Manager):
     """Treats `attention` as the engine treats flash attention: no masks, a block table and CUDA graphs."""
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        attention: str,
-        uncompiled: Callable[[], contextlib.AbstractContextManager[Any]],
-        capturable: bool,
-        **settings: Any,
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, attention: str, capturable: bool, **settings: Any) -> None:
         asked = copy.deepcopy(settings["continuous_batching_config"])
         if asked.use_cuda_graph is None:
             # Prefill has too many sizes, and is long enough to hide its launches.
@@ -136,7 +134,6 @@ class PagedManager(Manager):
         initialization.resolve_using_hints(asked, settings["workload_hints"])
         initialization.resolve_without_hints(asked)
         self.continuous_batching_config.max_blocks_per_request = asked.max_blocks_per_request
-        self._uncompiled = uncompiled
         # Without a card, a CUDA build of torch 2.11 leaves its device guard to the first thread that traces,
         # and crashes once that has ended, as the engine's does.
         with FakeTensorMode():
@@ -144,11 +141,6 @@ class PagedManager(Manager):
 
     def _finish_switch(self, model: PreTrainedModel, *options: Any) -> None:
         """The engine would refuse an attention that it does not know."""
-
-    def _get_batch_processor(self) -> Any:
-        """This sizes the cache by trial runs, which hook the model and measure its memory."""
-        with self._uncompiled():
-            return super()._get_batch_processor()
 
 
 def has_kept_manager(model: PreTrainedModel) -> bool:

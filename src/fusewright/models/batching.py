@@ -42,7 +42,7 @@ class StartBatching:
             stock = record.replaced_attention if current == attention.NAME else current
             return batching.Manager(model, stock or "eager", **settings)
         capturable = _is_capturable(model, record.config)
-        return batching.PagedManager(model, attention.NAME, model.forward.uncompiled, capturable, **settings)
+        return batching.PagedManager(model, attention.NAME, capturable, **settings)
 
 
 def _is_capturable(model: PreTrainedModel, config: Config) -> bool:
