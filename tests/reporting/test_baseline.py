@@ -7,7 +7,7 @@ import pytest
 import fusewright as fw
 from fusewright.errors import ConfigError
 from fusewright.files import SIZE_LIMITS
-from fusewright.reporting.baseline import read_baseline
+from fusewright.reporting.baseline import losses, read_baseline
 from fusewright.reporting.site import Code, DroppedPart, Neighbour, Reason, RejectedProvider, Site
 from tests.support.reports import report_of
 
@@ -148,3 +148,9 @@ def test_a_baseline_that_would_guard_nothing_is_not_written(path):
     with pytest.raises(ConfigError, match="guard nothing"):
         fw.assert_fusions(report_of(replace(NORM, status="delegated")), path, update=True)
     assert read_baseline(path) == report_of(NORM)
+
+
+def test_a_loss_that_leaves_no_reason_names_the_switch_that_was_turned_off(path):
+    now = replace(report_of(BARE), config={"level": 2, "fuse_norm_quant": False})
+    (loss,) = losses(read_baseline(path), now)
+    assert loss.causes == ("fuse_norm_quant is off, and was not in the baseline",)

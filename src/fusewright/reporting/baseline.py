@@ -12,6 +12,8 @@ from fusewright.reporting.report import Report
 from fusewright.reporting.site import Code, Reason, Site
 from fusewright.reporting.text import any_layer, without_node_numbers
 
+_NOT_FOUND = "that pattern is no longer found there; --dump shows the graph"
+
 
 def read_baseline(path: PathLike) -> Report:
     if not Path(path).expanduser().exists():
@@ -63,7 +65,8 @@ def losses(baseline: Report, report: Report) -> list[Loss]:
         if now is None and taken <= growth:  # a larger site does its work now
             growth -= taken
         elif lost:
-            found.append(Loss(old, now, " + ".join(lost), tuple(_causes(old, now, lost, report))))
+            causes = _causes(old, now, lost, report) or _switched_off(baseline, report) or [_NOT_FOUND]
+            found.append(Loss(old, now, " + ".join(lost), tuple(causes)))
         elif now and _fused(old) and now.provider != old.provider:
             passed_over = [item.reason for item in now.rejected_providers if item.provider == old.provider]
             causes = _explained(passed_over) or [f"{now.provider} is chosen before it, or it is not listed"]
@@ -119,7 +122,15 @@ def _causes(old: Site, now: Site | None, lost: list[str], report: Report) -> lis
             return causes
     hiding = [note for note in report.notes if note.code in (Code.GRAPH_BREAK, Code.SKIPPED, Code.SLOW_PATH)]
     prepared = [s.reason for s in report.sites if (s.graph, s.module) == ("prepare", old.module) and s.reason]
-    return _explained(prepared or hiding) or ["that pattern is no longer found there; --dump shows the graph"]
+    return _explained(prepared or hiding)
+
+
+def _switched_off(baseline: Report, report: Report) -> list[str]:
+    """A fusion that only joins two sites leaves both fused when it is off, and so no reason."""
+    off = [
+        name for name, now in report.config.items() if now is False and baseline.config.get(name) is not False
+    ]
+    return [f"{name} is off, and was not in the baseline" for name in off]
 
 
 def _new_neighbours(old: Site, now: Site) -> Iterator[str]:
