@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from fusewright.compiler.fusion_pass import FusionPass
     from fusewright.config import Config
     from fusewright.errors import CollectiveError, FusionError, FusionWarning
-    from fusewright.models.explain import explain, explain_model
     from fusewright.models.optimize import optimize, report
+    from fusewright.models.planning.explain import explain, explain_model
     from fusewright.models.prepare import prepare
     from fusewright.providers.base import Provider
     from fusewright.reporting.report import Report

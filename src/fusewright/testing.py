@@ -41,7 +41,7 @@ def _baseline(path: PathLike, update: bool) -> Report | None:
 
 
 def _explained(model: Any, baseline: Report | None, config: ConfigLike, options: dict[str, Any]) -> Report:
-    from fusewright.models.explain import explain_model
+    from fusewright.models.planning.explain import explain_model
 
     stored = baseline or Report("", {})
     settings = as_config(stored.config if config is None else config)

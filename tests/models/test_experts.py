@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusewright as fw
-from fusewright.models.experts import adapted_experts, expert_modules
+from fusewright.models.experts.adapters import adapted_experts, expert_modules
 from fusewright.models.loading import load_model
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE

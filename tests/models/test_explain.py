@@ -16,7 +16,7 @@ import fusewright as fw
 from fusewright.compat.fake import Weightless
 from fusewright.errors import ModelError
 from fusewright.models.loading import load_config, load_model
-from fusewright.models.repeats import _covering, skip_repeats
+from fusewright.models.planning.repeats import _covering, skip_repeats
 from fusewright.reporting.site import Saving, Site
 from fusewright.target import detect_target
 from tests.support.checkpoints import write_fp8

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, StaticCache
 
 import fusewright as fw
 from fusewright.compat.transformers import CACHE_ARGUMENT
-from fusewright.models import attention
+from fusewright.models.running import attention
 from tests.support.environment import DEVICE
 from tests.support.models import left_padded, tiny_model, tokens
 from tests.support.numerics import relative_error
@@ -129,8 +129,8 @@ def test_the_caller_s_static_cache(models):
 
 
 def test_lengths_batch_sizes_and_a_growing_cache_do_not_recompile(monkeypatch):
-    monkeypatch.setattr("fusewright.models.cache._STEP", 4)
-    monkeypatch.setattr("fusewright.models.cache._FIRST_ROOM", 2)
+    monkeypatch.setattr("fusewright.models.running.cache._STEP", 4)
+    monkeypatch.setattr("fusewright.models.running.cache._FIRST_ROOM", 2)
     pair = one_layer(), fw.optimize(one_layer(), FAST_KERNELS)
     for batch, length in (
         (1, 7),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.models.experts import adapted_experts, expert_modules
+from fusewright.models.experts.adapters import adapted_experts, expert_modules
 from fusewright.models.loading import load_model
 from fusewright.providers.aiter import library
 from tests.support.aiter.experts import shuffle_weight

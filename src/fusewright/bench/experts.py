@@ -16,7 +16,7 @@ from fusewright.definitions.moe import MoeOperands
 from fusewright.errors import BenchmarkError
 from fusewright.kernels import timing
 from fusewright.kernels.moe_tuner import random_calls
-from fusewright.models.experts import adapted_experts, expert_modules
+from fusewright.models.experts.adapters import adapted_experts, expert_modules
 from fusewright.models.prepare import prepare
 from fusewright.ops.experts import run_experts
 

@@ -16,9 +16,9 @@ from fusewright.config import Config
 from fusewright.definitions.base import relative_error
 from fusewright.errors import BenchmarkError
 from fusewright.kernels import timing
-from fusewright.models.cache import layer_templates
-from fusewright.models.experts import expert_modules
+from fusewright.models.experts.adapters import expert_modules
 from fusewright.models.optimize import optimize, report
+from fusewright.models.running.cache import layer_templates
 
 
 def run(

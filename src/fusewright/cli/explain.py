@@ -56,7 +56,7 @@ def explain(
     if weights and (tp or 1) > 1:
         raise ConfigError("--tp is planned without weights; leave out --weights")
     with stage(f"Tracing {name}"):
-        from fusewright.models.explain import explain_model
+        from fusewright.models.planning.explain import explain_model
 
         model = _with_weights(name, dtype.value) if weights else name
         report = explain_model(

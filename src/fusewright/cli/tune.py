@@ -18,9 +18,9 @@ def tune(
     """Tune the launch settings of a model's experts on this card. They are stored for later runs."""
     from fusewright.bench.card import require_gpu
     from fusewright.models import loading
-    from fusewright.models.experts import adapted_experts
+    from fusewright.models.experts.adapters import adapted_experts
+    from fusewright.models.experts.tune import TOKEN_COUNTS, tune_experts
     from fusewright.models.prepare import prepare
-    from fusewright.models.tune import TOKEN_COUNTS, tune_experts
 
     device = require_gpu()
     from fusewright.kernels.tuning import tuning_file

@@ -16,7 +16,7 @@ from fusewright.compat.tensor_parallel import distributed_config, layers_built_a
 from fusewright.compat.transformers import block_scales_kept
 from fusewright.errors import ModelError, first_line, is_out_of_memory
 from fusewright.files import json_object, read_text
-from fusewright.models.experts import expert_modules
+from fusewright.models.experts.adapters import expert_modules
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin")
 

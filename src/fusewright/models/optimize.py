@@ -9,11 +9,11 @@ from transformers import PreTrainedModel
 
 from fusewright.compat.distributed import named_group
 from fusewright.config import Config, ConfigLike, as_config
-from fusewright.models.forward import CompiledForward
-from fusewright.models.generate import FastGenerate
 from fusewright.models.prepare import Model, prepare, target_of, unwrapped
 from fusewright.models.record import record_of
-from fusewright.models.shards import summing_groups
+from fusewright.models.running.forward import CompiledForward
+from fusewright.models.running.generate import FastGenerate
+from fusewright.models.weights.shards import summing_groups
 from fusewright.ops.collective import connect
 from fusewright.reporting.report import Report
 

@@ -12,15 +12,15 @@ from fusewright.compat.quantised import expands_on_first_call
 from fusewright.compat.transformers import give_own_config
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import first_line, unknown_name
-from fusewright.models import fp8
-from fusewright.models.attention import swap_attention
-from fusewright.models.batching import StartBatching
-from fusewright.models.experts import adapt_experts, expert_modules, is_adapted
-from fusewright.models.merge import merge_group
+from fusewright.models.experts.adapters import adapt_experts, expert_modules, is_adapted
+from fusewright.models.experts.tune import tune_experts
 from fusewright.models.record import Record, open_record
-from fusewright.models.shards import on_shards
-from fusewright.models.survey import Layer, linear_layers, sample_tokens, sibling_groups
-from fusewright.models.tune import tune_experts
+from fusewright.models.running.attention import swap_attention
+from fusewright.models.running.batching import StartBatching
+from fusewright.models.weights import fp8
+from fusewright.models.weights.merge import merge_group
+from fusewright.models.weights.shards import on_shards
+from fusewright.models.weights.survey import Layer, linear_layers, sample_tokens, sibling_groups
 from fusewright.providers.resolve import providers_for
 from fusewright.reporting.report import require_fused
 from fusewright.reporting.site import Code, Reason

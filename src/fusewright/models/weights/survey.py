@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from fusewright.compat.distributed import named_group
 from fusewright.compat.modules import has_hooks, is_adapter, is_offloaded
 from fusewright.compat.quantised import torchao_codes
-from fusewright.models.fp8_linear import Fp8Linear
-from fusewright.models.shards import summing_group
+from fusewright.models.weights.fp8_linear import Fp8Linear
+from fusewright.models.weights.shards import summing_group
 from fusewright.reporting.site import Code, Reason
 
 

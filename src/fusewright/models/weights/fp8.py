@@ -13,10 +13,10 @@ from fusewright.compat.quantised import (
     torchao_codes,
     torchao_obstacle,
 )
-from fusewright.models.fp8_linear import Fp8Linear
-from fusewright.models.fp8_types import FP8, native_type
 from fusewright.models.record import Record
-from fusewright.models.survey import Layer
+from fusewright.models.weights.fp8_linear import Fp8Linear
+from fusewright.models.weights.fp8_types import FP8, native_type
+from fusewright.models.weights.survey import Layer
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import Target, target_for
 

@@ -17,10 +17,10 @@ from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import ConfigError, ModelError, first_line
 from fusewright.models.loading import check_shardable, load_config
 from fusewright.models.optimize import install, report
+from fusewright.models.planning.repeats import Repeats, skip_repeats
+from fusewright.models.planning.skeleton import build_skeleton
 from fusewright.models.prepare import prepare
 from fusewright.models.record import open_record
-from fusewright.models.repeats import Repeats, skip_repeats
-from fusewright.models.skeleton import build_skeleton
 from fusewright.reporting.report import Report
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import default_device, detect_target

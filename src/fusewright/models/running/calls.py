@@ -12,8 +12,8 @@ from transformers import Cache, PreTrainedModel, StaticLayer
 
 from fusewright.compat.dynamo import mark_varying
 from fusewright.compat.transformers import attention_implementation, static_length
-from fusewright.models import attention
-from fusewright.models.replay import is_capturing
+from fusewright.models.running import attention
+from fusewright.models.running.replay import is_capturing
 
 _TOKEN_INPUTS = ("input_ids", "inputs_embeds", "position_ids", "attention_mask", "labels", "token_type_ids")
 _MOST_BUFFERS = 64

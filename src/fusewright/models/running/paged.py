@@ -15,8 +15,8 @@ from torch import Tensor
 from fusewright import ops
 from fusewright.compat.batching import ENGINE_ARGUMENTS, CacheGroup, MasklessCache, cache_groups
 from fusewright.compat.dynamo import mark_varying
-from fusewright.models.attention import PAGED
-from fusewright.models.calls import Variant
+from fusewright.models.running.attention import PAGED
+from fusewright.models.running.calls import Variant
 
 Run = Callable[[Variant, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 

@@ -12,11 +12,11 @@ from fusewright.compat import batching
 from fusewright.compat.transformers import attention_implementation, use_attention
 from fusewright.config import Config
 from fusewright.errors import first_line
-from fusewright.models import attention
-from fusewright.models.forward import CompiledForward
 from fusewright.models.record import Record, record_of
-from fusewright.models.shards import summing_groups
-from fusewright.models.survey import sample_tokens, undisturbed
+from fusewright.models.running import attention
+from fusewright.models.running.forward import CompiledForward
+from fusewright.models.weights.shards import summing_groups
+from fusewright.models.weights.survey import sample_tokens, undisturbed
 from fusewright.providers.resolve import providers_for
 from fusewright.providers.triton import WIDEST_HEAD, TritonProvider
 from fusewright.reporting.site import Code, Reason

@@ -16,7 +16,7 @@ from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import Gate
 from fusewright.errors import first_line
-from fusewright.models.separate_experts import LAYERS, WEIGHTS
+from fusewright.models.experts.separate_experts import LAYERS, WEIGHTS
 from fusewright.ops.experts import projection
 from fusewright.reporting.site import Code, Reason
 

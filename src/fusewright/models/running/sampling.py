@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from fusewright.compat.transformers import CACHE_ARGUMENT, Generation
-from fusewright.models.cache import GrowingCache, first_capacity
+from fusewright.models.running.cache import GrowingCache, first_capacity
 
 _Kept = tuple[Tensor, ...] | None  # one for each step, if the caller wants them
 

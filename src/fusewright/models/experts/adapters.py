@@ -14,9 +14,15 @@ from fusewright import ops
 from fusewright.compat.modules import is_adapter
 from fusewright.compiler.plan.region import switched_off
 from fusewright.definitions.moe import MoeOperands, MoeSpec
-from fusewright.models import fp8_experts, separate_experts
-from fusewright.models.expert_layout import LayoutChooser, set_shuffle, shuffle_of, takes_shuffled
-from fusewright.models.probe import Experts, Router, identify_dense_block, identify_experts, identify_router
+from fusewright.models.experts import fp8_experts, separate_experts
+from fusewright.models.experts.layout import LayoutChooser, set_shuffle, shuffle_of, takes_shuffled
+from fusewright.models.experts.probe import (
+    Experts,
+    Router,
+    identify_dense_block,
+    identify_experts,
+    identify_router,
+)
 from fusewright.models.record import Record
 from fusewright.ops.experts import run_experts, run_route
 from fusewright.providers.base import Call

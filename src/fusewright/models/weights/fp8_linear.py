@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fusewright import ops
 from fusewright.compat.quantised import Fp8Layout, drop_library_forward
 from fusewright.definitions.quant import Quant
-from fusewright.models.fp8_types import FNUZ, convert, from_checkpoint, to_checkpoint
+from fusewright.models.weights.fp8_types import FNUZ, convert, from_checkpoint, to_checkpoint
 
 
 class Fp8Linear(nn.Linear):

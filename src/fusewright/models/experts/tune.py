@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from fusewright.models.experts import adapted_experts
+from fusewright.models.experts.adapters import adapted_experts
 from fusewright.target import detect_target
 
 if TYPE_CHECKING:

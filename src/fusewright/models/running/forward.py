@@ -19,10 +19,10 @@ from fusewright.compat.distributed import can_be_captured
 from fusewright.compat.transformers import attention_implementation
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config
-from fusewright.models import attention, paged
-from fusewright.models.calls import CallShaper, Variant, call_with_tied_sizes
-from fusewright.models.replay import Replayed, on_one_card
-from fusewright.models.shards import summing_groups
+from fusewright.models.running import attention, paged
+from fusewright.models.running.calls import CallShaper, Variant, call_with_tied_sizes
+from fusewright.models.running.replay import Replayed, on_one_card
+from fusewright.models.weights.shards import summing_groups
 from fusewright.reporting.report import require_found
 from fusewright.reporting.site import Code, Reason
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from fusewright.compat.transformers import CACHE_ARGUMENT, FixedLayer, is_plain_layer
-from fusewright.models.calls import mark_cache_varying
 from fusewright.models.record import record_of
-from fusewright.models.survey import sample_tokens, undisturbed
+from fusewright.models.running.calls import mark_cache_varying
+from fusewright.models.weights.survey import sample_tokens, undisturbed
 
 _STEP = 256
 _FIRST_ROOM = 512  # new tokens to allocate for at first, since `max_length` is often far above the need

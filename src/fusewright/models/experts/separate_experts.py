@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.compat.quantised import Fp8Layout
-from fusewright.models.fp8_linear import Fp8Linear
+from fusewright.models.weights.fp8_linear import Fp8Linear
 
 LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 WEIGHTS = tuple(LAYERS)  # as fused experts name them

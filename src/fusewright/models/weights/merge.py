@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from fusewright.kernels.library import joined
-from fusewright.models.fp8_linear import Fp8Linear
 from fusewright.models.record import Record
-from fusewright.models.survey import Layer
+from fusewright.models.weights.fp8_linear import Fp8Linear
+from fusewright.models.weights.survey import Layer
 from fusewright.reporting.site import Code, Reason
 
 _ALONE = Reason(Code.SKIPPED, "no other layer that reads its input has a weight of the same kind")

@@ -14,10 +14,10 @@ from fusewright.compiler.check.trials.base import Noise
 from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.definitions.shuffle import BAND, shuffle_step, shuffled, unshuffled
 from fusewright.errors import FusionWarning, is_out_of_memory
-from fusewright.models.expert_state import open_storage, reordered, storage_of, weight_names
+from fusewright.models.experts.separate_experts import share
+from fusewright.models.experts.state import open_storage, reordered, storage_of, weight_names
 from fusewright.models.record import Record
-from fusewright.models.separate_experts import share
-from fusewright.models.shards import summing_group
+from fusewright.models.weights.shards import summing_group
 from fusewright.providers.base import Call, Provider
 from fusewright.providers.resolve import providers_for
 from fusewright.reporting.site import Code, Reason

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
 from fusewright.compat.transformers import Generation
-from fusewright.models.cache import GrowingCache, Templates, layer_templates
-from fusewright.models.sampling import sample
+from fusewright.models.running.cache import GrowingCache, Templates, layer_templates
+from fusewright.models.running.sampling import sample
 from fusewright.reporting.site import Code, Reason
 
 _OWN_LOOP_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus", "past_key_values", "cache")

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from fusewright.compat.transformers import loads_as_separate_experts
 from fusewright.definitions.shuffle import shuffled, unshuffled
-from fusewright.models.fp8 import NOT_FINITE, per_channel
-from fusewright.models.fp8_types import FNUZ, FP8, from_checkpoint, scale_factor, to_checkpoint
-from fusewright.models.separate_experts import LAYERS, WEIGHTS, as_layers
+from fusewright.models.experts.separate_experts import LAYERS, WEIGHTS, as_layers
+from fusewright.models.weights.fp8 import NOT_FINITE, per_channel
+from fusewright.models.weights.fp8_types import FNUZ, FP8, from_checkpoint, scale_factor, to_checkpoint
 
 SCALES = tuple(
     f"{name}_{scale}" for name in WEIGHTS for scale in ("channel_scale", "scale_inv", "activation_scale")

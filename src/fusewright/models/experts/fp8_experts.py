@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from fusewright.definitions.base import FP8_DTYPES
 from fusewright.definitions.moe import MoeOperands, MoeSpec
-from fusewright.models.expert_state import SCALES, open_storage
-from fusewright.models.fp8 import NOT_FINITE
-from fusewright.models.fp8_types import convert, native_type
-from fusewright.models.probe import Experts
+from fusewright.models.experts.probe import Experts
+from fusewright.models.experts.separate_experts import WEIGHTS, share
+from fusewright.models.experts.state import SCALES, open_storage
 from fusewright.models.record import Record
-from fusewright.models.separate_experts import WEIGHTS, share
+from fusewright.models.weights.fp8 import NOT_FINITE
+from fusewright.models.weights.fp8_types import convert, native_type
 from fusewright.target import Target
 
 

@@ -1,0 +1,1 @@
+"""Reports for a model that has no weights, and is never run."""

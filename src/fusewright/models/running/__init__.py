@@ -1,0 +1,1 @@
+"""At each call: the compiled `forward`, `generate` and continuous batching."""

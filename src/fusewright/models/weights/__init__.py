@@ -1,0 +1,1 @@
+"""Before compiling: shards, FP8 and merged projections of a model's linear layers."""
