@@ -76,24 +76,32 @@ def _layers(cases: Cases) -> Rows:
         ]
 
 
+def _by_case(
+    heading: list[str], cases: Cases, labels: dict[str, str], cells: Callable[[Any], list[str]]
+) -> Rows:
+    yield heading
+    missing = ["not measured", *[""] * (len(heading) - 2)]
+    yield from (
+        [label, *(cells(cases[name]) if name in cases else missing)] for name, label in labels.items()
+    )
+
+
 def _generate(cases: Cases) -> Rows:
-    yield ["Tokens a second", "Stock", "Fusewright", "Floor", "Speed-up", "Peak GB", "while compiling"]
-    for name, label in {
-        "14b-fp8-generate": "Qwen3-14B FP8",
-        "30b-generate": "Qwen3-30B-A3B bf16",
-        "gpt-oss-generate": "gpt-oss-20b bf16",
-    }.items():
-        rows = contenders(cases[name])
+    def cells(case: Any) -> list[str]:
+        rows = contenders(case)
         peaks = (
             " / ".join(f"{row[key] / 1e9:.2f}" for row in rows[:2])
             for key in ("peak_bytes", "peak_bytes_with_compile")
         )
-        yield [
-            label,
-            *(_figure(row["tokens_per_second"]) for row in rows),
-            _figure(cases[name]["speedup"]),
-            *peaks,
-        ]
+        return [*(_figure(row["tokens_per_second"]) for row in rows), _figure(case["speedup"]), *peaks]
+
+    labels = {
+        "14b-fp8-generate": "Qwen3-14B FP8",
+        "30b-generate": "Qwen3-30B-A3B bf16",
+        "gpt-oss-generate": "gpt-oss-20b bf16",
+    }
+    heading = ["Tokens a second", "Stock", "Fusewright", "Floor", "Speed-up", "Peak GB", "while compiling"]
+    return _by_case(heading, cases, labels, cells)
 
 
 def _batching(cases: Cases) -> Rows:
@@ -122,28 +130,31 @@ def _fusions(cases: Cases) -> Rows:
 
 
 def _scale(cases: Cases) -> Rows:
-    yield ["Qwen3-14B FP8", "Stock", "Fusewright", "Peak GB", "Logit error"]
-    for name, label in {
-        "14b-fp8-prefill": "prefill 2,048",
-        "14b-fp8-prefill-32768": "prefill 32,768",
-        "14b-fp8-decode-32": "decode 32",
-        "14b-fp8-decode-256": "decode 256",
-    }.items():
-        rows = contenders(cases[name])[:2]
-        yield [
-            label,
-            *(_figure(row["layer_us"]) for row in rows),
+    def cells(case: Any) -> list[str]:
+        rows = contenders(case)[:2]
+        return [
+            _pair(*(row["layer_us"] for row in rows)),
             _pair(*(row["peak_bytes"] / 1e9 for row in rows)),
             " / ".join(f"{row['logit_error']:.3f}" for row in rows),
         ]
 
+    labels = {
+        "14b-fp8-prefill": "prefill 2,048",
+        "14b-fp8-prefill-32768": "prefill 32,768",
+        "14b-fp8-decode-32": "decode 32",
+        "14b-fp8-decode-256": "decode 256",
+    }
+    return _by_case(["Qwen3-14B FP8", "Microseconds a layer", "Peak GB", "Logit error"], cases, labels, cells)
+
 
 def _startup(cases: Cases) -> Rows:
-    yield ["Seconds", "Cold", "Ratio", "Warm", "Ratio"]
-    labels = {"0.6b-startup": "Qwen3-0.6B bf16", "0.6b-fp8-startup": "Qwen3-0.6B FP8"}
-    for label, (stock, ours) in _labelled(cases, labels).items():
+    def cells(case: Any) -> list[str]:
+        stock, ours = case["rows"]
         pairs = [(stock[key], ours[key]) for key in ("cold_seconds", "warm_seconds")]
-        yield [label, *(cell for pair in pairs for cell in (_pair(*pair), _figure(pair[1] / pair[0])))]
+        return [cell for pair in pairs for cell in (_pair(*pair), _figure(pair[1] / pair[0]))]
+
+    labels = {"0.6b-startup": "Qwen3-0.6B bf16", "0.6b-fp8-startup": "Qwen3-0.6B FP8"}
+    return _by_case(["Seconds", "Cold", "Ratio", "Warm", "Ratio"], cases, labels, cells)
 
 
 def _experts(cases: Cases) -> Rows:
