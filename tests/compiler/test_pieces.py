@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.compat import inductor
+from fusewright.models.running.forward import _compiles_in_pieces
 from tests.support.environment import DEVICE
 from tests.support.marks import slow
 from tests.support.models import FAMILIES, deep_model, generated_logits, in_fp32, left_padded, tokens
@@ -78,6 +79,14 @@ def test_sizes_still_vary_and_a_size_of_one_piece_reaches_the_next(compiled):
     for x in (first, rows(9)):
         torch.testing.assert_close(function(x), model(x))
     assert len(compiled) == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "cut"),
+    [({}, False), ({"compile_layers_once": True}, True), ({"providers": "reference"}, True)],
+)
+def test_on_a_cpu_layers_are_cut_only_on_request(settings, cut):
+    assert _compiles_in_pieces(fw.Config(**settings), [torch.ones(1), 3]) == cut
 
 
 def _under_autocast(x, _):
