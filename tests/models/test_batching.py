@@ -87,6 +87,7 @@ def test_windows_sinks_and_padding_without_compiling():
 
 
 @paged
+@pytest.mark.slow
 def test_after_the_servers_warm_up_nothing_compiles():
     from fusewright.integrations.serve import table_width, warm_up
 

@@ -21,7 +21,7 @@ from tests.support.numerics import relative_error
 pytestmark = pytest.mark.usefixtures("without_cpp")
 WITHOUT_ROPE_SITES = ("deepseek_v3", "llama4_text")  # interleaved and complex rotation stay with Inductor
 WITH_UNEQUAL_LAYERS = ("gemma2", "gemma3_text", "gpt_oss", "deepseek_v3")
-IN_THE_SLOW_RUN = (
+IN_THE_DEFAULT_RUN = ("qwen3", "gpt_oss")  # the baselines hold the other families' sites there
     "qwen2",
     "gemma2",
     "granitemoe",
@@ -47,7 +47,7 @@ def called_norms(model):
     return called
 
 
-@pytest.mark.parametrize("family", [slow(name) if name in IN_THE_SLOW_RUN else name for name in FAMILIES])
+@pytest.mark.parametrize("family", [name if name in IN_THE_DEFAULT_RUN else slow(name) for name in FAMILIES])
 def test_every_norm_is_fused_in_prefill_and_decode(family):
     layers = 2 if family in WITH_UNEQUAL_LAYERS else 1
     model, inputs = tiny_model(family, num_hidden_layers=layers), left_padded()

@@ -116,6 +116,7 @@ def test_gpt_oss_planned_for_an_mi355x_has_its_pad_fused_in_every_layer(further_
     assert padded_norms(report) == in_every_layer("unchecked")
 
 
+@pytest.mark.slow
 def test_gpt_oss_runs_so_on_the_stand_in(aiter, without_cpp):
     model = fw.optimize(padded_gpt_oss(True), fw.Config(target="mi355x", providers=("aiter", "reference")))
     actual, expected = (own(tokens(), use_cache=False).logits for own in (model, padded_gpt_oss(True)))

@@ -47,6 +47,7 @@ def assert_planted_is_blamed(load, windows):
     return result
 
 
+@pytest.mark.slow
 def test_a_provider_that_is_wrong_only_on_large_activations_is_named():
     assert_planted_is_blamed(with_massive_activations, tokens(2, 24))
 
