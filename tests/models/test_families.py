@@ -22,16 +22,6 @@ pytestmark = pytest.mark.usefixtures("without_cpp")
 WITHOUT_ROPE_SITES = ("deepseek_v3", "llama4_text")  # interleaved and complex rotation stay with Inductor
 WITH_UNEQUAL_LAYERS = ("gemma2", "gemma3_text", "gpt_oss", "deepseek_v3")
 IN_THE_DEFAULT_RUN = ("qwen3", "gpt_oss")  # the baselines hold the other families' sites there
-    "qwen2",
-    "gemma2",
-    "granitemoe",
-    "granite",
-    "mixtral",
-    "olmo2",
-    "llama",
-    "phi3",
-    "qwen3_moe",
-)
 
 
 def called_norms(model):
