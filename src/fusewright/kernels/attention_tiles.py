@@ -49,8 +49,12 @@ def paged_tiles(dense: AttentionTile, decode: bool, target: Target) -> tuple[Att
         dense = dense._replace(warps=4)
         return dense._replace(keys=16, stages=1), dense._replace(stages=stages)
     cached = dense._replace(keys=min(dense.keys, 32), stages=stages)
-    if target.vendor == "nvidia" and target.arch != "sm_90":  # anything larger spills there
-        dense, cached = dense._replace(keys=cached.keys), cached._replace(keys=16)
+    if target.vendor == "nvidia":  # anything larger spills there, with one Triton or another
+        dense = dense._replace(keys=cached.keys)
+        if target.arch != "sm_90":
+            cached = cached._replace(keys=16)
+        if target.arch.startswith("sm_8"):
+            dense = dense._replace(stages=min(dense.stages, 2))
     return dense, cached
 
 
