@@ -23,10 +23,12 @@ FORMAT = 1
 _NOT_KEPT = ("report", "kernels", "warm_up_seconds")
 _FP8, _PREFILL = "--quantize fp8", "--work prefill --context 2048"
 _TUNED_GENERATE = "--work generate --peer tuned"  # the better setting for each of these models' layers
+# With flash attention, `graphs` is the same as `default`.
+_BATCHING = f"{_FP8} --stock default --stock compiled --stock tuned"
 
 
-def _case(name: str, kind: str, shape: str, options: str, gib: int, flash_stand_in: bool = False) -> Case:
-    return Case(name, f"{kind} benchmarks/shapes/{shape}.json {options}".strip(), gib, flash_stand_in)
+def _case(name: str, kind: str, shape: str, options: str, gib: int, **process: Any) -> Case:
+    return Case(name, f"{kind} benchmarks/shapes/{shape}.json {options}".strip(), gib, **process)
 
 
 def _layers(name: str, shape: str, options: str, gib: int, kind: str = "model") -> Case:
@@ -71,16 +73,17 @@ PARTS = {
         _layers("14b-fp8-prefill-32768", "qwen3-14b", f"{_FP8} --work prefill --context 32768", 14),
         _layers("14b-fp8-decode-256", "qwen3-14b", f"{_FP8} --batch 256", 26),
     ],
-    "startup": [
-        Case(f"0.6b{name}-startup", f"startup benchmarks/shapes/qwen3-0.6b.json{options}", 4, compilers=4)
-        for name, options in (("", ""), ("-fp8", f" {_FP8}"))
+    "startup": [_case("0.6b-startup", "startup", "qwen3-0.6b", "", 4, compilers=4)],
+    "generate-14b": [
+        _case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} --work generate", 30, compilers=4)
     ],
-    "generate-14b": [_case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} --work generate", 31)],
-    "generate-30b": [_case("30b-generate", "model", "qwen3-30b-a3b", _TUNED_GENERATE, 61)],
+    "generate-30b": [_case("30b-generate", "model", "qwen3-30b-a3b", _TUNED_GENERATE, 59, compilers=4)],
     "generate-gpt-oss": [
-        _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43)
+        _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43, compilers=4)
     ],
-    "batching": [_case("14b-fp8-batching", "batching", "qwen3-14b", f"{_FP8} --stock both", 52, True)],
+    "batching": [
+        _case("14b-fp8-batching", "batching", "qwen3-14b", _BATCHING, 50, flash_stand_in=True, compilers=8)
+    ],
 }
 
 

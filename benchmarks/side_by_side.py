@@ -98,7 +98,7 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
 
     from fusewright.kernels import timing
 
-    lock = FileLock(own.parent / "lock")
+    lock = FileLock(own.parent / "lock", thread_local=False)  # an engine tunes in a thread of its own
 
     def stopped_seconds() -> float:
         others = (path for path in own.parent.glob("*/alone") if path.parent != own)
@@ -109,8 +109,8 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
             print(time.monotonic() - since, file=log)
         _signal_others(own.parent, signal.SIGCONT)
 
-    def in_turn(measure: Callable[..., float], alone: bool) -> Callable[..., float]:
-        def measured(*args: Any, **kwargs: Any) -> float:
+    def in_turn(measure: Callable[..., Any], alone: bool) -> Callable[..., Any]:
+        def measured(*args: Any, **kwargs: Any) -> Any:
             with lock, contextlib.ExitStack() as stack:
                 if alone:
                     stack.callback(resume_others, time.monotonic())
@@ -124,6 +124,7 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
         in_turn(own, True) for own in (timing.seconds, timing.wall_seconds)
     )
     timing.now = lambda: time.monotonic() - stopped_seconds()
+    timing.rehearse = in_turn(timing.rehearse, False)
     benchmarker.benchmark_gpu = in_turn(benchmarker.benchmark_gpu, False)
     if flash_stand_in:
         from benchmarks.flash_stand_in import install

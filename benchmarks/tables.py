@@ -105,13 +105,12 @@ def _generate(cases: Cases) -> Rows:
 
 
 def _batching(cases: Cases) -> Rows:
-    case = cases["14b-fp8-batching"]
-    yield ["Output tokens a second", "Stock", "Fusewright", "Speed-up"]
-    yield [
-        "Qwen3-14B FP8",
-        *(_figure(row["tokens_per_second"]) for row in case["rows"]),
-        _figure(case["speedup"]),
-    ]
+    def cells(case: Any) -> list[str]:
+        speeds = ("failed" if "error" in row else _figure(row["tokens_per_second"]) for row in case["rows"])
+        return [*speeds, _figure(case["speedup"])]
+
+    heading = ["Output tokens a second", "`default`", "`compiled`", "`tuned`", "Fusewright", "Speed-up"]
+    return _by_case(heading, cases, {"14b-fp8-batching": "Qwen3-14B FP8"}, cells)
 
 
 def _fusions(cases: Cases) -> Rows:
@@ -153,7 +152,7 @@ def _startup(cases: Cases) -> Rows:
         pairs = [(stock[key], ours[key]) for key in ("cold_seconds", "warm_seconds")]
         return [cell for pair in pairs for cell in (_pair(*pair), _figure(pair[1] / pair[0]))]
 
-    labels = {"0.6b-startup": "Qwen3-0.6B bf16", "0.6b-fp8-startup": "Qwen3-0.6B FP8"}
+    labels = {"0.6b-startup": "Qwen3-0.6B bf16"}
     return _by_case(["Seconds", "Cold", "Ratio", "Warm", "Ratio"], cases, labels, cells)
 
 

@@ -141,6 +141,19 @@ def test_the_benchmark_serves_every_request_to_every_contender(monkeypatch):
 
 
 @paged
+@pytest.mark.slow
+def test_the_peer_compiles_every_layer_of_a_deep_model(monkeypatch, caplog):
+    passive = CompileConfig(backend="eager", mode=None, dynamic=True)
+    monkeypatch.setitem(bench.STOCK, "traced", {"varlen_compile_config": passive})
+    torch._dynamo.utils.counters.clear()
+    model, load = deep_model("llama", 10, dtype=torch.float32), bench.Load(2, 2, 8, 3)
+    monkeypatch.setattr(torch._dynamo.convert_frame.log, "handlers", [caplog.handler])
+    stock = next(bench.run(lambda: model, load, fw.Config(), None, ["traced"]))
+    assert "error" not in stock and "recompile_limit" not in caplog.text
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
+@paged
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
 def test_the_engine_sizes_its_cache_and_captures_decode(family):

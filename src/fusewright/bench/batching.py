@@ -1,26 +1,31 @@
 """Transformers' continuous batching, at its stock settings and with the model optimised."""
 
 import random
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from transformers import ContinuousBatchingConfig, GenerationConfig
+import torch
+from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
 
 from fusewright.bench.model import quantise_with_torchao, release
+from fusewright.compat.batching import warm_up_stock
 from fusewright.compat.transformers import attention_implementation
 from fusewright.config import Config
 from fusewright.errors import BenchmarkError, first_line
 from fusewright.kernels import timing
 from fusewright.models.optimize import optimize, report
 
-# The engine itself moves to flash attention where that is installed.
+# Where flash attention is installed, the engine itself moves to it, and turns these on.
+_GRAPHS: dict[str, Any] = {"use_cuda_graph": True, "use_async_batching": True}
+# Its levels then leave prefill uncompiled. The option keeps decode from sharing kernels sized for prefill.
+_PREFILL = CompileConfig(dynamic=True, mode=None, options={"triton.cudagraphs": False})
 STOCK: dict[str, dict[str, Any]] = {
     "default": {},
-    "graphs": {"use_cuda_graph": True, "use_async_batching": True},
-    "compiled": {"default_compile_level": 1},
-    "both": {"default_compile_level": 1, "use_cuda_graph": True, "use_async_batching": True},
+    "graphs": _GRAPHS,
+    "compiled": _GRAPHS | {"default_compile_level": 1, "varlen_compile_config": _PREFILL},
+    "tuned": _GRAPHS | {"default_compile_level": 2, "varlen_compile_config": _PREFILL},
 }
 _SPREAD = 0.1  # equal lengths would keep all requests in step, and never mix prefill with decode
 _PAGE = 256
@@ -32,7 +37,7 @@ class Load:
     concurrency: int
     context: int
     new_tokens: int
-    passes: int = 2  # the fastest counts, since the first may compile and capture
+    passes: int = 1  # the fastest counts; an untimed one before them compiles and captures
 
     def drawn(self, vocabulary: int) -> list[tuple[list[int], int]]:
         """Each request's prompt and the length of its answer. The same at every call."""
@@ -67,7 +72,7 @@ def run(
     for name in stock:
         release()
         try:
-            row = _measure(model, load, STOCK[name])
+            row = _measure(model, load, STOCK[name], is_stock=True)
         except Exception as error:  # the engine does not support every setting for every model
             row = {"error": first_line(error)}
         yield {"name": f"stock, {name}"} | row
@@ -75,21 +80,31 @@ def run(
     release()
     model = optimize(build(), config, quantize)
     release()
-    yield {"name": "fusewright"} | _measure(model, load, {}) | {"report": report(model).to_dict()}
+    ours = _measure(model, load, {}, is_stock=False)
+    yield {"name": "fusewright"} | ours | {"report": report(model).to_dict()}
 
 
-def _measure(model: Any, load: Load, settings: dict[str, Any]) -> dict[str, Any]:
+@torch.no_grad()
+def _measure(model: Any, load: Load, settings: dict[str, Any], *, is_stock: bool) -> dict[str, Any]:
     requests = load.drawn(model.config.get_text_config().vocab_size)
-    began = time.perf_counter()
-    with model.continuous_batching_context_manager(
+    began = timing.now()
+    manager = model.init_continuous_batching(
         GenerationConfig(do_sample=False, eos_token_id=-1),
-        continuous_batching_config=ContinuousBatchingConfig(**load.engine_settings() | settings),
-    ) as manager:
-        warm_up, attention = time.perf_counter() - began, attention_implementation(model)
-        passes = [
-            timing.wall_seconds(lambda: _serve(manager, requests, load.concurrency))
-            for _ in range(load.passes)
-        ]
+        ContinuousBatchingConfig(**load.engine_settings() | settings),
+    )
+    try:
+        if is_stock:
+            warm_up_stock(manager)
+        else:
+            manager.warmup()
+        manager.start()
+        warm_up, attention = timing.now() - began, attention_implementation(model)
+        one_pass = partial(_serve, manager, requests, load.concurrency)
+        timing.rehearse(one_pass)
+        passes = [timing.wall_seconds(one_pass) for _ in range(load.passes)]
+    finally:
+        manager.stop()
+        manager.destroy()
     return {
         "tokens_per_second": sum(length for _, length in requests) / min(passes),
         "pass_seconds": passes,

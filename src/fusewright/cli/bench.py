@@ -46,7 +46,7 @@ class Stock(StrEnum):
     default = "default"
     graphs = "graphs"
     compiled = "compiled"
-    both = "both"
+    tuned = "tuned"
 
 
 class Work(StrEnum):
@@ -114,7 +114,7 @@ def model(
     from fusewright.bench import card, model, workloads
 
     device = card.require_gpu()
-    build, is_random = _builder(name, device, dtype, layers, vocab)
+    build, case = _builder(name, device, dtype, quantize, layers, vocab)
     bandwidth = card.memory_bandwidth(device)
     columns: Columns = {
         "": lambda row: row["name"],
@@ -133,9 +133,9 @@ def model(
     speedup = (
         min(time for key, time in times.items() if key.startswith("torch.compile")) / times["fusewright"]
     )
-    case = {"model": name, "work": work, "batch": batch, "context": context, "layers": layers, "vocab": vocab}
-    case |= {"new_tokens": new_tokens, "quantize": quantize, "random_weights": is_random}
-    result = card.heading(bandwidth) | case | {"speedup": speedup, "rows": rows}
+    result = (
+        card.heading(bandwidth) | case | {"work": work, **vars(workload), "speedup": speedup, "rows": rows}
+    )
     show(result, columns, f"{speedup:.2f} times the speed of stock torch.compile", as_json, output)
 
 
@@ -160,7 +160,7 @@ def fusions(
     from fusewright.bench import card, fusions, workloads
 
     device = card.require_gpu()
-    build, is_random = _builder(name, device, dtype, layers, vocab)
+    build, case = _builder(name, device, dtype, quantize, layers, vocab)
     columns: Columns = {
         "switched off": lambda row: row["name"],
         "layer us": number("layer_us", ",.1f"),
@@ -169,9 +169,9 @@ def fusions(
     }
     workload = workloads.WORKLOADS[work.value](batch, context, new_tokens)
     rows = collect(fusions.run(build, workload, config, quantize and quantize.value), columns)
-    case = {"model": name, "work": work, "layers": layers, "vocab": vocab} | vars(workload)
-    case |= {"quantize": quantize, "random_weights": is_random}
-    result = card.heading(card.memory_bandwidth(device)) | case | {"rows": rows}
+    result = (
+        card.heading(card.memory_bandwidth(device)) | case | {"work": work, **vars(workload), "rows": rows}
+    )
     show(result, columns, "a switch also turns off what is built on it", as_json, output)
 
 
@@ -191,7 +191,7 @@ def startup(
     from fusewright.bench import card, startup
 
     device = card.require_gpu()
-    build, is_random = _builder(name, device, dtype, layers, None)
+    build, case = _builder(name, device, dtype, quantize, layers)
     columns: Columns = {
         "": lambda row: row["name"],
         "cold s": number("cold_seconds", ".1f"),
@@ -199,7 +199,6 @@ def startup(
     }
     stock, ours = rows = collect(startup.run(build, config, quantize and quantize.value), columns)
     cold, warm = (ours[key] / stock[key] for key in ("cold_seconds", "warm_seconds"))
-    case = {"model": name, "layers": layers, "quantize": quantize, "random_weights": is_random}
     result = card.heading(card.memory_bandwidth(device)) | case | {"rows": rows}
     show(result, columns, f"{cold:.2f} times stock's time cold, and {warm:.2f} warm", as_json, output)
 
@@ -211,7 +210,7 @@ def batching(
     concurrency: Annotated[int, typer.Option(min=1)] = 64,
     context: Annotated[int, typer.Option(min=2, help="Tokens in a prompt, within a tenth.")] = 1000,
     new_tokens: Annotated[int, typer.Option(min=2, help="Tokens in an answer, within a tenth.")] = 1000,
-    passes: Annotated[int, typer.Option(min=1, help="The fastest counts.")] = 2,
+    passes: Annotated[int, typer.Option(min=1, help="Timed, after one that is not. The fastest counts.")] = 1,
     stock: Annotated[
         list[Stock] | None,
         typer.Option(help="The engine's settings to try; all by default. May be repeated."),
@@ -229,7 +228,7 @@ def batching(
     from fusewright.bench import batching, card
 
     device = card.require_gpu()
-    build, is_random = _builder(name, device, dtype, layers, None)
+    build, case = _builder(name, device, dtype, quantize, layers)
     load = batching.Load(requests, concurrency, context, new_tokens, passes)
     columns: Columns = {
         "": lambda row: row["name"],
@@ -243,7 +242,7 @@ def batching(
     *peers, ours = (row["tokens_per_second"] for row in rows if "error" not in row)
     if not peers:
         raise BenchmarkError("the engine failed at every stock setting")
-    case = {"model": name, "layers": layers, "quantize": quantize, "random_weights": is_random} | vars(load)
+    case |= vars(load)
     result = card.heading(card.memory_bandwidth(device)) | case | {"speedup": ours / max(peers), "rows": rows}
     show(result, columns, f"{ours / max(peers):.2f} times the best stock setting", as_json, output)
 
@@ -331,12 +330,20 @@ def _for_this_card(level: int | None, settings: list[str] | None) -> Config:
 
 
 def _builder(
-    name: str, device: Any, dtype: Dtype, layers: int | None, vocab: int | None
-) -> tuple[Callable[[], Any], bool]:
-    """A function that makes the model anew, and whether its weights are random."""
+    name: str, device: Any, dtype: Dtype, quantize: Quantize, layers: int | None, vocab: int | None = None
+) -> tuple[Callable[[], Any], dict[str, Any]]:
+    """A function that makes the model anew, and what a result says of that model."""
     from fusewright.models import loading
 
     shape = loading.resized(loading.load_config(name), layers, vocab)
-    if layers or vocab or not loading.has_weights(name):
-        return partial(loading.random_model, shape, device, dtype.value), True
-    return partial(loading.load_model, name, device, dtype.value), False
+    is_random = bool(layers or vocab or not loading.has_weights(name))
+    case = {
+        "model": name,
+        "layers": layers,
+        "vocab": vocab,
+        "quantize": quantize,
+        "random_weights": is_random,
+    }
+    if is_random:
+        return partial(loading.random_model, shape, device, dtype.value), case
+    return partial(loading.load_model, name, device, dtype.value), case

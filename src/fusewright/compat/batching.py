@@ -16,6 +16,7 @@ from transformers.generation.continuous_batching import (
     initialization,
 )
 
+from fusewright.compat.dynamo import without_giving_up
 from fusewright.errors import ModelError
 
 # Earlier releases update the cache inside the attention function, and lay it out otherwise.
@@ -141,6 +142,17 @@ class PagedManager(Manager):
 
     def _finish_switch(self, model: PreTrainedModel, *options: Any) -> None:
         """The engine would refuse an attention that it does not know."""
+
+
+def warm_up_stock(manager: Any) -> None:
+    """Has a stock engine compile as well as it can, now and in its own thread, which has its own settings."""
+    manager._run_generation_loop = without_giving_up()(manager._run_generation_loop)
+    with without_giving_up():
+        if IS_KNOWN_ENGINE:  # Inductor tunes for the first size that it sees, which would be one request
+            manager.batch_processor = manager._get_batch_processor()
+            most = manager.continuous_batching_config.max_requests_per_batch
+            manager.batch_processor.model_runner.run_one_warmup(manager.model, most, None)
+        manager.warmup()
 
 
 def has_kept_manager(model: PreTrainedModel) -> bool:

@@ -65,6 +65,12 @@ def as_if_traced() -> AbstractContextManager[Any]:
     return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
 
 
+def without_giving_up() -> Any:
+    """Behind a graph break, Dynamo compiles a layer anew for each `layer_idx`, and stops after eight."""
+    settings: Any = torch._dynamo.config
+    return settings.patch(allow_unspec_int_on_nn_module=True, recompile_limit=64)
+
+
 def mark_varying(tensor: torch.Tensor, dims: Iterable[int]) -> None:
     """Compile for any size of these dimensions at once, unless the code itself fixes them."""
     for dim in dims:

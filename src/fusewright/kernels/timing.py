@@ -26,6 +26,11 @@ def now() -> float:
     return time.monotonic()
 
 
+def rehearse(work: Callable[[], object]) -> None:
+    """Untimed work that fills the card, so that nothing else can be measured beside it."""
+    work()
+
+
 def wall_seconds(work: Callable[[], object]) -> float:
     """`work` waits for its own results."""
     began = time.perf_counter()
