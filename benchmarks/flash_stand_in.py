@@ -42,10 +42,28 @@ def flash_attn_varlen_func(
     softmax_scale: float,
     causal: bool,
 ) -> Tensor:
-    lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return torch.ops.aten._flash_attention_forward(
-        q, k, v, *lengths, 0.0, causal, False, scale=softmax_scale
-    )[0]
+    return _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal)
+
+
+@torch.library.custom_op("flash_stand_in::varlen", mutates_args=())
+def _varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    most_queries: int,
+    most_keys: int,
+    scale: float,
+    causal: bool,
+) -> Tensor:
+    """Opaque to the compiler, as FlashAttention's own op is."""
+    lengths = (query_starts, key_starts, most_queries, most_keys)
+    out = torch.ops.aten._flash_attention_forward(q, k, v, *lengths, 0.0, causal, False, scale=scale)[0]
+    return out.contiguous()
+
+
+_varlen.register_fake(lambda q, *_: q.new_empty(q.shape))
 
 
 def flash_attn_with_kvcache(

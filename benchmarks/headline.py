@@ -23,8 +23,6 @@ FORMAT = 1
 _NOT_KEPT = ("report", "kernels", "warm_up_seconds")
 _FP8, _PREFILL = "--quantize fp8", "--work prefill --context 2048"
 _TUNED_GENERATE = "--work generate --peer tuned"  # the better setting for each of these models' layers
-# With flash attention, `graphs` is the same as `default`.
-_BATCHING = f"{_FP8} --stock default --stock compiled --stock tuned"
 
 
 def _case(name: str, kind: str, shape: str, options: str, gib: int, **process: Any) -> Case:
@@ -33,6 +31,13 @@ def _case(name: str, kind: str, shape: str, options: str, gib: int, **process: A
 
 def _layers(name: str, shape: str, options: str, gib: int, kind: str = "model") -> Case:
     return _case(name, kind, shape, f"--layers 3 --vocab 1024 {options}", gib)
+
+
+def _batching(stock: str) -> Case:
+    options = f"{_FP8} --stock {stock}"
+    return _case(
+        f"14b-fp8-batching-{stock}", "batching", "qwen3-14b", options, 50, flash_stand_in=True, compilers=8
+    )
 
 
 PARTS = {
@@ -75,15 +80,14 @@ PARTS = {
     ],
     "startup": [_case("0.6b-startup", "startup", "qwen3-0.6b", "", 4, compilers=4)],
     "generate-14b": [
-        _case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} --work generate", 30, compilers=4)
+        _case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} {_TUNED_GENERATE}", 30, compilers=4)
     ],
     "generate-30b": [_case("30b-generate", "model", "qwen3-30b-a3b", _TUNED_GENERATE, 59, compilers=4)],
     "generate-gpt-oss": [
         _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43, compilers=4)
     ],
-    "batching": [
-        _case("14b-fp8-batching", "batching", "qwen3-14b", _BATCHING, 50, flash_stand_in=True, compilers=8)
-    ],
+    # The engine's other settings are these, less their compiling.
+    **{f"batching-{stock}": [_batching(stock)] for stock in ("compiled", "tuned")},
 }
 
 

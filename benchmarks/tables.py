@@ -106,11 +106,10 @@ def _generate(cases: Cases) -> Rows:
 
 def _batching(cases: Cases) -> Rows:
     def cells(case: Any) -> list[str]:
-        speeds = ("failed" if "error" in row else _figure(row["tokens_per_second"]) for row in case["rows"])
-        return [*speeds, _figure(case["speedup"])]
+        return [*(_figure(row["tokens_per_second"]) for row in case["rows"]), _figure(case["speedup"])]
 
-    heading = ["Output tokens a second", "`default`", "`compiled`", "`tuned`", "Fusewright", "Speed-up"]
-    return _by_case(heading, cases, {"14b-fp8-batching": "Qwen3-14B FP8"}, cells)
+    labels = {f"14b-fp8-batching-{stock}": f"`--stock {stock}`" for stock in ("compiled", "tuned")}
+    return _by_case(["Output tokens a second", "Stock", "Fusewright", "Speed-up"], cases, labels, cells)
 
 
 def _fusions(cases: Cases) -> Rows:

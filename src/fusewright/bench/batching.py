@@ -53,10 +53,10 @@ class Load:
 
     def engine_settings(self) -> dict[str, Any]:
         """Room for all running requests and for the scheduler's margin, and no sharing between passes."""
-        pages = int((self.context + self.new_tokens) * (1 + _SPREAD)) // _PAGE + 2
+        pages = int((self.context + self.new_tokens) * (1 + _SPREAD)) // _PAGE + 1
         return {
-            "num_blocks": self.concurrency * pages * 5 // 4,
-            "max_blocks_per_request": pages + pages % 2,
+            "num_blocks": max(self.concurrency * pages * 5 // 4, 2 * pages + 2),
+            "max_blocks_per_request": (pages + 2) // 2 * 2,  # even, with one to spare
             "max_requests_per_batch": self.concurrency,
             "allow_block_sharing": False,
         }
