@@ -104,6 +104,8 @@ def test_an_fp8_checkpoint_is_planned_as_it_is_stored(kind, tmp_path):
     write_fp8(tiny_model("llama", **sizes).cpu(), kind, tmp_path)
     plan = fw.explain_model(tmp_path / "config.json", H100 | {"providers": "reference"})
     assert len(sites_with(plan, "fp8")) == 7
+    assumed = [note.message for note in plan.notes if note.code == "assumed"]
+    assert any("equal static input scales" in message for message in assumed) == (kind == "static")
     assert outline(plan) == outline(
         real_report(load_model(str(tmp_path), DEVICE), {"providers": "reference"})
     )

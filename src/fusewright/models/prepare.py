@@ -122,7 +122,7 @@ def _prepare_layers(model: nn.Module, groups: list[list[Layer]], quantises: bool
         for group in groups:
             for layer in group if quantises else ():
                 fp8.quantise_layer(model, layer, record)
-            fp8.share_input_scales(group)
+            fp8.share_input_scales(group, record)
             if record.config.enabled("merge_projections"):
                 merge_group(group, record)
     finally:

@@ -21,6 +21,7 @@ from fusewright.reporting.site import Code, Reason
 from fusewright.target import Target, target_for
 
 NOT_FINITE = Reason(Code.CHECK_FAILED, "its weight holds NaN or infinity")
+_EQUAL_SCALES = Reason(Code.ASSUMED, "layers that read one input have equal static input scales")
 _ALIGNMENT = 16  # of both sizes of a weight, for the vendors' FP8 matmuls
 _ELEMENTS_AT_ONCE = 2**22
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -59,13 +60,20 @@ def adopt_checkpoint(model: nn.Module, target: Target, record: Record) -> None:
         keep_compressed(model)
 
 
-def share_input_scales(group: list[Layer]) -> None:
-    """Siblings with one static scale then quantise their input once."""
-    leaders: dict[float, Tensor] = {}
+def share_input_scales(group: list[Layer], record: Record) -> None:
+    """Siblings with one static scale then quantise their input once.
+
+    A plan has no values. It takes them for equal, since calibration shows siblings the same input.
+    """
+    leaders: dict[float | None, Tensor] = {}
     for module in (layer.module for layer in group if not layer.obstacle):
-        if isinstance(module, Fp8Linear) and module.layout.scheme == "static" and not module.weight.is_meta:
+        if isinstance(module, Fp8Linear) and module.layout.scheme == "static":
             scale = getattr(module, module.layout.input_scale)
-            setattr(module, module.layout.input_scale, leaders.setdefault(scale.item(), scale))
+            if record.weightless:
+                record.note(_EQUAL_SCALES)
+                setattr(module, module.layout.input_scale, leaders.setdefault(None, scale))
+            elif not module.weight.is_meta:
+                setattr(module, module.layout.input_scale, leaders.setdefault(scale.item(), scale))
 
 
 def quantise_layer(model: Any, layer: Layer, record: Record) -> None:
