@@ -87,6 +87,22 @@ def test_windows_sinks_and_padding_without_compiling():
 
 
 @paged
+def test_the_host_lists_the_pages_of_a_mixed_step_and_not_its_keys():
+    model, listed = exact_model("llama"), []
+    expected = greedy(model)
+
+    def note(module, args, kwargs):
+        if kwargs.get("read_index") and len(kwargs["read_index"][0]):
+            keys = kwargs["cu_seq_lens_k"]["full_attention"].diff()
+            listed.append((len(kwargs["read_index"][0]), int((keys / 4).ceil().sum())))
+
+    fw.optimize(model).register_forward_pre_hook(note, with_kwargs=True)
+    with torch.compiler.set_stance("force_eager"):
+        assert batched(model, use_cuda_graph=False) == expected
+    assert listed and all(count == pages for count, pages in listed)
+
+
+@paged
 @pytest.mark.slow
 def test_after_the_servers_warm_up_nothing_compiles():
     from fusewright.integrations.serve import table_width, warm_up
@@ -156,10 +172,10 @@ def test_the_peer_compiles_every_layer_of_a_deep_model(monkeypatch, caplog):
 @paged
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
-def test_the_engine_sizes_its_cache_and_captures_decode(family):
+def test_the_engine_sizes_its_cache_and_captures_its_steps(family):
     model = exact_model(family)
     expected = greedy(model)
     assert batched(fw.optimize(model), num_blocks=None, max_memory_percent=0.01) == expected
     assert fw.report(model).notes == []
     settings = model.init_continuous_batching().continuous_batching_config
-    assert settings.cuda_graph_booleans == (False, True) and settings.use_async_batching
+    assert settings.cuda_graph_booleans == (True, True) and settings.use_async_batching

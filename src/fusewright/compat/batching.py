@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from transformers import ContinuousBatchingConfig, PreTrainedModel
@@ -80,17 +81,48 @@ def _pool_of(allocator: Any) -> Tensor:
     return _POOLS[allocator]
 
 
+class _PageNumbers:
+    """Stands in for an allocator's `get_read_indices`, whose slot for each key takes longer than a decode."""
+
+    def __init__(self, allocator: Any) -> None:
+        self._allocator = weakref.proxy(allocator)
+
+    def __call__(self, request_id: str, past_length: int, query_length: int) -> list[int]:
+        page, blocks = self._allocator.tokens_per_page, self._allocator.block_table[request_id]
+        pages_in_block = self._allocator.block_physical_stride // page
+        return [block * pages_in_block for block in blocks[: -(-(past_length + query_length) // page)]]
+
+
+def _as_table(numbers: Tensor, key_starts: Tensor, page: int, most_keys: int) -> Tensor:
+    """A row for each sequence's page numbers. What follows them in the row is never read."""
+    counts = (key_starts.diff() + page - 1) // page
+    columns = torch.arange(most_keys // page + 2, device=numbers.device)  # a size of one would compile anew
+    return numbers[((counts.cumsum(0) - counts)[:, None] + columns).clamp(max=len(numbers) - 1)].int()
+
+
+def query_starts_of(kwargs: dict[str, Any]) -> Tensor:
+    return _never_alone(kwargs["cu_seq_lens_q"], kwargs)
+
+
+def _never_alone(starts: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """A lone prompt is followed by an empty sequence, since a table of one row would compile anew."""
+    return torch.cat([starts, starts[-1:]]) if len(starts) == 2 and kwargs["max_length_q"] > 1 else starts
+
+
 def cache_groups(kwargs: dict[str, Any]) -> list[CacheGroup]:
     groups, table = [], kwargs.get("block_table")
     for kind, allocator in kwargs["cache"].cache_allocators.items():
         layers, page = tuple(allocator.layer_indices), allocator.tokens_per_page
         pool, index = _pool_of(allocator), allocator.index
+        key_starts = _never_alone(kwargs["cu_seq_lens_k"][kind], kwargs)
         if table is None:
             writes, reads = kwargs["write_index"][index], kwargs["read_index"][index]
             pages = reads if len(reads) else writes  # never read then, and an empty one would recompile
+            if isinstance(allocator.get_read_indices, _PageNumbers):
+                pages = _as_table(pages, key_starts, page, kwargs["max_length_k"][kind])
         else:
             writes, pages = None, table[index]
-        window, key_starts = getattr(allocator, "sliding_window", None), kwargs["cu_seq_lens_k"][kind]
+        window = getattr(allocator, "sliding_window", None)
         groups.append(
             CacheGroup(layers, page, window, allocator.write_trash_index, pool, key_starts, pages, writes)
         )
@@ -126,8 +158,9 @@ class PagedManager(Manager):
     def __init__(self, model: PreTrainedModel, attention: str, capturable: bool, **settings: Any) -> None:
         asked = copy.deepcopy(settings["continuous_batching_config"])
         if asked.use_cuda_graph is None:
-            # Prefill has too many sizes, and is long enough to hide its launches.
-            asked.use_cuda_graph = (False, capturable)
+            asked.use_cuda_graph = capturable
+        if not asked.kv_padding_interval_size:  # padded keys cost nothing here, and each size takes a graph
+            asked.kv_padding_interval_size = 2**31
         if asked.use_async_batching is None:
             asked.use_async_batching = capturable and any(asked.cuda_graph_booleans)
         settings["continuous_batching_config"] = replace(asked, max_blocks_per_request=0)
@@ -142,6 +175,13 @@ class PagedManager(Manager):
 
     def _finish_switch(self, model: PreTrainedModel, *options: Any) -> None:
         """The engine would refuse an attention that it does not know."""
+
+    def _get_batch_processor(self) -> Any:
+        processor = super()._get_batch_processor()
+        for allocator in processor.cache.cache_allocators.values():
+            if allocator.supports_block_table:
+                allocator.get_read_indices = _PageNumbers(allocator)
+        return processor
 
 
 def warm_up_stock(manager: Any) -> None:

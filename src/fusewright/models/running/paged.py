@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from fusewright import ops
-from fusewright.compat.batching import ENGINE_ARGUMENTS, CacheGroup, MasklessCache, cache_groups
+from fusewright.compat.batching import (
+    ENGINE_ARGUMENTS,
+    CacheGroup,
+    MasklessCache,
+    cache_groups,
+    query_starts_of,
+)
 from fusewright.compat.dynamo import mark_varying
 from fusewright.models.running.attention import PAGED
 from fusewright.models.running.calls import Variant
@@ -33,7 +39,7 @@ def run_step(forward: Callable[..., Any], kwargs: dict[str, Any], run: Run) -> A
     decode = kwargs["max_length_q"] == 1
     traits = (tokens == 1, groups[0].write_slots is None, groups[0].page, torch.is_grad_enabled())
     variant = Variant("paged_decode" if decode else "paged_prefill", traits=traits)
-    starts = _varying(kwargs["cu_seq_lens_q"], 0)
+    starts = _varying(query_starts_of(kwargs), 0)
     output, writes = run(variant, _step, (forward, given, starts, groups, decode), {})
     for group, (slots, rows) in zip(groups, writes, strict=True):
         group.pool.index_copy_(0, slots, rows)
@@ -79,7 +85,7 @@ class _Step(MasklessCache):
         length = group.pool.shape[0] - (2 * len(group.layers) - 1) * group.page
         first = 2 * group.layers.index(layer) * group.page
         k_cache, v_cache = (group.pool.narrow(0, start, length) for start in (first, first + group.page))
-        page = group.page if group.write_slots is None else 1
+        page = group.page if group.pages.dim() == 2 else 1
         indices = (self._query_starts, group.key_starts, group.pages)
         return ops.paged_attention(
             q,
