@@ -125,7 +125,13 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
     )
     timing.now = lambda: time.monotonic() - stopped_seconds()
     timing.rehearse = in_turn(timing.rehearse, False)
-    benchmarker.benchmark_gpu = in_turn(benchmarker.benchmark_gpu, False)
+    tune = in_turn(benchmarker.benchmark_gpu, False)
+
+    def loaded_then_tuned(kernel: Callable[[], Any], **options: Any) -> Any:
+        kernel()  # its first launch may compile, which need not hold up the others
+        return tune(kernel, **options)
+
+    benchmarker.benchmark_gpu = loaded_then_tuned
     if flash_stand_in:
         from benchmarks.flash_stand_in import install
 
