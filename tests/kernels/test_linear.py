@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from fusewright.definitions.base import relative_error
 from fusewright.definitions.linear import LinearSpec
 from fusewright.definitions.row import Gate
 from fusewright.kernels.dispatch import LAUNCHERS
-from fusewright.kernels.library import joined
+from fusewright.kernels.library import joined, library_linear
 from fusewright.kernels.linear import run_linear
 from fusewright.target import detect_target
 from tests.support.environment import DEVICE
@@ -96,9 +99,22 @@ def test_weights_in_one_block_but_out_of_order_are_not_joined():
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["bf16", "channel", "block"])
 @pytest.mark.parametrize("tokens", [1, 32, 64])
-@pytest.mark.parametrize(("widths", "depth"), [([5120, 1024, 1024], 5120), ([5120], 17408)])
+@pytest.mark.parametrize(
+    ("widths", "depth"), [([5120, 1024, 1024], 5120), ([5120], 17408), ([17408, 17400], 1024)]
+)
 def test_real_sizes(target, kind, tokens, widths, depth):
     assert_right(run_linear, target, *problem(kind, tokens, widths, depth))
+
+
+@pytest.mark.parametrize("depth", [512, pytest.param(17408, marks=pytest.mark.gpu)])
+def test_fast_sums_are_as_close_as_the_librarys(depth):
+    spec, operands = problem("channel", 40, [5120 if depth > 512 else 128], depth)
+    spec, target = replace(spec, fast_accum=True), detect_target(DEVICE)
+    (exact,) = spec.reference(operands[0].double(), *operands[1:])
+    ours, theirs = (
+        relative_error(run(spec, target, *operands)[0], exact) for run in (run_linear, library_linear)
+    )
+    assert ours <= 1.5 * theirs
 
 
 def test_offsets_past_int32(target, huge_storage):

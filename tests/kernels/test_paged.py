@@ -45,7 +45,7 @@ def test_the_definition_is_the_end_of_dense_attention(target, window):
 
 
 @pytest.mark.parametrize("window", [None, 7, 90])
-@pytest.mark.parametrize(("page", "by_key"), [(1, True), (12, False)])
+@pytest.mark.parametrize(("page", "by_key"), [(1, True), (12, False), (128, False)])
 def test_prefill_and_decode_in_one_batch(target, page, by_key, window):
     operands = batch([70, 1, 0, 23, 0], [0, 130, 5, 75, 0], page, by_key, padding=25)
     assert (assert_right(target, operands, page=page, window=window)[:, 94:] == 0).all()

@@ -85,6 +85,7 @@ def linear_launches(target, fp8):
         "linear: q, k and v": launch(1, qkv, 5120, bias=True),
         "linear: down": launch(32, (5120,), 17408),
         "linear: per tensor": launch(64, (17408, 17408), 5120, scale=lambda width: (1,)),
+        "linear: fast sums": launch(64, (17408, 17408), 5120, fast_accum=True),
         "linear: blocks": launch(32, qkv, 5120, **blocks),
         "linear: blocks, many tokens": launch(2047, qkv, 5120, **blocks),
         "linear: gated": launch(8, (17408, 17408), 5120, gate=Gate()),
@@ -127,7 +128,9 @@ def attention_launches(target):
     return {
         "attention: paged decode": paged(64, 64, page=256, one_token=True),
         "attention: paged, one sequence": paged(1, 1, page=256, one_token=True),
-        "attention: paged prefill": paged(1088, 64),
+        "attention: paged prefill": paged(1088, 64, page=256),
+        "attention: paged by key": paged(1088, 64),
+        "attention: paged, small pages": paged(1088, 64, page=8),
         "attention: paged window": paged(1088, 64, 64, empty(40), window=128),
         "attention: one sequence": launch(1, 1, 1024),
         "attention: many sequences": launch(64, 1, 1024),

@@ -144,7 +144,7 @@ def run_paged_attention(
         return [out]
     tokens, sequences = q.shape[2], len(query_starts) - 1
     op = _Op.of(spec.dense, q, v, spec.one_token)
-    tile, cache_tile = paged_tiles(op.tile(False, q.itemsize, sequences, target), spec.one_token, target)
+    tile, cache_tile = paged_tiles(op.tile(False, q.itemsize, sequences, target), spec, target)
     longest = min(pages.shape[-1] * spec.page, spec.window or 2**31)
     splits = splits or (split_count(tokens * op.kv_heads, longest, target) if spec.one_token else 1)
     new, pages = [dense_rows(tensor) for tensor in (q, k, v)], dense_rows(pages)

@@ -1,8 +1,9 @@
-"""Launch heuristics of the attention kernel, from sweeps of whole layers on an H100."""
+"""Launch heuristics of the attention kernel, from sweeps of whole layers on an H100 and an H200."""
 
 import functools
 from typing import NamedTuple
 
+from fusewright.definitions.paged import PagedAttentionSpec
 from fusewright.kernels.launch import power_of_two
 from fusewright.target import Target
 
@@ -17,6 +18,7 @@ class AttentionTile(NamedTuple):
     stages: int
     warps: int
     overlap: bool
+    in_one_page: bool = False  # a step's keys are, so one lookup finds them all
 
 
 @functools.cache
@@ -39,23 +41,30 @@ def choose_tile(
     return AttentionTile(rows, keys, scan, stages, warps, target.overlaps_launches)
 
 
-def paged_tiles(dense: AttentionTile, decode: bool, target: Target) -> tuple[AttentionTile, AttentionTile]:
-    """For the new keys, and for the cached ones. Only decode was swept.
+def paged_tiles(
+    dense: AttentionTile, spec: PagedAttentionSpec, target: Target
+) -> tuple[AttentionTile, AttentionTile]:
+    """For the new keys, and for the cached ones."""
+    new, cached = _paged_sizes(dense, spec.one_token, target)
+    aligned = spec.page % cached.keys == 0 and spec.window is None
+    return new, cached._replace(in_one_page=aligned and target.arch != "sm_100")  # it spills there
 
-    Looking up a page takes a stage of the pipeline, and its addresses take registers.
-    """
+
+def _paged_sizes(dense: AttentionTile, decode: bool, target: Target) -> tuple[AttentionTile, AttentionTile]:
+    """Looking up a page takes half of the pipeline's stages, and its addresses take registers."""
     stages = 3 if target.vendor == "nvidia" and dense.stages > 1 else dense.stages
     if decode:
         dense = dense._replace(warps=4)
         return dense._replace(keys=16, stages=1), dense._replace(stages=stages)
     cached = dense._replace(keys=min(dense.keys, 32), stages=stages)
-    if target.vendor == "nvidia":  # anything larger spills there, with one Triton or another
-        dense = dense._replace(keys=cached.keys)
-        if target.arch != "sm_90":
-            cached = cached._replace(keys=16)
-        if target.arch.startswith("sm_8"):
-            dense = dense._replace(stages=min(dense.stages, 2))
-    return dense, cached
+    if target.vendor != "nvidia":
+        return dense, cached
+    # Anything larger spills there, with one Triton or another.
+    if target.arch == "sm_90":
+        return dense._replace(keys=cached.keys), cached._replace(stages=5 if stages > 1 else 1)
+    if target.arch.startswith("sm_8"):
+        return dense._replace(keys=cached.keys, stages=min(dense.stages, 2)), cached._replace(keys=16)
+    return dense._replace(keys=16), cached._replace(keys=16)
 
 
 def split_count(programs: int, length: int, target: Target) -> int:

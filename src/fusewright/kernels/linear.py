@@ -19,6 +19,7 @@ class _Op(NamedTuple):
     weight_stride: int
     scale_step: int
     blocks: bool
+    fast_accum: bool
 
 
 def run_linear(
@@ -52,7 +53,8 @@ def run_linear(
     if x_scale is not None and (spec.blocks or x_scale.numel() > 1):
         x_scale = x_scale.reshape(count, depth // BLOCK if spec.blocks else 1)
         x_scale_strides = (x_scale.stride(0), x_scale.stride(1))
-    op = _Op(depth, out.shape[-1], weights[0].stride(0), int(per_channel), spec.blocks)
+    fast_accum = spec.fast_accum and count > 32  # with fewer tokens, waiting for memory hides the exact sums
+    op = _Op(depth, out.shape[-1], weights[0].stride(0), int(per_channel), spec.blocks, fast_accum)
     if tile is None:
         aligned = op.weight_stride * x.itemsize % 16 == 0 and all(w.data_ptr() % 16 == 0 for w in weights)
         problem = Problem(

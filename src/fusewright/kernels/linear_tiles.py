@@ -1,4 +1,4 @@
-"""Launch heuristics of the matmul for few tokens, from sweeps of whole layers on an H100."""
+"""Launch heuristics of the matmul for few tokens, from sweeps of whole layers on an H100 and an H200."""
 
 import functools
 from typing import NamedTuple
@@ -84,5 +84,8 @@ def _matrix_tile(problem: Problem, tokens: int, target: Target) -> tuple[int, in
     columns, step = 64, BLOCK if problem.blocks else 256  # bytes of each row
     shares_cores = problem.width > columns * target.cores and tokens < 64
     in_flight = (1024 if problem.gated else 768) if shares_cores else 1536
+    plain_fp8 = problem.itemsize == 1 and not (problem.blocks or problem.gated)
+    if plain_fp8 and tokens == 64 and problem.width > 192 * target.cores:
+        columns, step, in_flight = 128, 128, 384  # half as many programs read the tokens, three to a core
     room = target.shared_memory * 7 // 8 // ((columns * (1 + problem.gated) + tokens) * step)
     return columns, step // problem.itemsize, max(1, min(in_flight // step, room, target.max_stages))

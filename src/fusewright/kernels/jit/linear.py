@@ -34,7 +34,8 @@ def _accumulate(total, rows, x, scale, block, x_factor, depths, OP: tl.constexpr
         total += tl.dot(weight, x) * (tl.load(scale + block).to(tl.float32) * x_factor)
     elif TILE.tokens == 1:
         total += weight.to(tl.float32) * x.to(tl.float32)
-    elif weight.dtype.is_fp8():  # the matrix units sum FP8 in few bits, so each step joins the rest in fp32
+    elif weight.dtype.is_fp8() and not OP.fast_accum:
+        # The matrix units sum FP8 in few bits, so each step joins the rest in fp32.
         total = tl.dot(weight, x, total, max_num_imprecise_acc=TILE.depth)
     else:
         total = tl.dot(weight, x, total, input_precision="ieee")

@@ -35,7 +35,10 @@ def _attend(
     for step in tl.range(0, end - first, TILE.keys, num_stages=TILE.stages):
         keys = first + step + tl.arange(0, TILE.keys)
         slots = keys.to(tl.int64)
-        if pages is not None:
+        if TILE.in_one_page:
+            page = tl.load(pages + (first + step) // PAGE).to(tl.int64)
+            slots = page * PAGE + (first + step) % PAGE + tl.arange(0, TILE.keys)
+        elif pages is not None:
             slots = tl.load(pages + keys // PAGE, keys < end, other=0).to(tl.int64) * PAGE + keys % PAGE
         seen = (keys[None, :] < end) & (keys[None, :] <= places)
         if WINDOW is not None:
