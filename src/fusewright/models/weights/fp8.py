@@ -71,9 +71,10 @@ def share_input_scales(group: list[Layer], record: Record) -> None:
             scale = getattr(module, module.layout.input_scale)
             if record.weightless:
                 record.note(_EQUAL_SCALES)
-                setattr(module, module.layout.input_scale, leaders.setdefault(None, scale))
-            elif not module.weight.is_meta:
-                setattr(module, module.layout.input_scale, leaders.setdefault(scale.item(), scale))
+            elif module.weight.is_meta:
+                continue
+            value = None if record.weightless else scale.item()
+            setattr(module, module.layout.input_scale, leaders.setdefault(value, scale))
 
 
 def quantise_layer(model: Any, layer: Layer, record: Record) -> None:
