@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from fusewright.compat.hub_kernels import restore_own_code
 from fusewright.compat.quantised import expands_on_first_call
 from fusewright.compat.transformers import give_own_config
 from fusewright.config import Config, ConfigLike, as_config
@@ -27,6 +28,12 @@ from fusewright.reporting.site import Code, Reason
 from fusewright.target import Target, detect_target, named_target
 
 Model = TypeVar("Model", bound=nn.Module)
+# By the switch that needs to see their arithmetic.
+_HUB_KERNELS = {
+    "fuse_norm": ("RMSNorm",),
+    "fuse_act": ("SiLU", "GeLU", "GeluTanh", "NewGELU", "FastGELU"),
+    "fuse_rope": ("rotary_pos_emb",),
+}
 
 
 def prepare(
@@ -45,6 +52,7 @@ def prepare(
     if quantize not in (None, "fp8"):
         raise unknown_name("quantize", quantize, ["fp8"])
     record, target = open_record(inner, settings), target_of(inner, settings)
+    _uncover_sites(inner, record)
     changes = settings.level > 0 or quantize
     shards = on_shards(inner, is_adapted) if changes else contextlib.nullcontext()
     # New data must be of its parameter's kind, whichever mode the caller is in now.
@@ -84,6 +92,15 @@ def target_of(model: nn.Module, config: Config) -> Target:
         return named_target(config.target)
     targets = [detect_target(device) for device in {weight.device for weight in model.parameters()}]
     return max(targets, key=lambda target: target.is_gpu, default=named_target("cpu"))
+
+
+def _uncover_sites(model: nn.Module, record: Record) -> None:
+    needed = [
+        kind for switch, kinds in _HUB_KERNELS.items() if record.config.enabled(switch) for kind in kinds
+    ]
+    if kept := restore_own_code(model, needed):
+        message = f"nothing is fused in the layers that keep their kernels from the hub: {', '.join(kept)}"
+        record.note(Reason(Code.SKIPPED, message))
 
 
 def _is_quantised(model: Any) -> bool:
