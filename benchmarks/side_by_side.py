@@ -94,10 +94,12 @@ def _signal_others(folder: Path, number: int) -> None:
 
 
 def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
+    from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.runtime.benchmarking import benchmarker
 
     from fusewright.kernels import timing
 
+    AsyncCompile.use_process_pool()  # starts it; until it is up, a matmul's candidates compile in one process
     lock = FileLock(own.parent / "lock", thread_local=False)  # an engine tunes in a thread of its own
 
     def stopped_seconds() -> float:
