@@ -67,6 +67,16 @@ def test_layers_get_their_own_code_back_for_good(with_hub_kernels, hooked):
     assert not notes(model)
 
 
+def test_the_sites_are_those_of_a_model_that_never_had_them(with_hub_kernels):
+    def sites(model):
+        report = fw.explain(fw.prepare(model), tokens().cpu(), use_cache=False)
+        return [(site.module, site.parts) for site in report.sites]
+
+    plain = sites(tiny_model().cpu())
+    assert {"rms_norm", "swiglu"} <= {part for _, parts in plain for part in parts}
+    assert sites(with_hub_kernels(tiny_model().cpu())) == plain
+
+
 @pytest.mark.parametrize(
     ("switch", "kind"), [("fuse_norm", "RMSNorm"), ("fuse_act", "SiLU"), ("fuse_rope", "rotary_pos_emb")]
 )
