@@ -1,5 +1,7 @@
 """Transformers' continuous batching on an optimised model."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
@@ -100,6 +102,21 @@ def test_the_host_lists_the_pages_of_a_mixed_step_and_not_its_keys():
     with torch.compiler.set_stance("force_eager"):
         assert batched(model, use_cuda_graph=False) == expected
     assert listed and all(count == pages for count, pages in listed)
+
+
+@paged
+def test_on_an_accelerator_the_server_warms_up_with_the_threads_that_it_serves_with(monkeypatch, request):
+    from fusewright.integrations import serve
+
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    model, threads = tiny_model().to("meta"), []
+    monkeypatch.setattr(serve, "load_model", lambda *_: model)
+    monkeypatch.setattr(serve, "warm_up", lambda _: threads.append(torch.get_num_threads()))
+    serve.OptimisingLoader("any", "auto", fw.Config(level=0, target="h100"), None, None)._load_model()
+    serve.set_torch_threads_for_serving(model.device)
+    assert threads == [torch.get_num_threads()] == [1]
 
 
 @paged

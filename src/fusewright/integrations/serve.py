@@ -10,7 +10,7 @@ from unittest import mock
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
-from transformers.cli.serving.utils import BaseHandler
+from transformers.cli.serving.utils import BaseHandler, set_torch_threads_for_serving
 
 from fusewright.config import Config
 from fusewright.errors import ModelError
@@ -35,6 +35,7 @@ class OptimisingLoader(ModelLoader):
     def _load_model(self, *_: Any, **__: Any) -> PreTrainedModel:
         model = optimize(load_model(self._name, default_device(), self._dtype), self._config, self._quantize)
         print(f"Compiling for {model.device} ...", file=sys.stderr, flush=True)
+        set_torch_threads_for_serving(model.device)  # the server does so next, which would compile all again
         warm_up(model)
         outcome = report(model)
         print(outcome, file=sys.stderr, flush=True)
