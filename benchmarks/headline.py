@@ -33,11 +33,8 @@ def _layers(name: str, shape: str, options: str, gib: int, kind: str = "model") 
     return _case(name, kind, shape, f"--layers 3 --vocab 1024 {options}", gib)
 
 
-def _batching(stock: str) -> Case:
-    options = f"{_FP8} --stock {stock}"
-    return _case(
-        f"14b-fp8-batching-{stock}", "batching", "qwen3-14b", options, 50, flash_stand_in=True, compilers=8
-    )
+def _batching(name: str, options: str, gib: int) -> Case:
+    return _case(name, "batching", "qwen3-14b", f"{_FP8} {options}", gib, flash_stand_in=True, compilers=8)
 
 
 PARTS = {
@@ -87,7 +84,10 @@ PARTS = {
         _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43, compilers=4)
     ],
     # The engine's other settings are these, less their compiling.
-    **{f"batching-{stock}": [_batching(stock)] for stock in ("compiled", "tuned")},
+    "batching": [
+        _batching("14b-fp8-batching", "--stock tuned", 50),
+        _batching("14b-fp8-batching-shallow", "--layers 5 --stock compiled --stock tuned", 9),
+    ],
 }
 
 

@@ -106,10 +106,13 @@ def _generate(cases: Cases) -> Rows:
 
 def _batching(cases: Cases) -> Rows:
     def cells(case: Any) -> list[str]:
-        return [*(_figure(row["tokens_per_second"]) for row in case["rows"]), _figure(case["speedup"])]
+        speeds = {row["name"]: _figure(row["tokens_per_second"]) for row in case["rows"]}
+        names = ("stock, compiled", "stock, tuned", "fusewright")
+        return [*(speeds.get(name, "") for name in names), _figure(case["speedup"])]
 
-    labels = {f"14b-fp8-batching-{stock}": f"`--stock {stock}`" for stock in ("compiled", "tuned")}
-    return _by_case(["Output tokens a second", "Stock", "Fusewright", "Speed-up"], cases, labels, cells)
+    labels = {"14b-fp8-batching": "40 layers", "14b-fp8-batching-shallow": "5 layers"}
+    heading = ["Output tokens a second", "`compiled`", "`tuned`", "Fusewright", "Speed-up"]
+    return _by_case(heading, cases, labels, cells)
 
 
 def _fusions(cases: Cases) -> Rows:
@@ -132,7 +135,7 @@ def _scale(cases: Cases) -> Rows:
         rows = contenders(case)[:2]
         return [
             _pair(*(row["layer_us"] for row in rows)),
-            _pair(*(row["peak_bytes"] / 1e9 for row in rows)),
+            _pair(*(row["peak_bytes_with_compile"] / 1e9 for row in rows)),
             " / ".join(f"{row['logit_error']:.3f}" for row in rows),
         ]
 
