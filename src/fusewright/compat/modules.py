@@ -34,6 +34,14 @@ def plain_forward(module: nn.Module) -> Callable[..., Any]:
     return forward
 
 
+def drop_library_forward(module: nn.Module) -> None:
+    """Go back to the class's `forward`. Under accelerate's hook, a library's is `_old_forward`."""
+    if hasattr(module, "_old_forward"):
+        module._old_forward = type(module).forward.__get__(module)
+    else:
+        vars(module).pop("forward", None)
+
+
 def is_offloaded(module: nn.Linear) -> bool:
     return module.weight.is_meta or getattr(getattr(module, "_hf_hook", None), "offload", False)
 

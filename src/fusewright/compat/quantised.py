@@ -85,11 +85,3 @@ def keep_compressed(model: Any) -> None:
     if expands_on_first_call(model):
         model.ct_decompress_hook.remove()
         del model.ct_decompress_hook
-
-
-def drop_library_forward(module: nn.Module) -> None:
-    """Remove compressed-tensors' wrapper. Under accelerate's hook it is `_old_forward`."""
-    if hasattr(module, "_old_forward"):
-        module._old_forward = type(module).forward.__get__(module)
-    else:
-        vars(module).pop("forward", None)

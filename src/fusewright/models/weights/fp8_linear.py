@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fusewright import ops
-from fusewright.compat.quantised import Fp8Layout, drop_library_forward
+from fusewright.compat.modules import drop_library_forward
+from fusewright.compat.quantised import Fp8Layout
 from fusewright.definitions.quant import Quant
 from fusewright.models.weights.fp8_types import FNUZ, convert, from_checkpoint, to_checkpoint
 
