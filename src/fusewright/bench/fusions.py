@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fusewright.bench.model import measure, require_close
+from fusewright.bench.agreement import require_close
+from fusewright.bench.model import measure
 from fusewright.bench.workloads import Runner, Workload
 from fusewright.compiler.fusion_pass import matches_any
 from fusewright.config import SWITCHES, Config

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewright.bench.agreement import require_close, rounding_error
 from fusewright.bench.peers import peers_for
 from fusewright.bench.workloads import Generate, Runner, Started, Workload
 from fusewright.config import Config
@@ -34,9 +35,10 @@ def run(
         model = build()
         with _experts_hit(model) as hit:
             truth = work.start(model, Runner(graphs=False)).logits
+        rounding = rounding_error(model, work, truth)
         if quantize:
             quantise_with_torchao(model)
-        rows = [measure("eager", model, work, Runner(graphs=False), truth)]
+        rows = [measure("eager", model, work, Runner(graphs=False), truth) | {"rounding_error": rounding}]
         yield rows[-1]
         for peer in peers_for(peers, bool(hit), work.tokens_per_call):
             rows.append(
@@ -53,16 +55,10 @@ def run(
         release()
         model = optimize(build(), config, quantize)
         ours = measure("fusewright", model, work, Runner(), truth)
-        require_close(ours, rows, routes=bool(hit))
+        require_close(ours, rows, routes=bool(hit), rounding=rounding if hit else 0.0)
         yield ours | {"report": report(model).to_dict()}
         if (moved := _floor_bytes(model, work, hit)) is not None:
             yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)
-
-
-def require_close(ours: dict[str, Any], others: Sequence[dict[str, Any]], *, routes: bool) -> None:
-    slack = 0.3 if routes else 0.02  # rounding may send a token to another expert
-    if not ours["logit_error"] <= 2 * max(row["logit_error"] for row in others) + slack:
-        raise BenchmarkError(f"the optimised model's logits are off by {ours['logit_error']:.1%}")
 
 
 def quantise_with_torchao(model: Any) -> None:
