@@ -51,6 +51,11 @@ def ends_the_call(module: GraphModule) -> bool:
     return all(name.startswith(_RESUMED) for name in running[:-1])
 
 
+def is_whole_call(module: GraphModule, function: Callable[..., Any]) -> bool:
+    """Whether the graph being compiled holds all that a call of `function` does."""
+    return TracingContext.get().traced_code[0] is function.__code__ and graph_break(module) is None
+
+
 def graph_break(module: GraphModule) -> str | None:
     """What cut this graph short, and where."""
     reason = getattr(module, "compile_subgraph_reason", None)

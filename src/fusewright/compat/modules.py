@@ -3,14 +3,27 @@
 import copy
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def forward_code(model: nn.Module) -> Iterator[Any]:
+    """The classes, `forward` functions and hooks that a call of `model` may run."""
+    yield from (*_global_forward_pre_hooks.values(), *_global_forward_hooks.values())
+    modules = list(model.modules())
+    for kind in dict.fromkeys(type(module) for module in modules):
+        yield from (kind, kind.forward)
+    for module in modules:
+        yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if forward := vars(module).get("forward"):
+            yield getattr(forward, "__uncompiled__", forward)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

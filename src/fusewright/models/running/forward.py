@@ -1,6 +1,7 @@
 """The compiled `forward` of an optimised model."""
 
 import contextlib
+import functools
 import inspect
 import threading
 import types
@@ -10,18 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import GraphModule
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from fusewright.comm.communicator import Communicator, communicators
 from fusewright.compat import dynamo
 from fusewright.compat.batching import is_engine_call
 from fusewright.compat.distributed import can_be_captured
-from fusewright.compat.transformers import attention_implementation
+from fusewright.compat.transformers import CACHE_ARGUMENT, attention_implementation, static_length
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config
 from fusewright.models.running import attention, paged
 from fusewright.models.running.calls import CallShaper, Variant, call_with_tied_sizes
-from fusewright.models.running.replay import Replayed, on_one_card
+from fusewright.models.running.replay import Capture, Replayed, on_one_card
+from fusewright.models.running.shortcut import Shortcut
 from fusewright.models.weights.shards import summing_groups
 from fusewright.reporting.report import require_found
 from fusewright.reporting.site import Code, Reason
@@ -51,6 +53,7 @@ class CompiledForward:
         self._model, self._generates_code = model, generate_code
         self._shaper = CallShaper()
         self._callers: dict[Variant, Callable[..., Any]] = {}
+        self._shortcuts: dict[int, Shortcut] = {}  # by the id of each running loop's cache
         self._lock = threading.RLock()  # staged inputs and captured graphs are shared between threads
         self._compiles = True
 
@@ -67,14 +70,36 @@ class CompiledForward:
         if torch.compiler.is_compiling():
             return self.__uncompiled__(*args, **kwargs)
         with self._lock:
-            variant, function = Variant("graph"), self.__uncompiled__
-            if (
-                isinstance(self._model, PreTrainedModel)
-                and (named := self._by_name(args, kwargs)) is not None
-            ):
-                variant, named = self._shaper.shape(self._model, named)
-                function, args, kwargs = call_with_tied_sizes, (function, named), {}
-            return self._run(variant, function, args, kwargs)
+            if not isinstance(self._model, PreTrainedModel) or (named := self._by_name(args, kwargs)) is None:
+                return self._run(Variant("graph"), self.__uncompiled__, args, kwargs)
+            variant, named = self._shaper.shape(self._model, named)
+            run = functools.partial(
+                self._run, variant, call_with_tied_sizes, (self.__uncompiled__, named), {}
+            )
+            if not variant.replayed or not (shortcut := self._shortcuts.get(id(named.get(CACHE_ARGUMENT)))):
+                return run()
+            unseen = variant, static_length(named[CACHE_ARGUMENT]), self._communicators()
+            return shortcut.step(named, unseen, run)
+
+    @contextlib.contextmanager
+    def looping(self, cache: Cache, callbacks: list[Any]) -> Iterator[None]:
+        """Inside, only `callbacks` run between steps on `cache`, whose tensors move only when it grows."""
+
+        def guarded(why: str) -> None:
+            message = f"generate() checks the model again at every step, since {why}"
+            self.backend.journal.add_note(Reason(Code.SLOW_PATH, message))
+
+        with self._lock:
+            self._shortcuts[id(cache)] = Shortcut(self._model, callbacks, guarded)
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._shortcuts[id(cache)]
+
+    def _saw_replay(self, capture: Capture, results: list[torch.Tensor]) -> None:
+        for shortcut in self._shortcuts.values():
+            shortcut.saw_replay(capture, results)
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -137,14 +162,16 @@ class CompiledForward:
             ):
                 without_graphs("its collectives run on the host; use the nccl backend")
             elif variant.replayed and on_card:
-                return Replayed(compiled, without_graphs, self._communicators)
+                on_replay = self._saw_replay if dynamo.is_whole_call(module, caller) else None
+                return Replayed(compiled, without_graphs, self._communicators, on_replay)
             elif variant.replayed or on_card:
                 without_graphs(
                     "it also works on the host" if variant.replayed else "it needs a StaticCache and no_grad"
                 )
             return compiled
 
-        return torch.compile(dynamo.private_caller(variant.phase), backend=compile_graph)
+        caller = dynamo.private_caller(variant.phase)
+        return torch.compile(caller, backend=compile_graph)
 
 
 def _compiles_in_pieces(config: Config, inputs: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """The `generate` of an optimised model. Transformers still prepares every call."""
 
+import contextlib
 import copy
 import inspect
 import types
@@ -88,10 +89,12 @@ class FastGenerate:
     def _sample(self, kwargs: dict[str, Any], placement: Any) -> Any:
         used: list[tuple[Any, GrowingCache]] = []
 
-        def new_cache(batch: int, capacity: int) -> GrowingCache:
-            cache = self._take_spare(placement, batch, capacity)
-            used.append((placement, cache or GrowingCache(self._templates[placement] or [], batch, capacity)))
-            return used[0][1]
+        def new_cache(callbacks: list[Any], batch: int, capacity: int) -> GrowingCache:
+            spare = self._take_spare(placement, batch, capacity)
+            cache = spare or GrowingCache(self._templates[placement] or [], batch, capacity)
+            used.append((placement, cache))
+            stack.enter_context(self._model.forward.looping(cache, callbacks))
+            return cache
 
         def loop(
             model: Any,
@@ -102,6 +105,7 @@ class FastGenerate:
             **model_kwargs: Any,
         ) -> Any:
             streamer = kwargs.get("streamer")
+            callbacks = [*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])]
             return sample(
                 model,
                 input_ids,
@@ -109,12 +113,13 @@ class FastGenerate:
                 stopping_criteria,
                 generation_config,
                 streamer,
-                new_cache,
+                partial(new_cache, callbacks),
                 partial(model.forward.check_ranks, wait=False),
                 model_kwargs,
             )
 
-        result = self._original(**kwargs | {"custom_generate": loop})
+        with contextlib.ExitStack() as stack:
+            result = self._original(**kwargs | {"custom_generate": loop})
         self._spare = used
         return result
 

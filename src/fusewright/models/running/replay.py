@@ -27,10 +27,15 @@ def on_one_card(module: GraphModule) -> bool:
 
 
 @dataclass(frozen=True)
-class _Capture:
+class Capture:
     graph: torch.cuda.CUDAGraph
     outputs: list[Any]
     passed_through: dict[int, int]  # outputs that are inputs; holding them would keep a cache alive
+
+    def replay(self) -> list[Tensor]:
+        """Copies of the tensors that the graph computes."""
+        self.graph.replay()
+        return [output.clone() for output in self.outputs if isinstance(output, Tensor)]
 
 
 class Replayed:
@@ -44,10 +49,12 @@ class Replayed:
         compiled: Callable[..., Sequence[Any]],
         on_slow_path: Callable[[str], None],
         unseen: Callable[[], Hashable] = tuple,
+        on_replay: Callable[[Capture, list[Tensor]], None] | None = None,
     ) -> None:
         """`unseen` gives whatever else holds memory that a capture records."""
         self._compiled, self._on_slow_path, self._unseen = compiled, on_slow_path, unseen
-        self._captures: OrderedDict[Hashable, _Capture | None] = OrderedDict()
+        self._on_replay = on_replay
+        self._captures: OrderedDict[Hashable, Capture | None] = OrderedDict()
         self._misses = 0
         self._given_up = False
         self._stream: torch.cuda.Stream | None = None
@@ -64,8 +71,11 @@ class Replayed:
         capture = self._captures[key] = self._captures[key] or self._capture(args)
         if capture is None:
             return self._compiled(*args)
-        capture.graph.replay()
-        outputs = [output.clone() if isinstance(output, Tensor) else output for output in capture.outputs]
+        results = capture.replay()
+        if self._on_replay:
+            self._on_replay(capture, results)
+        copies = iter(results)
+        outputs = [next(copies) if isinstance(output, Tensor) else output for output in capture.outputs]
         for position, source in capture.passed_through.items():
             outputs[position] = args[source]
         return outputs
@@ -78,7 +88,7 @@ class Replayed:
         if self._misses == _MOST_KEPT:
             self._on_slow_path("its inputs move or change size at every step")
 
-    def _capture(self, args: tuple[Any, ...]) -> _Capture | None:
+    def _capture(self, args: tuple[Any, ...]) -> Capture | None:
         positions = {id(arg): index for index, arg in enumerate(args) if isinstance(arg, Tensor)}
         self._stream = self._stream or torch.cuda.Stream(args[next(iter(positions.values()))].device)
         earlier = next((capture for capture in self._captures.values() if capture), None)
@@ -98,6 +108,6 @@ class Replayed:
             self._on_slow_path(f"capturing raised {first_line(error.__context__ or error)!r}")
             return None
         passed = {index: positions[id(item)] for index, item in enumerate(outputs) if id(item) in positions}
-        return _Capture(
+        return Capture(
             graph, [None if index in passed else item for index, item in enumerate(outputs)], passed
         )
