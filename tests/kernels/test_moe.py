@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright as fw
+from fusewright.compat.capture import without_collecting
 from fusewright.definitions.moe import MoeOperands
 from fusewright.kernels import moe as launcher
 from fusewright.kernels.library import grouped_moe
@@ -213,7 +214,7 @@ def test_replays_give_the_same_bits_and_follow_new_routes(kind, tokens):
     inputs = layer.inputs(tokens, 4)
     assert_right(layer, inputs, quantised=kind in W8A8)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with without_collecting(), torch.cuda.graph(graph):
         out = run(layer, *inputs)
     for _ in range(20):
         torch._foreach_copy_(inputs, layer.inputs(tokens, 4))

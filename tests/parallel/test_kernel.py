@@ -11,6 +11,7 @@ import torch.distributed as dist
 import fusewright as fw
 from fusewright.comm.assembly import Assembly
 from fusewright.comm.peer_link import PeerLink
+from fusewright.compat.capture import without_collecting
 from fusewright.compiler.check.poison import PoisonedMemory
 from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.definitions.row import Norm, RowSpec
@@ -104,7 +105,7 @@ def test_shuffled_replays_equal_eager_and_outlive_their_communicator(world):
         for count in (1, 2, 4, 8):
             inputs, graph = (own_rows(count, 2048), rows(count, 2048)), torch.cuda.CUDAGraph()
             three_sums(*inputs)
-            with torch.cuda.graph(graph):
+            with without_collecting(), torch.cuda.graph(graph):
                 captures[count] = graph, inputs, three_sums(*inputs)
         assert len(launches) == 24
         for seed, count in enumerate(random.Random(0).choices(list(captures), k=24)):

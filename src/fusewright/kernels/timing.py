@@ -6,13 +6,15 @@ from collections.abc import Callable
 
 import torch
 
+from fusewright.compat.capture import without_collecting
+
 _SAMPLES = 15
 
 
 def captured(work: Callable[[], object]) -> Callable[[], None]:
     """`work` must have run before. Its results stay allocated, so that each call in it writes its own."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with without_collecting(), torch.cuda.graph(graph):
         results = work()
 
     def replay(_keep: object = results) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from fusewright.compat.capture import without_collecting
 from fusewright.compat.dispatch import tree_leaves
 from fusewright.errors import first_line
 
@@ -94,7 +95,7 @@ class Replayed:
         earlier = next((capture for capture in self._captures.values() if capture), None)
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.stream(self._stream):
+            with without_collecting(), torch.cuda.stream(self._stream):
                 # Outputs are copied straight after a replay, so all captures can share their memory.
                 graph.capture_begin(
                     pool=earlier.graph.pool() if earlier else None, capture_error_mode="thread_local"
