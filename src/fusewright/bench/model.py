@@ -35,7 +35,7 @@ def run(
         model = build()
         with _experts_hit(model) as hit:
             truth = work.start(model, Runner(graphs=False)).logits
-        rounding = rounding_error(model, work, truth)
+        rounding = rounding_error(model, work, truth) if hit else None
         if quantize:
             quantise_with_torchao(model)
         rows = [measure("eager", model, work, Runner(graphs=False), truth) | {"rounding_error": rounding}]
@@ -55,7 +55,7 @@ def run(
         release()
         model = optimize(build(), config, quantize)
         ours = measure("fusewright", model, work, Runner(), truth)
-        require_close(ours, rows, routes=bool(hit), rounding=rounding if hit else 0.0)
+        require_close(ours, rows, routes=bool(hit), rounding=rounding or 0.0)
         yield ours | {"report": report(model).to_dict()}
         if (moved := _floor_bytes(model, work, hit)) is not None:
             yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import GraphModule
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from fusewright.comm.communicator import Communicator, communicators
 from fusewright.compat import dynamo
 from fusewright.compat.batching import is_engine_call
 from fusewright.compat.distributed import can_be_captured
-from fusewright.compat.transformers import CACHE_ARGUMENT, attention_implementation, static_length
+from fusewright.compat.transformers import CACHE_ARGUMENT, attention_implementation
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config
 from fusewright.models.running import attention, paged
+from fusewright.models.running.cache import GrowingCache
 from fusewright.models.running.calls import CallShaper, Variant, call_with_tied_sizes
 from fusewright.models.running.replay import Capture, Replayed, on_one_card
 from fusewright.models.running.shortcut import Shortcut
@@ -78,11 +79,11 @@ class CompiledForward:
             )
             if not variant.replayed or not (shortcut := self._shortcuts.get(id(named.get(CACHE_ARGUMENT)))):
                 return run()
-            unseen = variant, static_length(named[CACHE_ARGUMENT]), self._communicators()
+            unseen = variant, named[CACHE_ARGUMENT].extent, self._communicators()
             return shortcut.step(named, unseen, run)
 
     @contextlib.contextmanager
-    def looping(self, cache: Cache, callbacks: list[Any]) -> Iterator[None]:
+    def looping(self, cache: GrowingCache, callbacks: list[Any]) -> Iterator[None]:
         """Inside, only `callbacks` run between steps on `cache`, whose tensors move only when it grows."""
 
         def guarded(why: str) -> None:

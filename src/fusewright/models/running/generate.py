@@ -1,11 +1,9 @@
 """The `generate` of an optimised model. Transformers still prepares every call."""
 
-import contextlib
 import copy
 import inspect
 import types
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -89,11 +87,10 @@ class FastGenerate:
     def _sample(self, kwargs: dict[str, Any], placement: Any) -> Any:
         used: list[tuple[Any, GrowingCache]] = []
 
-        def new_cache(callbacks: list[Any], batch: int, capacity: int) -> GrowingCache:
+        def new_cache(batch: int, capacity: int) -> GrowingCache:
             spare = self._take_spare(placement, batch, capacity)
             cache = spare or GrowingCache(self._templates[placement] or [], batch, capacity)
             used.append((placement, cache))
-            stack.enter_context(self._model.forward.looping(cache, callbacks))
             return cache
 
         def loop(
@@ -105,7 +102,6 @@ class FastGenerate:
             **model_kwargs: Any,
         ) -> Any:
             streamer = kwargs.get("streamer")
-            callbacks = [*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])]
             return sample(
                 model,
                 input_ids,
@@ -113,13 +109,11 @@ class FastGenerate:
                 stopping_criteria,
                 generation_config,
                 streamer,
-                partial(new_cache, callbacks),
-                partial(model.forward.check_ranks, wait=False),
+                new_cache,
                 model_kwargs,
             )
 
-        with contextlib.ExitStack() as stack:
-            result = self._original(**kwargs | {"custom_generate": loop})
+        result = self._original(**kwargs | {"custom_generate": loop})
         self._spare = used
         return result
 

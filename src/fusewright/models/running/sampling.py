@@ -26,10 +26,9 @@ def sample(
     config: Any,
     streamer: Any,
     new_cache: Callable[[int, int], GrowingCache],
-    check_ranks: Callable[[], None],
     model_kwargs: dict[str, Any],
 ) -> Any:
-    """`check_ranks` raises if the tokens that have just reached the host lack a rank's share."""
+    """`model` is optimised."""
     steps, device, batch = Generation(model), input_ids.device, len(input_ids)
     embeds = model_kwargs.get("inputs_embeds")
     length = (input_ids if embeds is None else embeds).shape[1]  # of all tokens so far
@@ -50,7 +49,8 @@ def sample(
         return model(**inputs, return_dict=True)
 
     outputs = steps.prefill(input_ids, config, model_kwargs)
-    with steps.decoding():
+    callbacks = [*processors, *criteria, *([] if streamer is None else [streamer])]
+    with steps.decoding(), model.forward.looping(cache, callbacks):
         while True:
             model_kwargs = steps.advance(outputs, model_kwargs)
             raw = outputs.logits[:, -1].to(device, torch.float32, copy=True)
@@ -69,7 +69,7 @@ def sample(
             on_host = _start_copy(tokens, running)
             outputs = forward() if input_ids.is_cuda and length < safe else None
             host_tokens, host_running = on_host()
-            check_ranks()
+            model.forward.check_ranks(wait=False)  # no token that lacks a rank's share gets out
             if streamer is not None:
                 streamer.put(host_tokens)
             if not host_running.any():
