@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fusewright.compat.capture import without_collecting
+from fusewright.compat.capture import capturing
 from fusewright.compat.dispatch import tree_leaves
 from fusewright.errors import first_line
 
@@ -95,15 +95,9 @@ class Replayed:
         earlier = next((capture for capture in self._captures.values() if capture), None)
         graph = torch.cuda.CUDAGraph()
         try:
-            with without_collecting(), torch.cuda.stream(self._stream):
-                # Outputs are copied straight after a replay, so all captures can share their memory.
-                graph.capture_begin(
-                    pool=earlier.graph.pool() if earlier else None, capture_error_mode="thread_local"
-                )
-                try:
-                    outputs = list(self._compiled(*args))
-                finally:
-                    graph.capture_end()
+            # Outputs are copied straight after a replay, so all captures can share their memory.
+            with capturing(graph, self._stream, earlier.graph.pool() if earlier else None):
+                outputs = list(self._compiled(*args))
         except RuntimeError as error:
             self._given_up = True
             self._on_slow_path(f"capturing raised {first_line(error.__context__ or error)!r}")

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from fusewright.compat.capture import GENERATOR
 from fusewright.compat.transformers import CACHE_ARGUMENT, Generation
 from fusewright.models.running.cache import GrowingCache, first_capacity
 
@@ -57,11 +58,7 @@ def sample(
             processed = processors(input_ids, raw)
             scores = None if scores is None else (*scores, processed)
             logits = None if logits is None else (*logits, raw)
-            tokens = (
-                torch.multinomial(processed.softmax(-1), 1)[:, 0]
-                if config.do_sample
-                else processed.argmax(-1)
-            )
+            tokens = draw(processed) if config.do_sample else processed.argmax(-1)
             if pad is not None:
                 tokens = torch.where(running, tokens, pad)
             input_ids, length = torch.cat([input_ids, tokens[:, None]], -1), length + 1
@@ -82,6 +79,11 @@ def sample(
     final = model_kwargs[CACHE_ARGUMENT]
     returned = {CACHE_ARGUMENT: cache.as_dynamic(model.config, length - 1) if final is cache else final}
     return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=logits, **returned)
+
+
+def draw(scores: Tensor) -> Tensor:
+    with GENERATOR:
+        return torch.multinomial(scores.softmax(-1), 1)[:, 0]
 
 
 def _start_copy(*tensors: Tensor) -> Callable[[], list[Tensor]]:
