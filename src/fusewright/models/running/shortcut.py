@@ -1,4 +1,4 @@
-"""Repeats a decode step's CUDA graph without Dynamo's guards, which take longer than a deep model's step."""
+"""Repeats a decode step's CUDA graph without Dynamo's guards, which can outlast a deep model's step."""
 
 import dataclasses
 import functools
