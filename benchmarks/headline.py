@@ -9,6 +9,7 @@ import argparse
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -84,10 +85,11 @@ PARTS = {
         _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43, compilers=4)
     ],
     # The engine's other settings are these, less their compiling.
-    "batching": [
-        _batching("14b-fp8-batching", "--stock tuned", 50),
-        _batching("14b-fp8-batching-shallow", "--layers 5 --stock compiled --stock tuned", 9),
+    "batching-shallow": [
+        _batching("14b-fp8-batching-shallow", "--layers 5 --stock compiled --stock tuned", 9)
     ],
+    # Run it second: its peer has the same matmuls, and finds their tuning in Inductor's cache.
+    "batching": [_batching("14b-fp8-batching", "--stock tuned", 50)],
 }
 
 
@@ -116,7 +118,7 @@ def main() -> None:
         parser.error(f"{options.output} has format {stored.get('format')!r}, and this script writes {FORMAT}")
     cases = list(dict.fromkeys(case for name in options.names for case in choices[name]))
     commit, gib = options.commit or _commit(), torch.cuda.get_device_properties(0).total_memory // 2**30
-    failures = []
+    failures, began = [], time.monotonic()
     for case, result in run_cases(cases, gib, options.seconds):
         if "error" in result:
             failures.append(f"{case.name}: {result['error']}")
@@ -124,6 +126,7 @@ def main() -> None:
         entry = {"command": f"fusewright bench {case.command}", "commit": commit} | _kept(result)
         stored.setdefault("cases", {})[case.name] = entry
         write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
+        print(f"{case.name}: stored after {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
     sys.exit("\n".join(failures) or None)
 
 
