@@ -2,7 +2,8 @@
 
 python -m benchmarks.headline PART_OR_CASE ... [--output benchmarks/results.json] [--seconds 3600]
 
-Each case replaces its entry in the output file, and the other entries stay.
+Each case replaces its entry in the output file, and the other entries stay. All that are named run side by
+side, so give `batching-tuning` a command of its own, before the other parts of batching.
 """
 
 import argparse
@@ -34,8 +35,9 @@ def _layers(name: str, shape: str, options: str, gib: int, kind: str = "model") 
     return _case(name, kind, shape, f"--layers 3 --vocab 1024 {options}", gib)
 
 
-def _batching(name: str, options: str, gib: int) -> Case:
-    return _case(name, "batching", "qwen3-14b", f"{_FP8} {options}", gib, flash_stand_in=True, compilers=8)
+def _batching(name: str, options: str, gib: int, **process: Any) -> Case:
+    process |= {"flash_stand_in": True, "compilers": 8}
+    return _case(name, "batching", "qwen3-14b", f"{_FP8} {options}", gib, **process)
 
 
 PARTS = {
@@ -84,11 +86,14 @@ PARTS = {
     "generate-gpt-oss": [
         _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43, compilers=4)
     ],
+    # The two parts after it have the same matmuls, and find their tuning in Inductor's cache.
+    "batching-tuning": [
+        _batching("14b-fp8-tuning", "--layers 5 --stock tuned --requests 1", 9, only_fills_caches=True)
+    ],
     # The engine's other settings are these, less their compiling.
     "batching-shallow": [
         _batching("14b-fp8-batching-shallow", "--layers 5 --stock compiled --stock tuned", 9)
     ],
-    # Run it second: its peer has the same matmuls, and finds their tuning in Inductor's cache.
     "batching": [_batching("14b-fp8-batching", "--stock tuned", 50)],
 }
 
@@ -123,10 +128,11 @@ def main() -> None:
         if "error" in result:
             failures.append(f"{case.name}: {result['error']}")
             continue
-        entry = {"command": f"fusewright bench {case.command}", "commit": commit} | _kept(result)
-        stored.setdefault("cases", {})[case.name] = entry
-        write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
-        print(f"{case.name}: stored after {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
+        if not case.only_fills_caches:
+            entry = {"command": f"fusewright bench {case.command}", "commit": commit} | _kept(result)
+            stored.setdefault("cases", {})[case.name] = entry
+            write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
+        print(f"{case.name}: done after {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
     sys.exit("\n".join(failures) or None)
 
 

@@ -30,6 +30,7 @@ class Case:
     gib: int  # of the card's memory, at its peak
     flash_stand_in: bool = False
     compilers: int = 1  # processes that build Inductor's kernels
+    only_fills_caches: bool = False
 
 
 def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple[Case, dict[str, Any]]]:

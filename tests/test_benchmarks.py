@@ -1,6 +1,11 @@
 """The scripts behind docs/benchmarks.md."""
 
 import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
 
 from benchmarks import chart, headline, publish, tables
 from benchmarks.side_by_side import Case, run_cases
@@ -19,6 +24,25 @@ def test_each_stored_figure_came_from_today_s_command():
     commands = {case.name: case.command for cases in headline.PARTS.values() for case in cases}
     for name, stored in CASES.items():
         assert stored["command"] == f"fusewright bench {commands[name]}"
+
+
+def test_a_run_stores_what_it_measured_and_keeps_the_rest(tmp_path, monkeypatch):
+    output = tmp_path / "results.json"
+    output.write_text(json.dumps({"format": 1, "cases": CASES}))
+    results = {
+        "14b-fp8-tuning": {"rows": []},
+        "14b-fp8-batching-shallow": {"rows": [{"name": "fusewright", "report": {}}]},
+        "14b-fp8-batching": {"error": "time ran out"},
+    }
+    monkeypatch.setattr(headline, "run_cases", lambda cases, *_: [(one, results[one.name]) for one in cases])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36))
+    monkeypatch.setattr(sys, "argv", ["headline", *results, "--output", str(output), "--commit", "abc"])
+    with pytest.raises(SystemExit, match=r"^14b-fp8-batching: time ran out$"):
+        headline.main()
+    name = "14b-fp8-batching-shallow"
+    measured = {"command": CASES[name]["command"], "commit": "abc", "rows": [{"name": "fusewright"}]}
+    assert json.loads(output.read_text())["cases"] == CASES | {name: measured}
 
 
 def test_cases_that_do_not_end_in_time_are_named():
