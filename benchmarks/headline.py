@@ -3,7 +3,7 @@
 python -m benchmarks.headline PART_OR_CASE ... [--output benchmarks/results.json] [--seconds 3600]
 
 Each case replaces its entry in the output file, and the other entries stay. All that are named run side by
-side, so give `batching-tuning` a command of its own, before the other parts of batching.
+side, so give `batching-tuning` a command of its own, before `batching` and `batching-shallow`.
 """
 
 import argparse
@@ -86,6 +86,7 @@ PARTS = {
     "generate-gpt-oss": [
         _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43, compilers=4)
     ],
+    "batching-compiled": [_batching("14b-fp8-batching-compiled", "--stock compiled", 50)],
     # The two parts after it have the same matmuls, and find their tuning in Inductor's cache.
     "batching-tuning": [
         _batching("14b-fp8-tuning", "--layers 5 --stock tuned --requests 1", 9, only_fills_caches=True)

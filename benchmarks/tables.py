@@ -111,6 +111,8 @@ def _batching(cases: Cases) -> Rows:
         return [*(speeds.get(name, "") for name in names), _figure(case["speedup"])]
 
     labels = {"14b-fp8-batching": "40 layers", "14b-fp8-batching-shallow": "5 layers"}
+    if "14b-fp8-batching-compiled" in cases:
+        labels["14b-fp8-batching-compiled"] = "40 layers, peer not tuned"
     heading = ["Output tokens a second", "`compiled`", "`tuned`", "Fusewright", "Speed-up"]
     return _by_case(heading, cases, labels, cells)
 

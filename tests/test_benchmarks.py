@@ -20,6 +20,18 @@ def test_the_docs_show_the_stored_figures():
     assert tables.with_tables(page, CASES | {"all-reduce-2": CASES["all-reduce-4"]}) != page
 
 
+def test_batching_against_the_untuned_peer_gets_a_row_of_its_own():
+    (case,) = headline.PARTS["batching-compiled"]
+    rows = [
+        {"name": "stock, compiled", "tokens_per_second": 200},
+        {"name": "fusewright", "tokens_per_second": 300},
+    ]
+    others = {name: stored for name, stored in CASES.items() if name != case.name}
+    *kept, added = tables.TABLES["batching"](others | {case.name: {"rows": rows, "speedup": 1.5}})
+    assert kept == list(tables.TABLES["batching"](others))
+    assert added == ["40 layers, peer not tuned", "200", "", "300", "1.50"]
+
+
 def test_each_stored_figure_came_from_today_s_command():
     commands = {case.name: case.command for cases in headline.PARTS.values() for case in cases}
     for name, stored in CASES.items():
