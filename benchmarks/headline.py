@@ -2,7 +2,7 @@
 
 python -m benchmarks.headline PART_OR_CASE ... [--output benchmarks/results.json] [--seconds 3600]
 
-Each case replaces its entry in the output file, and the other entries stay. All that are named run side by
+Each case replaces its entry in the output file, and the other entries stay. All but `startup` run side by
 side, so give `batching-tuning` a command of its own, before `batching` and `batching-shallow`.
 """
 
@@ -76,9 +76,9 @@ PARTS = {
     ],
     "scale": [
         _layers("14b-fp8-prefill-32768", "qwen3-14b", f"{_FP8} --work prefill --context 32768", 14),
-        _layers("14b-fp8-decode-256", "qwen3-14b", f"{_FP8} --batch 256", 26),
+        _layers("14b-fp8-decode-256", "qwen3-14b", f"{_FP8} --batch 256", 44),
     ],
-    "startup": [_case("0.6b-startup", "startup", "qwen3-0.6b", "", 4, compilers=4)],
+    "startup": [_case("0.6b-startup", "startup", "qwen3-0.6b", "", 4, compilers=4, times_compiling=True)],
     "generate-14b": [
         _case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} {_TUNED_GENERATE}", 30, compilers=4)
     ],

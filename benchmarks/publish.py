@@ -1,15 +1,22 @@
-"""Rewrites the docs' tables and chart from results.json: `python -m benchmarks.publish`."""
+"""Rewrites the docs' tables and chart from the stored results: `python -m benchmarks.publish`."""
 
 import json
 from pathlib import Path
 
 from benchmarks.chart import floor_chart
-from benchmarks.tables import RESULTS, with_tables
+from benchmarks.tables import RESULTS, Cases, with_tables
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 CHART = PAGE.with_name("floor.svg")
+PAGES = {PAGE: RESULTS, PAGE.with_name("benchmarks-h100.md"): RESULTS.with_name("results-h100.json")}
+
+
+def stored_cases(results: Path) -> Cases:
+    cases: Cases = json.loads(results.read_text())["cases"]
+    return cases
+
 
 if __name__ == "__main__":
-    cases = json.loads(RESULTS.read_text())["cases"]
-    PAGE.write_text(with_tables(PAGE.read_text(), cases))
-    CHART.write_text(floor_chart(cases))
+    for page, results in PAGES.items():
+        page.write_text(with_tables(page.read_text(), stored_cases(results)))
+    CHART.write_text(floor_chart(stored_cases(RESULTS)))

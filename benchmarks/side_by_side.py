@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class Case:
     flash_stand_in: bool = False
     compilers: int = 1  # processes that build Inductor's kernels
     only_fills_caches: bool = False
+    times_compiling: bool = False  # which other cases' work would lengthen, so it runs alone
 
 
 def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple[Case, dict[str, Any]]]:
@@ -41,8 +42,7 @@ def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple
         try:
             while (waiting or running) and time.monotonic() < deadline:
                 for case in list(waiting):
-                    has_room = case.gib + sum(other.gib for other in running) <= gib
-                    if not running or (has_room and len(running) < len(os.sched_getaffinity(0))):
+                    if not running or _fits_beside(case, running, gib):
                         waiting.remove(case)
                         running[case] = _start(case, folder)
                 time.sleep(0.5)
@@ -58,6 +58,15 @@ def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
     yield from ((case, {"error": "time ran out"}) for case in (*running, *waiting))
+
+
+def _fits_beside(case: Case, running: Collection[Case], gib: int) -> bool:
+    together = [case, *running]
+    return (
+        not any(one.times_compiling for one in together)
+        and sum(one.gib for one in together) <= gib
+        and len(together) <= len(os.sched_getaffinity(0))
+    )
 
 
 def _start(case: Case, folder: Path) -> subprocess.Popen[str]:

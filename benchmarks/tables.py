@@ -1,4 +1,4 @@
-"""The tables of docs/benchmarks.md, from results.json.
+"""The tables of the docs' benchmark pages, from stored results.
 
 A table follows a line `<!-- table: NAME -->`.
 """
@@ -110,11 +110,13 @@ def _batching(cases: Cases) -> Rows:
         names = ("stock, compiled", "stock, tuned", "fusewright")
         return [*(speeds.get(name, "") for name in names), _figure(case["speedup"])]
 
-    labels = {"14b-fp8-batching": "40 layers", "14b-fp8-batching-shallow": "5 layers"}
-    if "14b-fp8-batching-compiled" in cases:
-        labels["14b-fp8-batching-compiled"] = "40 layers, peer not tuned"
+    labels = {
+        "14b-fp8-batching": "40 layers",
+        "14b-fp8-batching-shallow": "5 layers",
+        "14b-fp8-batching-compiled": "40 layers, peer not tuned",
+    }
     heading = ["Output tokens a second", "`compiled`", "`tuned`", "Fusewright", "Speed-up"]
-    return _by_case(heading, cases, labels, cells)
+    return _by_case(heading, cases, {name: label for name, label in labels.items() if name in cases}, cells)
 
 
 def _fusions(cases: Cases) -> Rows:

@@ -7,17 +7,24 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import chart, headline, publish, tables
+from benchmarks import chart, headline, publish, side_by_side, tables
 from benchmarks.side_by_side import Case, run_cases
 
-CASES = json.loads(tables.RESULTS.read_text())["cases"]
+CASES = publish.stored_cases(tables.RESULTS)
+DECLARED = {case.name: case for cases in headline.PARTS.values() for case in cases}
+each_card = pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
 
 
-def test_the_docs_show_the_stored_figures():
+def test_the_chart_shows_the_stored_figures():
     assert publish.CHART.read_text() == chart.floor_chart(CASES)
-    page = publish.PAGE.read_text()
-    assert tables.with_tables(page, CASES) == page
-    assert tables.with_tables(page, CASES | {"all-reduce-2": CASES["all-reduce-4"]}) != page
+
+
+@each_card
+def test_a_page_shows_the_stored_figures_of_one_card(page):
+    text, cases = page.read_text(), publish.stored_cases(publish.PAGES[page])
+    assert tables.with_tables(text, cases) == text
+    assert tables.with_tables(text, cases | {"30b-decode-1": cases["14b-decode-1"]}) != text
+    assert len({case["card"] for case in cases.values()}) == 1
 
 
 def test_batching_against_the_untuned_peer_gets_a_row_of_its_own():
@@ -32,10 +39,12 @@ def test_batching_against_the_untuned_peer_gets_a_row_of_its_own():
     assert added == ["40 layers, peer not tuned", "200", "", "300", "1.50"]
 
 
-def test_each_stored_figure_came_from_today_s_command():
-    commands = {case.name: case.command for cases in headline.PARTS.values() for case in cases}
-    for name, stored in CASES.items():
-        assert stored["command"] == f"fusewright bench {commands[name]}"
+@each_card
+def test_each_stored_figure_came_from_today_s_command_within_its_memory(page):
+    for name, stored in publish.stored_cases(publish.PAGES[page]).items():
+        assert stored["command"] == f"fusewright bench {DECLARED[name].command}"
+        peak = max(row.get("peak_bytes_with_compile") or 0 for row in stored["rows"])
+        assert peak <= DECLARED[name].gib * 2**30, name
 
 
 def test_a_run_stores_what_it_measured_and_keeps_the_rest(tmp_path, monkeypatch):
@@ -55,6 +64,32 @@ def test_a_run_stores_what_it_measured_and_keeps_the_rest(tmp_path, monkeypatch)
     name = "14b-fp8-batching-shallow"
     measured = {"command": CASES[name]["command"], "commit": "abc", "rows": [{"name": "fusewright"}]}
     assert json.loads(output.read_text())["cases"] == CASES | {name: measured}
+
+
+@pytest.mark.parametrize(
+    ("names", "gib", "companions"),
+    [
+        (["rows", "30b-even"], 80, [0, 1]),
+        (["rows", "30b-even"], 15, [0, 0]),
+        (["0.6b-startup", "rows"], 80, [0, 0]),
+        (["rows", "0.6b-startup"], 80, [0, 0]),
+    ],
+)
+def test_cases_share_the_card_if_they_fit_and_none_times_compiling(monkeypatch, names, gib, companions):
+    running, seen = [], []
+
+    def start(case, folder):
+        seen.append(len(running))
+        running.append(case)
+        (folder / f"{case.name}.pid").touch()
+        return SimpleNamespace(pid=case.name, returncode=1, poll=lambda: 1)
+
+    monkeypatch.setattr(side_by_side, "_start", start)
+    monkeypatch.setattr(side_by_side, "_signal_others", lambda *_: None)
+    monkeypatch.setattr(side_by_side.os, "sched_getaffinity", lambda _: range(16))
+    for case, _ in run_cases([DECLARED[name] for name in names], gib, 60):
+        running.remove(case)
+    assert seen == companions
 
 
 def test_cases_that_do_not_end_in_time_are_named():
