@@ -1,35 +1,38 @@
 """The parts of `fusewright bench model`, `fusions` and `startup` that need no card."""
 
+import contextlib
 import math
 
 import pytest
-import torch
 
 import fusewright as fw
 from fusewright.bench import startup
-from fusewright.bench.agreement import require_close, rounding_error
+from fusewright.bench.agreement import Truth, require_close
 from fusewright.bench.fusions import switches_in_use
 from fusewright.bench.workloads import WORKLOADS, Runner
 from fusewright.errors import BenchmarkError
 from fusewright.reporting.site import Site
+from tests.support.graphs import FAST_KERNELS
 from tests.support.models import tiny_model
 
 
+@pytest.mark.usefixtures("without_cpp")
 @pytest.mark.parametrize("name", WORKLOADS)
-@torch.no_grad()
-def test_the_rounding_error_is_of_the_types_size_and_leaves_the_model_as_it_was(name):
-    model, work = tiny_model("gpt_oss", dtype=torch.float32), WORKLOADS[name](2, 8, 2)
-    truth = work.start(model, Runner(graphs=False)).logits
-    assert 0 < rounding_error(model, work, truth) < 1e-4
-    assert torch.equal(work.start(model, Runner(graphs=False)).logits, truth)
+def test_experts_are_held_to_the_dense_bound_on_eager_s_routes(name):
+    def error(change):
+        model = fw.optimize(tiny_model("qwen3_moe", num_hidden_layers=1), FAST_KERNELS)
+        change(model.model.layers[0].mlp)
+        with contextlib.nullcontext() if name == "prefill" else model.forward.uncompiled():
+            return {"logit_error": truth.error(model, work, Runner(), truth.logits)}
 
-
-def test_a_routed_model_may_differ_as_its_own_rounding_does_but_not_as_unrelated_logits_do():
-    eager = [{"logit_error": 0.0}]
-    require_close({"logit_error": 0.6}, eager, routes=True, rounding=0.5)
-    for error, rounding in [(0.6, 0.01), (1.0, 0.5), (math.sqrt(2), 0.5), (math.nan, 0.5)]:
+    work, eager = WORKLOADS[name](2, 8, 2), [{"logit_error": 0.0}]
+    truth = Truth.of(tiny_model("qwen3_moe", num_hidden_layers=1), work)
+    require_close(error(lambda mlp: mlp.gate.weight.neg_()), eager)
+    wrong = error(lambda mlp: mlp.experts.down_proj.mul_(1.2))
+    assert wrong["logit_error"] < 0.3
+    for row in (wrong, {"logit_error": math.nan}):
         with pytest.raises(BenchmarkError, match="logits are off"):
-            require_close({"logit_error": error}, eager, routes=True, rounding=rounding)
+            require_close(row, eager)
 
 
 def test_only_the_switches_that_fused_something_are_tried():

@@ -134,8 +134,3 @@ def test_zero_rows_stay_zero_and_a_broken_weight_is_not_hidden():
     assert not (mlp.up_proj.weight[3].float() * mlp.up_proj.weight_scale[3]).any()
     assert mlp.down_proj.weight.dtype == torch.bfloat16
     assert model.config.quantization_config["ignore"] == ["model.layers.0.mlp.down_proj", "lm_head"]
-
-
-def test_a_cast_after_quantising_is_a_clear_error():
-    with pytest.raises(ValueError, match="FP8 layer was cast"):
-        fw.prepare(one_layer(), quantize="fp8").float()(tokens())

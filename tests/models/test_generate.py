@@ -9,13 +9,14 @@ import torch
 from transformers import GenerationConfig, StaticCache
 
 import fusewright as fw
+from fusewright.compat.capture import new_graph
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.models.running import attention
 from tests.support.environment import DEVICE
+from tests.support.graphs import FAST_KERNELS
 from tests.support.models import left_padded, tiny_model, tokens
 from tests.support.numerics import relative_error
-
-FAST_KERNELS = fw.Config(providers=("triton" if DEVICE.type == "cuda" else "reference",))
+from tests.support.reports import notes
 
 
 @pytest.fixture(autouse=True)
@@ -40,10 +41,6 @@ def both(models, **options):
         torch.manual_seed(1)
         results.append(model.generate(**{"max_new_tokens": 6} | options))
     return results
-
-
-def notes(model):
-    return " ".join(note.message for note in fw.report(model).notes)
 
 
 @pytest.mark.parametrize(
@@ -155,11 +152,10 @@ def test_lengths_batch_sizes_and_a_growing_cache_do_not_recompile(monkeypatch):
 
 
 def test_prefill_without_padding_builds_no_mask(models, monkeypatch):
-    masks = []
+    masks, model = [], fw.optimize(one_layer(), FAST_KERNELS)
     monkeypatch.setattr(
         fw.ops, "attention", lambda q, k, v, mask, **_: masks.append(mask) or q.transpose(1, 2)
     )
-    model = fw.optimize(one_layer(), FAST_KERNELS)
     model.generate(tokens(2), max_new_tokens=1)
     assert masks[-1] is None
     model.generate(**left_padded(), max_new_tokens=1)
@@ -203,8 +199,8 @@ def test_a_bad_call_leaves_the_model_usable(models):
 @pytest.mark.gpu
 def test_decode_replays_a_cuda_graph_and_follows_new_weights(monkeypatch):
     pair, replays = (one_layer(), fw.optimize(one_layer(), FAST_KERNELS)), []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    replay = type(new_graph()).replay
+    monkeypatch.setattr(type(new_graph()), "replay", lambda graph: replays.append(replay(graph)))
     assert torch.equal(*both(pair, input_ids=tokens(), max_new_tokens=10))
     assert len(replays) == 8
     for model in pair:

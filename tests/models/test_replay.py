@@ -10,7 +10,6 @@ import torch
 from fusewright.compat.capture import without_collecting
 from fusewright.kernels import timing
 from fusewright.models.running.replay import Replayed, is_capturing
-from fusewright.models.running.sampling import draw
 from tests.support.environment import DEVICE
 
 
@@ -50,23 +49,23 @@ def test_an_old_graph_that_is_dropped_does_not_spoil_a_capture():
 
     double(x)
     old = [timing.captured(x.clone)]
-    replayed = Replayed(double, reasons.append)
+    replayed = Replayed(double, DEVICE, reasons.append)
     assert [replayed(x)[0].sum().item() for _ in range(3)] == [8, 8, 8]
     assert (old, reasons) == ([], [])
 
 
 @pytest.mark.gpu
-def test_another_thread_can_sample_during_a_capture():
+def test_another_thread_can_draw_during_a_capture():
     scores, draws, reasons = torch.tensor([[0.0, 1000.0]], device=DEVICE), [], []
 
     def double(x):
         if is_capturing():
-            draws.append(other.submit(draw, scores))
+            draws.append(other.submit(torch.multinomial, scores, 1))
             wait(draws, timeout=0.5)
         return [x * 2]
 
     with ThreadPoolExecutor(1) as other:
-        replayed = Replayed(double, reasons.append)
+        replayed = Replayed(double, DEVICE, reasons.append)
         assert [replayed(scores)[0].sum().item() for _ in range(3)] == [2000] * 3
     assert ([future.result().item() for future in draws], reasons) == ([1], [])
 
@@ -74,7 +73,7 @@ def test_another_thread_can_sample_during_a_capture():
 @pytest.mark.gpu
 def test_a_spoilt_capture_is_reported_and_leaves_the_card_usable():
     x, reasons = torch.ones(4, device=DEVICE), []
-    replayed = Replayed(lambda x: [x * x.sum().item()], reasons.append)
+    replayed = Replayed(lambda x: [x * x.sum().item()], DEVICE, reasons.append)
     assert [replayed(x)[0].sum().item() for _ in range(3)] == [16, 16, 16]
     assert [reason.startswith("capturing raised") for reason in reasons] == [True]
     assert 0 <= torch.rand(1, device=DEVICE).item() < 1
@@ -83,5 +82,5 @@ def test_a_spoilt_capture_is_reported_and_leaves_the_card_usable():
     del block
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved - 2**30
-    sound = Replayed(lambda x: [x * 2], reasons.append)
+    sound = Replayed(lambda x: [x * 2], DEVICE, reasons.append)
     assert ([sound(x)[0].sum().item() for _ in range(3)], len(reasons)) == ([8, 8, 8], 1)

@@ -42,7 +42,7 @@ def _description(kind):
     }
 
 
-def write_fp8(model, kind, folder):
+def write_fp8(model, kind, folder, kv_cache_scale=None):
     """Returns the tensors as written."""
     model.save_pretrained(folder)
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
@@ -53,7 +53,32 @@ def write_fp8(model, kind, folder):
         )
         if kind == "static":
             tensors[name.replace(".weight", ".input_scale")] = torch.tensor([2**-4], dtype=torch.bfloat16)
+    description = _description(kind)
+    for name in [
+        name for name in tensors if kv_cache_scale and name.endswith(("k_proj.weight", "v_proj.weight"))
+    ]:
+        tensors[name.replace("proj.weight", "scale")] = torch.tensor([kv_cache_scale], dtype=torch.bfloat16)
+        description["kv_cache_scheme"] = FP8 | {"strategy": "tensor", "dynamic": False}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads(model.config.to_json_string()) | {"quantization_config": _description(kind)}
+    config = json.loads(model.config.to_json_string()) | {"quantization_config": description}
     (folder / "config.json").write_text(json.dumps(config))
     return tensors
+
+
+def write_packed(model, preset, folder):
+    """In 4 bits, by compressed-tensors itself."""
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    apply_quantization_config(
+        model.cpu(), QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    )
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            module.weight_scale.data.fill_(2**-5)
+            if hasattr(module, "weight_global_scale"):
+                module.weight_global_scale.data.fill_(1)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)

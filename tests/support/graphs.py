@@ -9,11 +9,13 @@ from torch.utils._pytree import tree_leaves
 
 import fusewright as fw
 from fusewright.compat.dynamo import specialize_kernel_constants
+from tests.support.environment import DEVICE
 from tests.support.numerics import FP8_TYPES, relative_error
 
 FP8 = FP8_TYPES[0]
 LIMIT = torch.finfo(FP8).max
 TRITON = fw.Config(providers=("triton",))
+FAST_KERNELS = fw.Config(providers=("triton" if DEVICE.type == "cuda" else "reference",))
 
 
 def unit_rms(x, eps=1e-6):

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from fusewright.bench.agreement import require_close
+from fusewright.bench.agreement import Truth, require_close
 from fusewright.bench.model import measure
 from fusewright.bench.workloads import Runner, Workload
 from fusewright.compiler.fusion_pass import matches_any
 from fusewright.config import SWITCHES, Config
-from fusewright.models.optimize import optimize, report
+from fusewright.models.optimize import optimize
 from fusewright.reporting.report import Report
 
 
@@ -20,18 +20,19 @@ def run(
 ) -> Iterator[dict[str, Any]]:
     """A row with `config` as it is, and then one without each switch that had a site."""
     with torch.no_grad():
-        truth = work.start(build(), Runner(graphs=False)).logits
+        truth = Truth.of(build(), work)
 
         def without(switch: str | None) -> tuple[dict[str, Any], Report]:
             changes: dict[str, Any] = {switch: False} if switch else {}
             model = optimize(build(), replace(config, **changes), quantize)
-            return measure(switch or "none", model, work, Runner(), truth), report(model)
+            row = measure(switch or "none", model, work, Runner(), truth)
+            return row, Report.from_dict(row.pop("report"))
 
         whole, found = without(None)
         yield whole | {"slowdown": 1.0}
         for switch in switches_in_use(found):
             row, _ = without(switch)
-            require_close(row, [whole], routes=any("moe" in site.parts for site in found.sites))
+            require_close(row, [whole])
             yield row | {"slowdown": row["step_us"] / whole["step_us"]}
 
 

@@ -1,25 +1,23 @@
 """A whole model: eager, stock `torch.compile`, Fusewright and the memory floor."""
 
-import contextlib
-import functools
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fusewright.bench.agreement import require_close, rounding_error
+from fusewright.bench.agreement import Truth, require_close
 from fusewright.bench.peers import peers_for
 from fusewright.bench.workloads import Generate, Runner, Started, Workload
 from fusewright.config import Config
-from fusewright.definitions.base import relative_error
 from fusewright.errors import BenchmarkError
 from fusewright.kernels import timing
 from fusewright.models.experts.adapters import expert_modules
 from fusewright.models.optimize import optimize, report
-from fusewright.models.running.cache import layer_templates
+from fusewright.models.record import record_of
+from fusewright.models.running.cache import UnsupportedCache, layer_templates
 
 
 def run(
@@ -33,12 +31,11 @@ def run(
     """One row for each contender. Errors are measured against the eager model without `quantize`."""
     with torch.no_grad():
         model = build()
-        with _experts_hit(model) as hit:
-            truth = work.start(model, Runner(graphs=False)).logits
-        rounding = rounding_error(model, work, truth) if hit else None
+        truth = Truth.of(model, work)
+        hit = truth.experts_hit(model)
         if quantize:
             quantise_with_torchao(model)
-        rows = [measure("eager", model, work, Runner(graphs=False), truth) | {"rounding_error": rounding}]
+        rows = [measure("eager", model, work, Runner(graphs=False), truth)]
         yield rows[-1]
         for peer in peers_for(peers, bool(hit), work.tokens_per_call):
             rows.append(
@@ -55,8 +52,8 @@ def run(
         release()
         model = optimize(build(), config, quantize)
         ours = measure("fusewright", model, work, Runner(), truth)
-        require_close(ours, rows, routes=bool(hit), rounding=rounding or 0.0)
-        yield ours | {"report": report(model).to_dict()}
+        require_close(ours, rows)
+        yield ours
         if (moved := _floor_bytes(model, work, hit)) is not None:
             yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)
 
@@ -100,7 +97,8 @@ def _rates(seconds: float, model: Any, work: Workload) -> dict[str, float]:
     }
 
 
-def measure(name: str, model: Any, work: Workload, runner: Runner, truth: Tensor) -> dict[str, Any]:
+def measure(name: str, model: Any, work: Workload, runner: Runner, truth: Truth) -> dict[str, Any]:
+    """An optimised model's row has the report of the timed run."""
     release()
     torch.cuda.reset_peak_memory_stats()
     began = timing.now()
@@ -109,15 +107,19 @@ def measure(name: str, model: Any, work: Workload, runner: Runner, truth: Tensor
     first_run = timing.now() - began
     peak_with_compile = torch.cuda.max_memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    row = {"name": name, **_rates(started.time(), model, work)}
+    row: dict[str, Any] = {"name": name, **_rates(started.time(), model, work)}
     kernels = _kernels(started)
+    peak = torch.cuda.max_memory_allocated()
+    row |= {"report": report(model).to_dict()} if record_of(model) else {}
+    if truth.routes and runner.options is not None:  # stock's compiled code would not notice a hook
+        torch.compiler.reset()
     return row | {
-        "peak_bytes": torch.cuda.max_memory_allocated(),
+        "peak_bytes": peak,
         "peak_bytes_with_compile": peak_with_compile,
         "compile_seconds": first_run if runner.graphs else None,
         "kernels_per_layer": sum(kernels.values()) / _layer_count(model) if kernels else None,
         "kernels": kernels,
-        "logit_error": relative_error(started.logits, truth),
+        "logit_error": truth.error(model, work, runner, started.logits),
     }
 
 
@@ -133,21 +135,6 @@ def _kernels(started: Started) -> dict[str, int]:
     )
 
 
-@contextlib.contextmanager
-def _experts_hit(model: Any) -> Iterator[dict[str, float]]:
-    """The share of each layer's experts that its last call chose. Experts that take no ids are left out."""
-    shares: dict[str, float] = {}
-
-    def remember(path: str, module: Any, args: tuple[Tensor, ...]) -> None:
-        if len(args) > 1:
-            shares[path] = len(args[1].unique()) / len(module.down_proj)
-
-    with contextlib.ExitStack() as hooks:
-        for path, *_, module in expert_modules(model):
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(remember, path)))
-        yield shares
-
-
 def _floor_bytes(model: Any, work: Workload, hit: dict[str, float]) -> int | None:
     """The layers' weights (of experts, those hit), the live cache, and for `generate()` the head."""
     tables = {id(module.weight) for module in (model.get_input_embeddings(), model.get_output_embeddings())}
@@ -156,8 +143,11 @@ def _floor_bytes(model: Any, work: Workload, hit: dict[str, float]) -> int | Non
         for name, weight in model.named_parameters()
         if id(weight) not in tables
     )
-    templates = layer_templates(model)
-    if templates is None or len(hit) != len(expert_modules(model)):
+    try:
+        templates = layer_templates(model)
+    except UnsupportedCache:
+        return None
+    if len(hit) != len(expert_modules(model)):
         return None
     per_token = sum(t.shape[1] * t.shape[3] * t.itemsize for pair in templates for t in pair)
     head = model.get_output_embeddings().weight.nbytes if isinstance(work, Generate) else 0

@@ -3,7 +3,7 @@
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -62,6 +62,10 @@ class Workload(ABC):
     @abstractmethod
     def start(self, model: Any, runner: Runner) -> Started:
         """Compile, and run once."""
+
+    def logits(self, model: Any, runner: Runner) -> Tensor:
+        """Those of `start`, with no CUDA graph."""
+        return self.start(model, replace(runner, graphs=False)).logits
 
     def prompt(self, model: Any, length: int) -> Tensor:
         generator = torch.Generator().manual_seed(length)
@@ -125,6 +129,10 @@ class Prefill(Workload):
 
 class Generate(Workload):
     """Wall-clock `generate()` of `new_tokens` after a prompt of `context`, prefill included."""
+
+    def logits(self, model: Any, runner: Runner) -> Tensor:
+        """They are prefill's, so no decode step is compiled for them."""
+        return replace(self, new_tokens=1).start(model, Runner(graphs=False)).logits
 
     def start(self, model: Any, runner: Runner) -> Started:
         prompt = self.prompt(model, self.context)

@@ -1,15 +1,80 @@
 """What torch leaves to the code that captures a CUDA graph."""
 
 import contextlib
+import ctypes
+import functools
 import gc
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-# In torch 2.11 a capture takes over the card's random generator, and other threads' draws raise meanwhile.
-GENERATOR = threading.RLock()
+# Before 2.13, torch's capture takes over the card's random generator, and other threads' draws raise.
+_TAKES_GENERATOR = torch.__version__ < "2.13"
+_USES_DRIVER = _TAKES_GENERATOR and torch.version.hip is None
+# Held for a draw. Only where torch captures, and takes the generator, is there something to wait for.
+DRAWING: Any = threading.RLock() if _TAKES_GENERATOR and not _USES_DRIVER else contextlib.nullcontext()
+_THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+
+
+@functools.cache
+def _driver() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *args: Any) -> None:
+    if status := getattr(_driver(), name)(*args):
+        raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+def _handle(stream: torch.cuda.Stream) -> ctypes.c_void_p:
+    return ctypes.c_void_p(stream.cuda_stream)
+
+
+class DriverGraph:
+    """`torch.cuda.CUDAGraph` without the random generator. Work that draws from it cannot be captured."""
+
+    def __init__(self) -> None:
+        self._executable = ctypes.c_void_p()
+
+    def capture_begin(self, pool: Any, capture_error_mode: str) -> None:
+        self._device, self._pool = torch.cuda.current_device(), pool
+        torch._C._cuda_beginAllocateCurrentStreamToPool(self._device, pool)
+        weakref.finalize(self, _release, self._executable, self._device, pool).atexit = False
+        _call("cuStreamBeginCapture_v2", _handle(torch.cuda.current_stream()), _THREAD_LOCAL)
+
+    def capture_end(self) -> None:
+        graph = ctypes.c_void_p()
+        try:
+            _call("cuStreamEndCapture", _handle(torch.cuda.current_stream()), ctypes.byref(graph))
+        finally:
+            torch._C._cuda_endAllocateToPool(self._device, self._pool)
+        try:
+            _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, ctypes.c_uint64(0))
+        finally:
+            _call("cuGraphDestroy", graph)
+
+    def pool(self) -> Any:
+        return self._pool
+
+    def replay(self) -> None:
+        with torch.cuda.device(self._device):
+            _call("cuGraphLaunch", self._executable, _handle(torch.cuda.current_stream()))
+
+
+def _release(executable: ctypes.c_void_p, device: int, pool: Any) -> None:
+    if executable:
+        _driver().cuGraphExecDestroy(executable)
+    torch._C._cuda_releasePool(device, pool)
+
+
+Graph = torch.cuda.CUDAGraph | DriverGraph
+
+
+def new_graph() -> Graph:
+    return DriverGraph() if _USES_DRIVER else torch.cuda.CUDAGraph()
 
 
 @contextlib.contextmanager
@@ -25,23 +90,25 @@ def without_collecting() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any = None) -> Iterator[None]:
+def capturing(graph: Graph, stream: torch.cuda.Stream, pool: Any = None) -> Iterator[None]:
     """Unlike `torch.cuda.graph`, this lets other threads work on, and a failure leaves the card usable."""
     pool = pool or torch.cuda.graph_pool_handle()
-    with GENERATOR, without_collecting(), torch.cuda.stream(stream):
-        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    with DRAWING, without_collecting(), torch.cuda.stream(stream):
         try:
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             yield
         finally:
             try:
                 graph.capture_end()
             except RuntimeError:
-                _recover(stream.device, pool)
+                _recover(graph, stream.device, pool)
                 raise
 
 
-def _recover(device: torch.device, pool: Any) -> None:
+def _recover(spoilt: Graph, device: torch.device, pool: Any) -> None:
     """A spoilt capture can leave the allocator unable to free, and the generator unable to draw."""
+    if isinstance(spoilt, DriverGraph):
+        return
     with contextlib.suppress(RuntimeError):  # where torch has seen to it
         torch._C._cuda_endAllocateToPool(device.index, pool)
     graph = torch.cuda.CUDAGraph()  # only the end of a sound capture frees the generator

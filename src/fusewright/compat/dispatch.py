@@ -27,6 +27,12 @@ def argument_schema(op: Any) -> tuple[tuple[str, Any], ...]:
     return tuple((argument.name, argument.default_value) for argument in op._schema.arguments)
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What matmuls are cast to on this device, if autocast is on."""
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
 def mutated_arguments(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_write]
 
@@ -35,3 +41,13 @@ def scaled_mm(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, fast: bool, out: Tensor
 ) -> None:
     torch._scaled_mm(a, b, a_scale, b_scale, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out)
+
+
+def with_own_storage(view: Tensor) -> Tensor:
+    """The same memory under a storage that holds just this tensor, if it is a contiguous part of a larger."""
+    if view.is_meta or not view.is_contiguous() or view.nbytes == view.untyped_storage().nbytes():
+        return view
+    start = int(view.storage_offset()) * view.itemsize
+    storage = view.untyped_storage()[start : start + view.nbytes]
+    with torch.inference_mode(view.is_inference()):
+        return view.new_empty(0).set_(storage, 0, view.shape, view.stride())

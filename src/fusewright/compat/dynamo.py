@@ -4,10 +4,8 @@ import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._guards import TracingContext
@@ -65,11 +63,6 @@ def graph_break(module: GraphModule) -> str | None:
     return reason.reason.strip().splitlines()[0] + "".join(frames)
 
 
-def as_if_traced() -> AbstractContextManager[Any]:
-    """Eager code takes the paths that it shows a compiler, on which our ops run no provider's kernel."""
-    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-
-
 def without_giving_up() -> Any:
     """Behind a graph break, Dynamo compiles a layer anew for each `layer_idx`, and stops after eight."""
     settings: Any = torch._dynamo.config
@@ -90,7 +83,7 @@ def private_caller(label: str) -> Callable[..., Any]:
     """
 
     def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return torch.compiler.is_compiling(), function(*args, **kwargs)
+        return torch.compiler.is_dynamo_compiling(), function(*args, **kwargs)
 
     code = call.__code__.replace(co_name=f"{label}_{next(_serial_numbers)}")
     return types.FunctionType(code, call.__globals__)

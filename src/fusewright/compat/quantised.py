@@ -37,7 +37,9 @@ def checkpoint_layout(module: nn.Module) -> Fp8Layout | str | None:
     weight: Any = getattr(module, "weight", None)
     is_fp8 = isinstance(module, nn.Linear) and weight is not None and weight.dtype == torch.float8_e4m3fn
     if scheme is not None and hasattr(scheme, "input_activations"):
-        if not is_fp8:
+        if scheme.weights is None and weight is None:  # attention, with the scales of a `kv_cache_scheme`
+            return None
+        if not (is_fp8 or _was_expanded(module)):
             return "it is not a linear layer with float8_e4m3fn weights"
         return _compressed_tensors_layout(scheme)
     if not is_fp8:
@@ -45,6 +47,16 @@ def checkpoint_layout(module: nn.Module) -> Fp8Layout | str | None:
     if hasattr(module, "weight_scale_inv"):
         return _fine_grained_layout(module)
     return Fp8Layout() if hasattr(module, "weight_scale") else "it has FP8 weights but no scale"
+
+
+def _was_expanded(module: Any) -> bool:
+    weights = module.quantization_scheme.weights
+    is_fp8 = (
+        isinstance(module, nn.Linear)
+        and weights is not None
+        and (weights.type, weights.num_bits) == ("float", 8)
+    )
+    return is_fp8 and getattr(module, "quantization_status", None) == "decompressed"
 
 
 def _compressed_tensors_layout(scheme: Any) -> Fp8Layout | str:
@@ -80,8 +92,29 @@ def expands_on_first_call(model: nn.Module) -> bool:
     return hasattr(model, "ct_decompress_hook")
 
 
+def drop_idle_offloading(model: nn.Module) -> None:
+    """As it expands a model, compressed-tensors wraps each layer for offloading, if only to where it is."""
+    for module in model.modules():
+        cache: Any = module._parameters
+        if hasattr(cache, "offloaded_values") and torch.device(cache.onload_device) == cache.offload_device:
+            module._parameters, module._buffers = cache.offloaded_values, module._buffers.offloaded_values  # type: ignore[attr-defined]
+            for name in ("forward", "_original_forward_func"):
+                vars(module).pop(name, None)
+
+
 def keep_compressed(model: Any) -> None:
     """compressed-tensors would otherwise turn the weights into bf16 at the first forward."""
     if expands_on_first_call(model):
         model.ct_decompress_hook.remove()
         del model.ct_decompress_hook
+
+
+def leave_unquantised(settings: Any, names: list[str]) -> None:
+    """Adds layers, or `re:` patterns, to those that a checkpoint's settings say are not quantised."""
+    if (inner := getattr(settings, "quantization_config", None)) is not None:  # compressed-tensors
+        inner.ignore = list(dict.fromkeys([*(inner.ignore or ()), *names]))
+    elif hasattr(settings, "modules_to_not_convert"):
+        plain = [name for name in names if not name.startswith("re:")]
+        settings.modules_to_not_convert = list(
+            dict.fromkeys([*(settings.modules_to_not_convert or ()), *plain])
+        )

@@ -8,9 +8,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.generation import GenerationMixin
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -21,6 +22,12 @@ CACHE_ARGUMENT = (
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     else "past_key_values"
 )
+
+
+def configs_of(model: nn.Module) -> list[Any]:
+    """Each configuration that one of its modules holds."""
+    found = [vars(module).get("config") for module in model.modules()]
+    return list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
 
 
 def give_own_config(model: PreTrainedModel) -> None:
@@ -43,16 +50,29 @@ def takes_any_attention(model: PreTrainedModel) -> bool:
 
 
 def use_attention(model: PreTrainedModel, name: str | None) -> None:
+    """Also for layers that were copied from the model's, and so have a configuration of their own."""
     give_own_config(model)
     text = model.config.get_text_config()
+    before = text._attn_implementation
     parts = [key for key in model.config.sub_configs if getattr(model.config, key) is text]
     model.set_attn_implementation(dict.fromkeys(parts, name) if parts else name)
+    for module in model.modules():
+        config = vars(module).get("config")
+        if type(config) is type(text) and config._attn_implementation == before != name:
+            module.config = copy.deepcopy(config)
+            module.config._attn_implementation = name
 
 
 def loads_as_separate_experts(module: Any) -> bool:
     """Whether, for a compressed-tensors checkpoint, Transformers replaces these experts by a list of MLPs."""
     patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
     return patch is not None and "compressed-tensors" in patch["quantization_methods"]
+
+
+def checkpoint_names(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """These tensors as `save_pretrained` would name them."""
+    reverted: dict[str, Tensor] = revert_weight_conversion(model, dict(state))
+    return reverted
 
 
 def use_experts(module: Any, name: str | None) -> None:
@@ -73,7 +93,8 @@ def block_scales_kept(device: torch.device) -> Iterator[None]:
 
 def is_plain_layer(layer: Any) -> bool:
     """A cache layer that holds keys and values, and nothing else."""
-    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.is_initialized
+    is_filled = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.is_initialized
+    return bool(is_filled and layer.keys.dim() == layer.values.dim() == 4)
 
 
 def static_length(cache: Cache) -> int | None:
@@ -89,13 +110,16 @@ def static_length(cache: Cache) -> int | None:
 class FixedLayer(StaticLayer):
     """A static layer that a compiled graph can use at any batch size and length."""
 
-    # True would have `generate` build the mask outside the graph, at every step.
-    is_compileable = False
-
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         super().__init__(keys.shape[2])
         self.keys, self.values, self.device, self.is_initialized = keys, values, keys.device, True
         self.cumulative_length = torch.zeros((), dtype=torch.int64, device=keys.device)
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Under autocast, a layer may store a wider type than it is given."""
+        stored: tuple[Tensor, Tensor]
+        stored = super().update(keys.to(self.keys.dtype), values.to(self.values.dtype), *args, **kwargs)
+        return stored
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.keys.shape[2], 0

@@ -13,6 +13,7 @@ from fusewright.models.prepare import Model, prepare, target_of, unwrapped
 from fusewright.models.record import record_of
 from fusewright.models.running.forward import CompiledForward
 from fusewright.models.running.generate import FastGenerate
+from fusewright.models.running.swaps import check_loop
 from fusewright.models.weights.shards import summing_groups
 from fusewright.ops.collective import connect
 from fusewright.reporting.report import Report
@@ -48,6 +49,7 @@ def install(model: nn.Module, config: Config, *, generate_code: bool = True) -> 
         own["generate"] = FastGenerate(
             model, generate.replaced if isinstance(generate, FastGenerate) else generate
         )
+    own["forward"].refresh(check_loop)
 
 
 def report(model: nn.Module) -> Report:
@@ -60,5 +62,7 @@ def report(model: nn.Module) -> Report:
     if isinstance(inner.forward, CompiledForward):
         compiled = replace(inner.forward.backend.report, target=compiled.target)
     return replace(
-        compiled, sites=[*record.sites.values(), *compiled.sites], notes=[*record.notes, *compiled.notes]
+        compiled,
+        sites=[*record.sites.values(), *compiled.sites],
+        notes=[*record.notes, *record.verdicts.values(), *compiled.notes],
     )

@@ -1,7 +1,8 @@
 """The weight step: FP8, merged projections, experts and the attention hook."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -10,18 +11,21 @@ from transformers import PreTrainedModel
 
 from fusewright.compat.hub_kernels import restore_own_code
 from fusewright.compat.quantised import expands_on_first_call
-from fusewright.compat.transformers import give_own_config
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import first_line, unknown_name
 from fusewright.models.experts.adapters import adapt_experts, expert_modules, is_adapted
 from fusewright.models.experts.tune import tune_experts
+from fusewright.models.probe import can_generate, generate_options, probe_tokens
 from fusewright.models.record import Record, open_record
-from fusewright.models.running.attention import swap_attention
 from fusewright.models.running.batching import StartBatching
+from fusewright.models.running.swaps import swap_attention
+from fusewright.models.storage import describe, guard_storage
 from fusewright.models.weights import fp8
+from fusewright.models.weights.fp8_checkpoint import adopt_checkpoint
+from fusewright.models.weights.fp8_linear import Fp8Linear
 from fusewright.models.weights.merge import merge_group
 from fusewright.models.weights.shards import on_shards
-from fusewright.models.weights.survey import Layer, linear_layers, sample_tokens, sibling_groups
+from fusewright.models.weights.survey import Layer, activation_dtype, linear_layers, survey
 from fusewright.providers.resolve import providers_for
 from fusewright.reporting.report import require_fused
 from fusewright.reporting.site import Code, Reason
@@ -45,13 +49,14 @@ def prepare(
 ) -> Model:
     """Change the weights' layout in place, and with `quantize="fp8"` their precision. Idempotent.
 
-    The model runs once, on two tokens or on `example_inputs`, to show which layers read one input.
+    The model runs on a few tokens, or on `example_inputs`, to show how it uses its layers.
     Each layer is changed whole or not at all, so the model still works if this is interrupted.
     """
     settings, inner = as_config(config), unwrapped(model)
     if quantize not in (None, "fp8"):
         raise unknown_name("quantize", quantize, ["fp8"])
     record, target = open_record(inner, settings), target_of(inner, settings)
+    record.example_inputs = example_inputs
     _uncover_sites(inner, record)
     changes = settings.level > 0 or quantize
     shards = on_shards(inner, is_adapted) if changes else contextlib.nullcontext()
@@ -59,12 +64,14 @@ def prepare(
     loaded_for_inference = any(weight.is_inference() for weight in inner.parameters())
     with torch.inference_mode(loaded_for_inference), torch.no_grad(), shards:
         if changes:
-            fp8.adopt_checkpoint(inner, target, record)
+            guard_storage(inner)
+            adopt_checkpoint(inner, target, record)
         packs = quantize is not None and _may_quantise(inner, target, record)
         adapt_experts(inner, target, record, packs)
         quantises = packs and not _is_quantised(inner)
-        if quantises or settings.enabled("merge_projections"):
-            _prepare_layers(inner, _groups(inner, example_inputs, record), quantises, record)
+        in_fp8 = quantises or any(isinstance(module, Fp8Linear) for module in inner.modules())
+        if in_fp8 or settings.enabled("merge_projections"):
+            _prepare_layers(inner, _groups(inner, in_fp8, record), quantises, record)
     wanted = settings.enabled("fuse_attention") and providers_for(settings.providers, target)
     if isinstance(inner, PreTrainedModel):
         if wanted:
@@ -117,32 +124,44 @@ def _may_quantise(model: Any, target: Target, record: Record) -> bool:
     return obstacle is None
 
 
-def _groups(model: nn.Module, inputs: Sequence[Any] | None, record: Record) -> list[list[Layer]]:
-    layers = linear_layers(model, weightless=record.weightless)
-    if inputs is None and (tokens := sample_tokens(model)) is not None:
-        inputs = (tokens,)
+def _groups(model: nn.Module, decodes: bool, record: Record) -> list[list[Layer]]:
+    """With `decodes` a decode step is watched too, which may use a layer in another way."""
+    layers, runs = linear_layers(model, weightless=record.weightless), list[Callable[[Any], Any]]()
+    if (inputs := record.example_inputs) is not None:
+        runs.append(lambda twin: twin(*inputs))
+    elif (tokens := probe_tokens(model)) is not None:
+        runs.append(lambda twin: twin(tokens))
+        if can_generate(model):
+            runs.insert(
+                0 if decodes else 1,
+                lambda twin: twin.generate(
+                    input_ids=tokens, attention_mask=torch.ones_like(tokens), **generate_options(2)
+                ),
+            )
+    elif all(type(module) is nn.Sequential for module in model.modules() if list(module.children())):
+        return [[replace(layer, needs_plain_weight=None)] for layer in layers.values()]  # it only calls them
     obstacle = "no input is known for it; give example_inputs"
     if expands_on_first_call(model):
         obstacle = "running it would expand its weights"
-    elif inputs is not None:
+    elif runs:
         try:
-            return sibling_groups(model, layers, inputs)
+            return survey(model, layers, runs)
         except Exception as error:  # any model may refuse the made-up input
             obstacle = f"a trial run raised {first_line(error)!r}; give example_inputs"
-    if len(layers) > 1:
-        record.note(Reason(Code.SKIPPED, f"the model's projections are not merged: {obstacle}"))
+    if layers:
+        message = f"the model's linear layers are neither merged nor quantised: {obstacle}"
+        record.note(Reason(Code.SKIPPED, message), warn=decodes and not _is_quantised(model))
     return [[layer] for layer in layers.values()]
 
 
 def _prepare_layers(model: nn.Module, groups: list[list[Layer]], quantises: bool, record: Record) -> None:
-    try:
-        for group in groups:
-            for layer in group if quantises else ():
+    dtype = activation_dtype(model)
+    for group in groups:
+        for layer in group:
+            fp8.expand_if_read(layer, dtype, record)
+            if quantises:
                 fp8.quantise_layer(model, layer, record)
-            fp8.share_input_scales(group, record)
-            if record.config.enabled("merge_projections"):
-                merge_group(group, record)
-    finally:
-        if quantises and isinstance(model, PreTrainedModel) and (stored := fp8.checkpoint_description(model)):
-            give_own_config(model)
-            model.config.quantization_config = stored
+        fp8.share_input_scales(group, record)
+        if record.config.enabled("merge_projections"):
+            merge_group(group, record)
+    describe(model)

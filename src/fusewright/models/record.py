@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -18,7 +19,9 @@ class Record:
     config: Config
     sites: dict[str, Site] = field(default_factory=dict)  # what `prepare` did, by id
     notes: list[Reason] = field(default_factory=list)
+    verdicts: dict[str, Reason] = field(default_factory=dict)  # why a swap is not in use, by its name
     replaced_attention: str | None = None
+    example_inputs: Sequence[Any] | None = None
     weightless: bool = False  # a skeleton on the meta device, which is planned for and never run
     skipped_layers: Sequence[int] = ()  # of such a skeleton, those that are not traced
 
@@ -44,6 +47,13 @@ class Record:
 
     def forget(self, part: str, module: str) -> None:
         self.sites.pop(f"prepare/{module}/{part}", None)
+
+    def set_verdict(self, swap: str, fault: Reason | None, cost: str) -> None:
+        before = self.verdicts.pop(swap, None)
+        if fault:
+            self.verdicts[swap] = Reason(fault.code, f"{cost}: {fault.message}")
+            if fault.code == Code.CHECK_FAILED and self.verdicts[swap] != before:
+                warnings.warn(self.verdicts[swap].message, FusionWarning, stacklevel=4)
 
     def note(self, reason: Reason, *, warn: bool = False) -> None:
         if reason not in self.notes:

@@ -1,7 +1,9 @@
 """Runs an op that the user calls directly."""
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,15 +18,30 @@ from fusewright.reporting.site import Code, Reason
 from fusewright.target import detect_target
 
 _TRAINING = Reason(Code.TRAINING, "an operand requires gradients; call the op under torch.no_grad()")
+_WITHOUT_PROVIDERS = ContextVar("without_providers", default=False)
+
+
+@contextlib.contextmanager
+def without_providers() -> Iterator[None]:
+    """This thread's eager calls run as a traced graph holds them: in plain torch, with no kernel of ours."""
+    token = _WITHOUT_PROVIDERS.set(True)
+    try:
+        yield
+    finally:
+        _WITHOUT_PROVIDERS.reset(token)
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or _WITHOUT_PROVIDERS.get()
 
 
 def dispatch(spec: Spec, operands: tuple[Any, ...], provider: str | Provider | None) -> list[Tensor]:
     """Under torch.compile the definition is traced, so the backend checks and reports it like any site."""
     spec.validate(*operands)
-    if torch.compiler.is_compiling():
-        return spec.run_reference(*operands)
-    if lacks_values(operands[0]):
+    if not torch.compiler.is_compiling() and lacks_values(operands[0]):
         return spec.allocate(*operands)
+    if is_traced():
+        return spec.run_reference(*operands)
     call = Call(spec, operands, detect_target(operands[0].device))
     candidates = eager_providers(spec, call.target) if provider is None else [resolve_provider(provider)]
     for candidate in candidates:

@@ -1,5 +1,6 @@
 """Routing and experts."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from fusewright.definitions.moe import MoeOperands, MoeSpec, input_quant
 from fusewright.definitions.route import RouteSpec
 from fusewright.definitions.row import Gate
 from fusewright.definitions.shuffle import shuffle_step
-from fusewright.ops.dispatch import dispatch, needs_gradients
+from fusewright.ops.dispatch import dispatch, is_traced, needs_gradients
 from fusewright.ops.library import MOE, ROUTE
 from fusewright.providers.base import Provider
 
@@ -43,7 +44,7 @@ def route(
 def run_route(
     spec: RouteSpec, logits: Tensor, bias: Tensor | None, provider: str | Provider | None = None
 ) -> tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling() and not needs_gradients((logits, bias)):
+    if is_traced() and not needs_gradients((logits, bias)):
         choice = (spec.scoring, spec.renormalise, spec.groups, spec.top_groups, spec.scale)
         weights, ids = ROUTE(logits, bias, spec.k, spec.dtype, *choice)
     else:
@@ -102,7 +103,9 @@ def moe(
 
 
 def run_experts(spec: MoeSpec, given: MoeOperands, provider: str | Provider | None = None) -> Tensor:
-    if not torch.compiler.is_compiling() or needs_gradients(given.flat()):
+    if spec.format == "w8a8" and needs_gradients(given.flat()):
+        return _with_plain_gradients(spec, given, provider)
+    if not is_traced() or needs_gradients(given.flat()):
         return dispatch(spec, given.flat(), provider)[0]
     x, x_scale = given.x, given.x_scale
     # So that the norm before it can quantise. AITER, for which weights are shuffled, does that itself.
@@ -113,6 +116,45 @@ def run_experts(spec: MoeSpec, given: MoeOperands, provider: str | Provider | No
     layout = (spec.format, spec.interleaved, spec.weight_on_input, spec.shuffle)
     out: Tensor = MOE(x, x_scale, *given.flat()[2:], spec.dtype, *gate, *layout)
     return out
+
+
+@torch.compiler.disable
+def _with_plain_gradients(spec: MoeSpec, given: MoeOperands, provider: str | Provider | None) -> Any:
+    with torch.no_grad():
+        out = run_experts(spec, given, provider)
+    return _AsIfDequantised.apply(out, spec, *given.flat())
+
+
+class _AsIfDequantised(torch.autograd.Function):
+    """The gradients of the experts without their rounding to 8 bits, whose own would be mostly zero."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, spec: MoeSpec, *operands: Any) -> Tensor:
+        ctx.spec = spec
+        ctx.save_for_backward(*operands)
+        return out.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[2:]
+        operands = [
+            t.detach().requires_grad_() if need else t
+            for t, need in zip(ctx.saved_tensors, needs, strict=True)
+        ]
+        given = MoeOperands.of(*operands)
+        with torch.enable_grad():  # the definition does not quantise fp64
+            exact = given._replace(
+                x=given.x.double(), x_scale=given.x_scale if given.x.itemsize == 1 else None
+            )
+            (out,) = ctx.spec.reference(*exact.flat())
+        wanted = list(itertools.compress(operands, needs))
+        found = iter(
+            torch.autograd.grad(out, wanted, gradient.double(), allow_unused=True)
+            if out.requires_grad
+            else ()
+        )
+        return None, None, *(next(found, None) if need else None for need in needs)
 
 
 def gate_for(activation: Any, alpha: float | None = None, limit: float | None = None) -> Gate:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
 from fusewright.definitions.row import Norm
-from fusewright.ops.dispatch import dispatch, needs_gradients
+from fusewright.ops.dispatch import dispatch, is_traced, needs_gradients
 from fusewright.ops.library import (
     ATTENTION,
     LINEAR,
@@ -23,7 +23,7 @@ def _trace_or_run(
     op: Any, as_call: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], provider: str | Provider | None
 ) -> Tensor:
     """In an inference graph `op` is one node, for the pass to find."""
-    if torch.compiler.is_compiling() and not needs_gradients(tensors):
+    if is_traced() and not needs_gradients(tensors):
         traced: Tensor = op(*tensors, *options)
         return traced
     spec, operands = as_call(*tensors, *options)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.compat.dynamo import as_if_traced
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import ConfigError, ModelError
 from fusewright.models.optimize import optimize, report
 from fusewright.models.prepare import prepare
+from fusewright.ops.dispatch import without_providers
 from fusewright.reporting.report import Report
 from fusewright.reporting.text import totals
 from fusewright.verify.blame import Fault, find_fault
@@ -129,7 +129,7 @@ def _unmodified(model: Any, sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
 def _quantised(load: Callable[[], Any], config: Config, quantize: str, sample: Sample) -> Tensor:
     gc.collect()
     model = prepare(load(), Config(1, ("reference",), fuse_moe=config.enabled("fuse_moe")), quantize)
-    with as_if_traced():
+    with without_providers():
         return predict(model, sample)
 
 

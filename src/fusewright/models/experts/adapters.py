@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewright import ops
-from fusewright.compat.modules import is_adapter
+from fusewright.compat.modules import all_or_nothing, is_adapter
 from fusewright.compiler.plan.region import switched_off
 from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.models.experts import fp8_experts, separate_experts
@@ -36,7 +36,8 @@ _KIND = "_fusewright_kind"
 def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: bool) -> None:
     for block in filter(_routers, model.modules()):
         for listed in filter(separate_experts.can_stack, block.children()):
-            separate_experts.stack(listed)
+            with all_or_nothing(listed):
+                separate_experts.stack(listed)
     layouts = LayoutChooser(target, record)
     for path, block, name, module in expert_modules(model):
         found = vars(module).get(_KIND) or _obstacle(block, module, record) or _identify(block, name, module)
@@ -49,17 +50,19 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: b
         ):
             record.enter("moe", path, *unwanted)
             continue
-        if quantises and not fp8_experts.is_fp8(module):
-            set_shuffle(module, found.transposed, 0)
-            fp8_experts.quantise(module, found, path, record)
-        fp8_experts.use_type(module, found, target)
-        if is_new:
-            record.forget("moe", path)
-            _install(block, module, found)
-            routers = [] if found.weight_on_input else _routers(block)
-            for child, router in routers if record.config.enabled("fuse_route") else ():
-                _adapt_router(router, f"{path.removesuffix(name)}{child}", record)
-        layouts.arrange(module, found.transposed, path, *_empty_call(model, block, module, found))
+        with all_or_nothing(block):
+            if quantises and not fp8_experts.is_fp8(module):
+                set_shuffle(module, found.transposed, 0)
+                fp8_experts.quantise(module, found, path, record)
+            fp8_experts.use_type(module, found, target)
+            if is_new:
+                record.forget("moe", path)
+                _install(block, module, found)
+                routers = [] if found.weight_on_input else _routers(block)
+                for child, router in routers if record.config.enabled("fuse_route") else ():
+                    _adapt_router(router, f"{path.removesuffix(name)}{child}", record)
+        with all_or_nothing(module):
+            layouts.arrange(module, found.transposed, path, *_empty_call(model, block, module, found))
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -207,7 +210,13 @@ def _experts_forward(
     if _trains(module, hidden_states, module.down_proj) and _is_whole(module):
         return type(module).forward(module, hidden_states, *args, **kwargs)
     ids, shares = sorted((*args, *kwargs.values()), key=lambda tensor: tensor.is_floating_point())
-    return run_experts(*_call(module, kind, hidden_states, ids, shares))
+    return _run(module, kind, hidden_states, ids, shares)
+
+
+def _run(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+    """Under autocast, tokens may come in another dtype than the weights have."""
+    dtype = module.down_proj.dtype if module.down_proj.itemsize > 1 else x.dtype
+    return run_experts(*_call(module, kind, x.to(dtype), ids, shares)).to(x.dtype)
 
 
 def _block_forward(
@@ -218,7 +227,7 @@ def _block_forward(
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits = router(x)[1]
     shares, ids = ops.route(logits, router.top_k, scoring="sigmoid")
-    out = run_experts(*_call(experts, kind, x, ids, shares))
+    out = _run(experts, kind, x, ids, shares)
     return (shared[0](x) + out if shared else out), logits
 
 

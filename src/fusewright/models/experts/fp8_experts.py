@@ -1,17 +1,19 @@
 """Experts whose weights are FP8: from a checkpoint, or quantised here."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from fusewright.compat.modules import apply_keeping_dtypes
 from fusewright.definitions.base import FP8_DTYPES
 from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.models.experts.probe import Experts
 from fusewright.models.experts.separate_experts import WEIGHTS, share
-from fusewright.models.experts.state import SCALES, open_storage
+from fusewright.models.experts.state import SCALES, open_storage, set_storage
 from fusewright.models.record import Record
-from fusewright.models.weights.fp8 import NOT_FINITE
+from fusewright.models.weights.fp8_scaling import NOT_FINITE
 from fusewright.models.weights.fp8_types import convert, native_type
 from fusewright.target import Target
 
@@ -31,7 +33,7 @@ def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec
         return spec, given
     if given.down.weight.itemsize > 1:
         raise ValueError(
-            f"FP8 experts were cast to {given.down.weight.dtype}; load or quantise the model again"
+            f"the weights of FP8 experts were set to {given.down.weight.dtype}; use load_state_dict"
         )
     if getattr(module, "block_size", ()) is None and gate_up.shape[1] == 2:  # one for the gate, one for up
         gate_up = gate_up.repeat_interleave(given.inner, 1)
@@ -55,7 +57,7 @@ def quantise(module: Any, kind: Experts, path: str, record: Record) -> None:
     if None in quantised:
         record.enter("fp8", path, NOT_FINITE)
         return
-    storage.quantised_from = module.down_proj.dtype
+    set_storage(module, replace(storage, quantised_from=module.down_proj.dtype))
     for name, (codes, scales) in zip(WEIGHTS, filter(None, quantised), strict=True):
         setattr(module, name, nn.Parameter(codes, requires_grad=False))
         module.register_buffer(f"{name}_channel_scale", scales, persistent=False)
@@ -65,7 +67,10 @@ def quantise(module: Any, kind: Experts, path: str, record: Record) -> None:
 
 def use_type(module: Any, kind: Experts, target: Target) -> None:
     """For experts that run through our op: their library's own kernels expect e4m3fn."""
-    if not is_fp8(module) or module.down_proj.dtype == native_type(target):
+    if not is_fp8(module):
+        return
+    vars(module)["_apply"] = functools.partial(apply_keeping_dtypes, module)
+    if module.down_proj.dtype == native_type(target):
         return
     if isinstance(module, nn.ModuleList):  # its layers have been converted
         share(module)

@@ -5,19 +5,17 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
-from fusewright.compat.distributed import named_group
 from fusewright.compiler.check.direct import Expected, fault_in
 from fusewright.compiler.check.trials.base import Noise
 from fusewright.definitions.moe import MoeOperands, MoeSpec
 from fusewright.definitions.shuffle import BAND, shuffle_step, shuffled, unshuffled
 from fusewright.errors import FusionWarning, is_out_of_memory
 from fusewright.models.experts.separate_experts import share
-from fusewright.models.experts.state import open_storage, reordered, storage_of, weight_names
+from fusewright.models.experts.state import open_storage, reordered, set_storage, storage_of, weight_names
 from fusewright.models.record import Record
-from fusewright.models.weights.shards import summing_group
+from fusewright.models.weights.shards import agreed, summing_group
 from fusewright.providers.base import Call, Provider
 from fusewright.providers.resolve import providers_for
 from fusewright.reporting.site import Code, Reason
@@ -49,7 +47,7 @@ def set_shuffle(module: Any, transposed: bool, step: int) -> None:
             values = [reordered(v, reorder, own, transposed) for v in values]
     for weight, value in zip(weights, values, strict=True):
         weight.data = value
-    storage.shuffle_step = step
+    set_storage(module, replace(storage, shuffle_step=step))
     if isinstance(module, nn.ModuleList):
         share(module)
 
@@ -72,7 +70,7 @@ class LayoutChooser:
             key = (provider.name, spec, *(t if t is None else (t.shape, t.dtype) for t in given.flat()))
             if key not in self._verdicts:
                 verdict = _check(provider, self._target, spec, given)
-                self._verdicts[key] = _agreed(verdict, summing_group(module))
+                self._verdicts[key] = agreed(verdict, summing_group(module))
                 if refused := self._verdicts[key]:
                     message = f"not using provider {provider.name!r} for experts: {refused}"
                     warnings.warn(message, FusionWarning, stacklevel=4)
@@ -123,12 +121,3 @@ def _with_tokens(given: MoeOperands, count: int) -> MoeOperands:
     return given._replace(
         x=x.to(given.x.dtype), router_weights=shares.to(given.router_weights.dtype), ids=ids
     )
-
-
-def _agreed(verdict: Reason | None, group: str | None) -> Reason | None:
-    """Ranks with different layouts would compile different graphs."""
-    if group is None:
-        return verdict
-    verdicts: list[Any] = [None] * named_group(group).size()
-    dist.all_gather_object(verdicts, verdict, named_group(group))
-    return next(filter(None, verdicts), None)

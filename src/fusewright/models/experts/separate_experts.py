@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fusewright.compat.quantised import Fp8Layout
 from fusewright.models.weights.fp8_linear import Fp8Linear
+from fusewright.models.weights.merge import unshare_storage
 
 LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 WEIGHTS = tuple(LAYERS)  # as fused experts name them
@@ -30,6 +31,7 @@ def can_stack(module: nn.Module) -> bool:
 def stack(module: Any) -> None:
     """Adds the fused weights as buffers. Each layer keeps its parameters, now as slices of those."""
     share(module)
+    module.register_state_dict_post_hook(unshare_storage)
     module.register_load_state_dict_post_hook(share)  # moving the model to a device parts the two
 
 

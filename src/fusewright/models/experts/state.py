@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewright.compat.dispatch import with_own_storage
 from fusewright.compat.transformers import loads_as_separate_experts
 from fusewright.definitions.shuffle import shuffled, unshuffled
 from fusewright.models.experts.separate_experts import LAYERS, WEIGHTS, as_layers
-from fusewright.models.weights.fp8 import NOT_FINITE, per_channel
+from fusewright.models.weights.fp8_scaling import NOT_FINITE, per_channel
 from fusewright.models.weights.fp8_types import FNUZ, FP8, from_checkpoint, scale_factor, to_checkpoint
 
 SCALES = tuple(
@@ -22,7 +23,7 @@ SCALES = tuple(
 _ATTRIBUTE = "_fusewright_storage"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Storage:
     transposed: bool
     quantised_from: torch.dtype | None = None
@@ -68,6 +69,10 @@ def open_storage(module: Any, transposed: bool) -> Storage:
     return storage
 
 
+def set_storage(module: Any, storage: Storage) -> None:
+    vars(module)[_ATTRIBUTE] = storage
+
+
 def weight_names(module: Any) -> list[str]:
     if not isinstance(module, nn.ModuleList):
         return list(WEIGHTS)
@@ -101,7 +106,8 @@ def _save(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
             module.down_proj.dtype
         )
         if loads_as_separate_experts(module):
-            state.update({prefix + key: t for key, t in as_layers(name, codes, scales.to(dtype)).items()})
+            layers = as_layers(name, codes, scales.to(dtype))
+            state.update({prefix + key: with_own_storage(piece) for key, piece in layers.items()})
             continue
         state[prefix + name] = weight = torch.empty(getattr(module, name).shape, dtype=dtype, device="cpu")
         for expert, own_codes, own_scales in zip(storage.by_rows(weight), codes, scales, strict=True):

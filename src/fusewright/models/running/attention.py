@@ -9,9 +9,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from fusewright import ops
-from fusewright.compat.transformers import attention_implementation, takes_any_attention, use_attention
+from fusewright.compat.dispatch import autocast_dtype
+from fusewright.compat.transformers import attention_implementation, takes_any_attention
 from fusewright.definitions.attention import AttentionSpec
-from fusewright.models.record import Record
 from fusewright.ops.dispatch import needs_gradients
 from fusewright.reporting.site import Code, Reason
 
@@ -49,6 +49,8 @@ def _attend(
     is_causal = options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if (dtype := autocast_dtype(query.device)) is not None:
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if (paged := options.get(PAGED)) is not None:  # torch 2.11 cannot trace the truth of a partial
         if not is_causal or attention_mask is not None or options.get("position_bias") is not None:
             raise ValueError("paged attention is causal, and takes no mask or position bias")
@@ -93,11 +95,3 @@ def why_not_swapped(model: PreTrainedModel) -> Reason | None:
             Code.SKIPPED, "attention stays as it is, since the model does not support attention backends"
         )
     return None
-
-
-def swap_attention(model: PreTrainedModel, record: Record) -> None:
-    if kept := why_not_swapped(model):
-        record.note(kept)
-    elif (current := attention_implementation(model)) != NAME:
-        record.replaced_attention = current
-        use_attention(model, NAME)

@@ -12,11 +12,11 @@ from fusewright.compat import batching
 from fusewright.compat.transformers import attention_implementation, use_attention
 from fusewright.config import Config
 from fusewright.errors import first_line
+from fusewright.models.probe import probe_tokens, probing, replica
 from fusewright.models.record import Record, record_of
 from fusewright.models.running import attention
 from fusewright.models.running.forward import CompiledForward
 from fusewright.models.weights.shards import summing_groups
-from fusewright.models.weights.survey import sample_tokens, undisturbed
 from fusewright.providers.resolve import providers_for
 from fusewright.providers.triton import WIDEST_HEAD, TritonProvider
 from fusewright.reporting.site import Code, Reason
@@ -64,14 +64,14 @@ def _obstacle(model: PreTrainedModel, record: Record) -> str | None:
         return "the model is sharded"
     if kept := attention.why_not_swapped(model):
         return kept.message
-    before = attention_implementation(model)
-    use_attention(model, attention.NAME)
+    if verdict := record.verdicts.get("attention"):
+        return verdict.message
+    twin = replica(model)
+    use_attention(twin, attention.NAME)
     try:
-        return _Trial().run(model)
+        return _Trial().run(twin)
     except Exception as error:  # any model may refuse the made-up input
         return f"a trial run raised {first_line(error)!r}"
-    finally:
-        use_attention(model, before)
 
 
 class _Trial(batching.MasklessCache):
@@ -82,11 +82,11 @@ class _Trial(batching.MasklessCache):
         self._faults: list[str] = []
 
     def run(self, model: PreTrainedModel) -> str | None:
-        tokens = sample_tokens(model)
-        with undisturbed(model):
-            model.forward.__uncompiled__(
+        tokens: Any = probe_tokens(model)
+        with probing():
+            model(
                 input_ids=tokens,
-                position_ids=tokens,
+                position_ids=torch.arange(2, device=tokens.device)[None],
                 cache=self,
                 use_cache=False,
                 **{attention.PAGED: self._stray},

@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import inspect
 import threading
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,14 +16,18 @@ from fusewright.comm.communicator import Communicator, communicators
 from fusewright.compat import dynamo
 from fusewright.compat.batching import is_engine_call
 from fusewright.compat.distributed import can_be_captured
+from fusewright.compat.modules import is_users_hook
 from fusewright.compat.transformers import CACHE_ARGUMENT, attention_implementation
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config
+from fusewright.models.record import Record, record_of
 from fusewright.models.running import attention, paged
 from fusewright.models.running.cache import GrowingCache
-from fusewright.models.running.calls import CallShaper, Variant, call_with_tied_sizes
-from fusewright.models.running.replay import Capture, Replayed, on_one_card
+from fusewright.models.running.calls import ShapedForward, Variant
+from fusewright.models.running.outline import Outline, Outlined
+from fusewright.models.running.replay import Capture, Replayed, only_card
 from fusewright.models.running.shortcut import Shortcut
+from fusewright.models.running.swaps import check_again
 from fusewright.models.weights.shards import summing_groups
 from fusewright.reporting.report import require_found
 from fusewright.reporting.site import Code, Reason
@@ -37,23 +40,22 @@ _INDUCTOR_SETTINGS = {
 }
 # The few small kernels that are left, such as each layer's cache counter, then share launches.
 _ON_A_CARD = {"aggressive_fusion": True, "combo_kernels": True}
+_MOST_OUTLINES = 4  # whose compiled code is kept, as for a hook that comes and goes
 _GAVE_UP = Reason(
     Code.SLOW_PATH, "torch.compile ran a call uncompiled; TORCH_LOGS=recompiles,graph_breaks says why"
 )
 
 
-class CompiledForward:
+class CompiledForward(ShapedForward):
     def __init__(
         self, model: nn.Module, replaced: Callable[..., Any] | None, config: Config, generate_code: bool
     ) -> None:
-        """`replaced` is a `forward` that was set on the model itself, as accelerate does."""
-        self.replaced = replaced
-        self.__uncompiled__ = replaced or types.MethodType(type(model).forward, model)
-        self.__signature__ = inspect.signature(self.__uncompiled__)  # `generate` reads it
+        super().__init__(model, replaced)
         self.backend = Backend(config, generate_code=generate_code)
-        self._model, self._generates_code = model, generate_code
-        self._shaper = CallShaper()
-        self._callers: dict[Variant, Callable[..., Any]] = {}
+        self._generates_code = generate_code
+        self._outline = Outline(model)
+        self._checked: Hashable = None  # the layers and the attention that the swaps were checked with
+        self._callers: OrderedDict[Hashable, dict[Variant, Callable[..., Any]]] = OrderedDict()  # by outline
         self._shortcuts: dict[int, Shortcut] = {}  # by the id of each running loop's cache
         self._lock = threading.RLock()  # staged inputs and captured graphs are shared between threads
         self._compiles = True
@@ -68,24 +70,30 @@ class CompiledForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_engine_call(kwargs):
             return self._engine_step(kwargs)
-        if torch.compiler.is_compiling():
+        # `is_compiling` would also be true while another thread compiles.
+        if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
             return self.__uncompiled__(*args, **kwargs)
         with self._lock:
-            if not isinstance(self._model, PreTrainedModel) or (named := self._by_name(args, kwargs)) is None:
-                return self._run(Variant("graph"), self.__uncompiled__, args, kwargs)
-            variant, named = self._shaper.shape(self._model, named)
-            run = functools.partial(
-                self._run, variant, call_with_tied_sizes, (self.__uncompiled__, named), {}
-            )
-            if not variant.replayed or not (shortcut := self._shortcuts.get(id(named.get(CACHE_ARGUMENT)))):
-                return run()
-            unseen = variant, named[CACHE_ARGUMENT].extent, self._communicators()
-            return shortcut.step(named, unseen, run)
+            return super().__call__(*args, **kwargs)
+
+    def _step(self, variant: Variant, named: dict[str, Any]) -> Any:
+        run = functools.partial(super()._step, variant, named)
+        if not variant.replayed or not (shortcut := self._shortcuts.get(id(named.get(CACHE_ARGUMENT)))):
+            return run()
+        return shortcut.step(named, (variant, named[CACHE_ARGUMENT].extent, self._communicators()), run)
+
+    def refresh(self, check: Callable[[Any, Record], None] = check_again) -> Outlined:
+        """The model's outline now. If its layers have changed, its swaps go through `check` first."""
+        with self._lock:
+            outline, record = self._outline.read(), record_of(self._model)
+            if isinstance(self._model, PreTrainedModel) and record:
+                if self._checked != (outline.layers, attention_implementation(self._model)):
+                    check(self._model, record)
+                self._checked = (outline.layers, attention_implementation(self._model))
+            return outline
 
     @contextlib.contextmanager
     def looping(self, cache: GrowingCache, callbacks: list[Any]) -> Iterator[None]:
-        """Inside, only `callbacks` run between steps on `cache`, whose tensors move only when it grows."""
-
         def guarded(why: str) -> None:
             message = f"generate() checks the model again at every step, since {why}"
             self.backend.journal.add_note(Reason(Code.SLOW_PATH, message))
@@ -98,9 +106,12 @@ class CompiledForward:
             with self._lock:
                 del self._shortcuts[id(cache)]
 
-    def _saw_replay(self, capture: Capture, results: list[torch.Tensor]) -> None:
+    def has_users_hooks(self) -> bool:
+        return any(map(is_users_hook, self._outline.hooks()))
+
+    def _saw_replay(self, capture: Capture, results: list[torch.Tensor], inputs: Sequence[Any]) -> None:
         for shortcut in self._shortcuts.values():
-            shortcut.saw_replay(capture, results)
+            shortcut.saw_replay(capture, results, inputs)
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -124,9 +135,13 @@ class CompiledForward:
     ) -> Any:
         if not self._compiles:
             return function(*args, **kwargs)
-        if variant not in self._callers:
-            self._callers[variant] = self._new_caller(variant)
-        was_compiled, result = self._callers[variant](function, args, kwargs)
+        outline = self._outline.read() if variant.phase.startswith("paged") else self.refresh()
+        callers = self._callers[outline] = self._callers.pop(outline, {})
+        if len(self._callers) > _MOST_OUTLINES:
+            self._callers.popitem(last=False)
+        if variant not in callers:
+            callers[variant] = self._new_caller(variant)
+        was_compiled, result = callers[variant](function, args, kwargs)
         # Decode must not wait for the card, so there a lost rank gives NaN now and the error a step later.
         self.check_ranks(wait=not variant.phase.endswith("decode"))
         if not was_compiled:
@@ -135,24 +150,19 @@ class CompiledForward:
         return result
 
     def check_ranks(self, *, wait: bool) -> None:
-        """Raise `CollectiveError` if one of this model's kernels has given up on a rank."""
         for communicator in self._communicators():
             communicator.check(wait=wait)
 
     def _communicators(self) -> tuple[Communicator, ...]:
         return tuple(communicators(self.backend.groups)) if self.backend.groups else ()
 
-    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-        parameters = list(self.__signature__.parameters.values())[: len(args)]
-        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name not in kwargs]
-        return dict(zip(names, args, strict=True)) | kwargs if len(names) == len(args) else None
-
     def _new_caller(self, variant: Variant) -> Callable[..., Any]:
         def without_graphs(why: str) -> None:
             self.backend.journal.add_note(Reason(Code.SLOW_PATH, f"decode runs without CUDA graphs: {why}"))
 
         def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            on_card = on_one_card(module)
+            card = only_card(module)
+            on_card = card is not None
             settings = _INDUCTOR_SETTINGS | (_ON_A_CARD if on_card else {})
             in_pieces = _compiles_in_pieces(self.backend.config, inputs)
             compiled = self.backend.compile(variant.phase, module, inputs, settings, in_pieces=in_pieces)
@@ -162,9 +172,9 @@ class CompiledForward:
                 map(can_be_captured, self.backend.groups | set(summing_groups(self._model)))
             ):
                 without_graphs("its collectives run on the host; use the nccl backend")
-            elif variant.replayed and on_card:
+            elif variant.replayed and card is not None:
                 on_replay = self._saw_replay if dynamo.is_whole_call(module, caller) else None
-                return Replayed(compiled, without_graphs, self._communicators, on_replay)
+                return Replayed(compiled, card, without_graphs, self._communicators, on_replay)
             elif variant.replayed or on_card:
                 without_graphs(
                     "it also works on the host" if variant.replayed else "it needs a StaticCache and no_grad"

@@ -3,16 +3,19 @@
 import copy
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
+from fusewright.compat.dispatch import autocast_dtype
 from fusewright.compat.transformers import Generation
-from fusewright.models.running.cache import GrowingCache, Templates, layer_templates
-from fusewright.models.running.sampling import sample
+from fusewright.models.record import record_of
+from fusewright.models.running.cache import GrowingCache, Templates, UnsupportedCache, layer_templates
+from fusewright.models.running.forward import CompiledForward
+from fusewright.models.running.sampling import generate_with
+from fusewright.models.running.swaps import OWN_LOOP
 from fusewright.reporting.site import Code, Reason
 
 _OWN_LOOP_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus", "past_key_values", "cache")
@@ -26,10 +29,8 @@ class FastGenerate:
         self._model, self.replaced = model, replaced
         self._original = replaced or types.MethodType(type(model).generate, model)
         self.__signature__ = inspect.signature(self._original)
-        self._templates: dict[Any, Templates | None] = {}
-        self._spare: list[
-            tuple[Any, GrowingCache]
-        ] = []  # the last call's cache, whose CUDA graphs are captured
+        self._templates: tuple[Hashable, Templates] = (None, [])
+        self._spare: list[tuple[Any, GrowingCache]] = []  # the last call's cache, with its CUDA graphs
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._model, self.replaced
@@ -38,16 +39,21 @@ class FastGenerate:
         FastGenerate.__init__(self, *state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self._model.forward, CompiledForward):  # a user or a library has wrapped it since
+            return self._wrapped(*args, **kwargs)
         named = self.__signature__.bind(*args, **kwargs).arguments
         kwargs = named | named.pop("kwargs", {})
         kwargs.pop("kwargs", None)
         _set(kwargs, "disable_compile", True)  # or Transformers compiles our forward again, without our pass
         extra = {key: item for key, item in kwargs.items() if key not in self.__signature__.parameters}
         config, _ = Generation(self._model).settings(kwargs.get("generation_config"), extra)
-        placement = (self._model.device, self._model.dtype, torch.is_inference_mode_enabled())
-        if obstacle := self._obstacle(config, kwargs, placement):
+        text = self._model.config.get_text_config()
+        outline, cast = self._model.forward.refresh(), autocast_dtype(self._model.device)
+        layout = (outline.layers, outline.layouts, getattr(text, "num_hidden_layers", None), cast)
+        if obstacle := self._obstacle(config, kwargs):
             message = f"generate() used Transformers' own loop and cache, because of {obstacle}"
             self._model.forward.backend.journal.add_note(Reason(Code.SLOW_PATH, message))
+        if obstacle or (templates := self._templates_for(layout)) is None:
             result = self._original(**kwargs)
             self._model.forward.check_ranks(wait=True)
             return result
@@ -57,9 +63,14 @@ class FastGenerate:
                 [*(kwargs.get("stopping_criteria") or ()), stop]
             )
             _set(kwargs, "stop_strings", None)
-        return self._sample(kwargs, placement)
+        return self._sample(kwargs, layout, templates)
 
-    def _obstacle(self, config: Any, kwargs: dict[str, Any], placement: Any) -> str | None:
+    def _wrapped(self, *args: Any, **kwargs: Any) -> Any:
+        if record := record_of(self._model):
+            record.note(Reason(Code.SLOW_PATH, f"{OWN_LOOP}: its forward was replaced; call optimize again"))
+        return self._original(*args, **kwargs)
+
+    def _obstacle(self, config: Any, kwargs: dict[str, Any]) -> str | None:
         model = self._model
         if (mode := config.get_generation_mode(kwargs.get("assistant_model"))) not in (
             "greedy_search",
@@ -74,46 +85,35 @@ class FastGenerate:
             given.append("the model's own stop_strings")
         if given:
             return given[0]
-        if (
-            self.replaced
-            or model.config.is_encoder_decoder
-            or not {"attention_mask", "input_ids"} <= set(inspect.signature(model.forward).parameters)
-        ):
-            return "the model's kind"
-        if placement not in self._templates:
-            self._templates[placement] = layer_templates(model)
-        return None if self._templates[placement] else "the model's kind of cache"
+        return "a generate that was set on the model" if self.replaced else None
 
-    def _sample(self, kwargs: dict[str, Any], placement: Any) -> Any:
+    def _templates_for(self, layout: Hashable) -> Templates | None:
+        """`None` if the model cannot use our cache, and then the report says why."""
+        record, (known, templates) = record_of(self._model), self._templates
+        if record is None or "generate" in record.verdicts:
+            return None
+        if known != layout:
+            try:
+                templates = layer_templates(self._model)
+            except UnsupportedCache as error:
+                record.set_verdict("generate", Reason(Code.UNSUPPORTED, str(error)), OWN_LOOP)
+                return None
+            self._templates = layout, templates
+        return templates
+
+    def _sample(self, kwargs: dict[str, Any], layout: Hashable, templates: Templates) -> Any:
         used: list[tuple[Any, GrowingCache]] = []
+        device = self._model.device
+        # Work that is still queued on one stream may use its cache.
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        placement = (layout, stream, torch.is_inference_mode_enabled())
 
         def new_cache(batch: int, capacity: int) -> GrowingCache:
-            spare = self._take_spare(placement, batch, capacity)
-            cache = spare or GrowingCache(self._templates[placement] or [], batch, capacity)
+            cache = self._take_spare(placement, batch, capacity) or GrowingCache(templates, batch, capacity)
             used.append((placement, cache))
             return cache
 
-        def loop(
-            model: Any,
-            input_ids: Tensor,
-            logits_processor: Any,
-            stopping_criteria: Any,
-            generation_config: Any,
-            **model_kwargs: Any,
-        ) -> Any:
-            streamer = kwargs.get("streamer")
-            return sample(
-                model,
-                input_ids,
-                logits_processor,
-                stopping_criteria,
-                generation_config,
-                streamer,
-                new_cache,
-                model_kwargs,
-            )
-
-        result = self._original(**kwargs | {"custom_generate": loop})
+        result = generate_with(self._original, kwargs, new_cache)
         self._spare = used
         return result
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fusewright.compat.capture import capturing
+from fusewright.compat.capture import Graph, capturing, new_graph
 from fusewright.compat.dispatch import tree_leaves
 from fusewright.errors import first_line
 
@@ -20,21 +20,38 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def on_one_card(module: GraphModule) -> bool:
+def only_card(module: GraphModule) -> torch.device | None:
     """Work on the host, or on a second card, would be left out of a replay."""
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     devices = {value.device for value in values if isinstance(value, Tensor)}
-    return len(devices) == 1 and devices.pop().type == "cuda"
+    return device if len(devices) == 1 and (device := devices.pop()).type == "cuda" else None
+
+
+class GraphPool:
+    """Memory that captures share, since their outputs are copied straight after each replay."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._last: torch.cuda.Stream | None = None
+
+    def take_turn(self) -> None:
+        """Replays must not overlap, so one on another stream waits for the last."""
+        stream = torch.cuda.current_stream(self.device)
+        if self._last is not None and self._last != stream:
+            stream.wait_stream(self._last)
+        self._last = stream
 
 
 @dataclass(frozen=True)
 class Capture:
-    graph: torch.cuda.CUDAGraph
+    graph: Graph
+    pool: GraphPool
     outputs: list[Any]
     passed_through: dict[int, int]  # outputs that are inputs; holding them would keep a cache alive
 
     def replay(self) -> list[Tensor]:
         """Copies of the tensors that the graph computes."""
+        self.pool.take_turn()
         self.graph.replay()
         return [output.clone() for output in self.outputs if isinstance(output, Tensor)]
 
@@ -48,9 +65,10 @@ class Replayed:
     def __init__(
         self,
         compiled: Callable[..., Sequence[Any]],
+        device: torch.device,
         on_slow_path: Callable[[str], None],
         unseen: Callable[[], Hashable] = tuple,
-        on_replay: Callable[[Capture, list[Tensor]], None] | None = None,
+        on_replay: Callable[[Capture, list[Tensor], Sequence[Any]], None] | None = None,
     ) -> None:
         """`unseen` gives whatever else holds memory that a capture records."""
         self._compiled, self._on_slow_path, self._unseen = compiled, on_slow_path, unseen
@@ -58,7 +76,9 @@ class Replayed:
         self._captures: OrderedDict[Hashable, Capture | None] = OrderedDict()
         self._misses = 0
         self._given_up = False
-        self._stream: torch.cuda.Stream | None = None
+        self._pool = GraphPool(device)
+        # Streams are handed out in turn from a few for each priority, and users' have the default one.
+        self._stream = torch.cuda.Stream(device, priority=-1)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if self._given_up or is_capturing():
@@ -74,7 +94,7 @@ class Replayed:
             return self._compiled(*args)
         results = capture.replay()
         if self._on_replay:
-            self._on_replay(capture, results)
+            self._on_replay(capture, results, args)
         copies = iter(results)
         outputs = [next(copies) if isinstance(output, Tensor) else output for output in capture.outputs]
         for position, source in capture.passed_through.items():
@@ -91,11 +111,9 @@ class Replayed:
 
     def _capture(self, args: tuple[Any, ...]) -> Capture | None:
         positions = {id(arg): index for index, arg in enumerate(args) if isinstance(arg, Tensor)}
-        self._stream = self._stream or torch.cuda.Stream(args[next(iter(positions.values()))].device)
         earlier = next((capture for capture in self._captures.values() if capture), None)
-        graph = torch.cuda.CUDAGraph()
+        graph = new_graph()
         try:
-            # Outputs are copied straight after a replay, so all captures can share their memory.
             with capturing(graph, self._stream, earlier.graph.pool() if earlier else None):
                 outputs = list(self._compiled(*args))
         except RuntimeError as error:
@@ -103,6 +121,13 @@ class Replayed:
             self._on_slow_path(f"capturing raised {first_line(error.__context__ or error)!r}")
             return None
         passed = {index: positions[id(item)] for index, item in enumerate(outputs) if id(item) in positions}
-        return Capture(
-            graph, [None if index in passed else item for index, item in enumerate(outputs)], passed
-        )
+        computed = [None if index in passed else item for index, item in enumerate(outputs)]
+        if _storages(computed) & _storages(args):  # a copy would not take later writes along
+            self._given_up = True
+            self._on_slow_path("a graph break leaves it with a view of its input")
+            return None
+        return Capture(graph, self._pool, computed, passed)
+
+
+def _storages(items: Sequence[Any]) -> set[int]:
+    return {item.untyped_storage().data_ptr() for item in items if type(item) in (Tensor, nn.Parameter)} - {0}

@@ -12,24 +12,43 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from fusewright.compat.capture import GENERATOR
+from fusewright.compat.capture import DRAWING
 from fusewright.compat.transformers import CACHE_ARGUMENT, Generation
 from fusewright.models.running.cache import GrowingCache, first_capacity
 
 _Kept = tuple[Tensor, ...] | None  # one for each step, if the caller wants them
 
 
-def sample(
+def generate_with(
+    generate: Callable[..., Any], kwargs: dict[str, Any], new_cache: Callable[[int, int], GrowingCache]
+) -> Any:
+    """Transformers' `generate` prepares the call. `new_cache` takes a batch size and a capacity."""
+
+    def loop(
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Any:
+        callbacks = (logits_processor, stopping_criteria, kwargs.get("streamer"))
+        return _sample(model, input_ids, *callbacks, generation_config, new_cache, model_kwargs)
+
+    return generate(**kwargs | {"custom_generate": loop})
+
+
+def _sample(
     model: PreTrainedModel,
     input_ids: Tensor,
     processors: Any,
     criteria: Any,
-    config: Any,
     streamer: Any,
+    config: Any,
     new_cache: Callable[[int, int], GrowingCache],
     model_kwargs: dict[str, Any],
 ) -> Any:
-    """`model` is optimised."""
+    """`model.forward` is a `ShapedForward`."""
     steps, device, batch = Generation(model), input_ids.device, len(input_ids)
     embeds = model_kwargs.get("inputs_embeds")
     length = (input_ids if embeds is None else embeds).shape[1]  # of all tokens so far
@@ -50,6 +69,9 @@ def sample(
         return model(**inputs, return_dict=True)
 
     outputs = steps.prefill(input_ids, config, model_kwargs)
+    runs_ahead = (
+        input_ids.is_cuda and not model.forward.has_users_hooks()
+    )  # a hook would see the step in vain
     callbacks = [*processors, *criteria, *([] if streamer is None else [streamer])]
     with steps.decoding(), model.forward.looping(cache, callbacks):
         while True:
@@ -64,7 +86,7 @@ def sample(
             input_ids, length = torch.cat([input_ids, tokens[:, None]], -1), length + 1
             running = running & ~criteria(input_ids, scores)
             on_host = _start_copy(tokens, running)
-            outputs = forward() if input_ids.is_cuda and length < safe else None
+            outputs = forward() if runs_ahead and length < safe else None
             host_tokens, host_running = on_host()
             model.forward.check_ranks(wait=False)  # no token that lacks a rank's share gets out
             if streamer is not None:
@@ -82,7 +104,7 @@ def sample(
 
 
 def draw(scores: Tensor) -> Tensor:
-    with GENERATOR:
+    with DRAWING:
         return torch.multinomial(scores.softmax(-1), 1)[:, 0]
 
 

@@ -1,15 +1,21 @@
 """A linear layer that multiplies in FP8."""
 
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from fusewright import ops
-from fusewright.compat.modules import drop_library_forward
+from fusewright.compat.dispatch import autocast_dtype
+from fusewright.compat.modules import apply_keeping_dtypes, drop_library_forward
 from fusewright.compat.quantised import Fp8Layout
+from fusewright.definitions.linear import dequantised
 from fusewright.definitions.quant import Quant
-from fusewright.models.weights.fp8_types import FNUZ, convert, from_checkpoint, to_checkpoint
+from fusewright.models.weights.fp8_scaling import NOT_FINITE, codes_under, scales_like
+from fusewright.models.weights.fp8_types import FNUZ, FP8, convert, from_checkpoint, to_checkpoint
+from fusewright.models.weights.shards import row_maxima
+from fusewright.ops.dispatch import needs_gradients
 
 
 class Fp8Linear(nn.Linear):
@@ -21,6 +27,10 @@ class Fp8Linear(nn.Linear):
 
     @classmethod
     def take_over(cls, module: nn.Linear, layout: Fp8Layout, dtype: torch.dtype) -> None:
+        """A weight that its library has expanded is packed again, under the scales that it had."""
+        scale = getattr(module, layout.weight_scale)
+        if module.weight.itemsize > 1:
+            module.weight = nn.Parameter(_codes(module.weight.detach(), scale, layout), requires_grad=False)
         convert(module, *_names(layout), dtype)
         module.__class__ = cls
         drop_library_forward(module)
@@ -29,6 +39,14 @@ class Fp8Linear(nn.Linear):
         vars(module)["stored_scale_dtype"], scale.data = scale.dtype, scale.data.float()  # as matmuls take it
         vars(module)["layout"] = layout
         cast(Fp8Linear, module).use_type(dtype)
+
+    def give_back(self, dtype: torch.dtype) -> None:
+        """Become a plain layer with the dequantised weight."""
+        self.weight = nn.Parameter(expanded_weight(self, self.layout, dtype), requires_grad=False)
+        for name in [name for name in self._parameters if name not in ("weight", "bias")]:
+            delattr(self, name)
+        vars(self).pop("quantization_scheme", None)
+        self.__class__ = nn.Linear  # type: ignore[assignment]
 
     def use_type(self, dtype: torch.dtype) -> None:
         """Hold the weight, and quantise the input, in this FP8 type."""
@@ -39,8 +57,19 @@ class Fp8Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.itemsize > 1:
             raise ValueError(
-                f"an FP8 layer was cast to {self.weight.dtype}; load or quantise the model again"
+                f"the weight of an FP8 layer was set to {self.weight.dtype}; use load_state_dict"
             )
+        if (dtype := autocast_dtype(input.device)) is not None:
+            input = input.to(dtype)
+        if not needs_gradients((input, self.bias)):
+            return self._multiply(input)
+        with torch.no_grad():
+            out = self._multiply(input)
+        scale, blocks = getattr(self, self.layout.weight_scale), self.layout.scheme == "group"
+        attached: Tensor = _AsIfDequantised.apply(out, input, self.bias, self.weight, scale, blocks)
+        return attached
+
+    def _multiply(self, input: Tensor) -> Tensor:
         static = getattr(self, self.layout.input_scale) if self.layout.scheme == "static" else None
         if torch.compiler.is_compiling():  # the same nodes as the op gives, for less tracing
             codes, *scales = self.quant.reference(input, static)
@@ -56,6 +85,10 @@ class Fp8Linear(nn.Linear):
             out_dtype=input.dtype,
         )
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        apply_keeping_dtypes(self, fn, recurse)
+        return self
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """As the checkpoint had it: e4m3fn, the weight's scale in its own dtype, no input scale shared."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -69,10 +102,76 @@ class Fp8Linear(nn.Linear):
             destination[name] = destination[name].clone()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        state_dict = dict(state_dict)
+        self._quantise_given(state_dict, prefix)
         if self.weight.dtype == FNUZ:
-            state_dict = dict(state_dict)
             from_checkpoint(state_dict, *_names(self.layout, prefix))
+        own, given = (
+            self._parameters.get(self.layout.input_scale),
+            state_dict.get(prefix + self.layout.input_scale),
+        )
+        if own is not None and given is not None and not torch.equal(own, given.to(own)):  # siblings share it
+            setattr(self, self.layout.input_scale, nn.Parameter(own.clone(), requires_grad=False))
+        if (name := prefix + self.layout.weight_scale) in state_dict:
+            state_dict[name] = state_dict[name].float()  # `assign=True` would keep its dtype
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _quantise_given(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Puts codes and their scales in place of a weight that is not FP8."""
+        (name,), (scale_name, _) = _names(self.layout, prefix)
+        weight = state.get(name)
+        if weight is None or weight.itemsize == 1 or weight.shape != self.weight.shape:
+            return
+        weight = weight.detach() if self.weight.is_meta else weight.detach().to(self.weight.device)
+        if scale_name in state and torch.equal(weight.to(FP8).to(weight.dtype), weight):  # codes, only cast
+            state[name] = weight.to(FP8)
+            return
+        if not weight.isfinite().all():
+            raise ValueError(f"cannot load {name}: {NOT_FINITE.message}")
+        kept: dict[str, Any] = {}
+        self._save_to_state_dict(kept, prefix, False)
+        scale = scales_like(kept[scale_name], weight, self.layout.scheme == "group", row_maxima(self, weight))
+        state |= {key: item for key, item in kept.items() if key not in state and key != f"{prefix}bias"}
+        state |= {name: _codes(weight, scale, self.layout), scale_name: scale}
+
+
+def expanded_weight(module: Any, layout: Fp8Layout, dtype: torch.dtype) -> Tensor:
+    return _expanded(module.weight, getattr(module, layout.weight_scale), layout.scheme == "group").to(dtype)
+
+
+def _expanded(weight: Tensor, scale: Tensor, blocks: bool) -> Tensor:
+    return dequantised(weight, scale, blocks, slice(0, len(weight)), torch.float32)
+
+
+def _codes(weight: Tensor, scale: Tensor, layout: Fp8Layout) -> Tensor:
+    return codes_under(
+        weight, _expanded(weight.new_ones(()).expand_as(weight), scale, layout.scheme == "group")
+    )
+
+
+class _AsIfDequantised(torch.autograd.Function):
+    """Gives an output the gradients of the plain layer. Those of rounding to FP8 would be mostly zero."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, out: Tensor, _: Tensor, bias: Tensor | None, weight: Tensor, scale: Tensor, blocks: bool
+    ) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        ctx.blocks, ctx.has_bias = blocks, bias is not None
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, scale = ctx.saved_tensors
+        of_bias = gradient.reshape(-1, len(weight)).sum(0) if ctx.has_bias else None
+        return (
+            None,
+            gradient @ _expanded(weight, scale, ctx.blocks).to(gradient.dtype),
+            of_bias,
+            None,
+            None,
+            None,
+        )
 
 
 def _names(layout: Fp8Layout, prefix: str = "") -> tuple[list[str], list[str]]:

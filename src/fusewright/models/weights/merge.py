@@ -4,11 +4,16 @@ Each layer keeps its own parameter, now a slice of one block. So eager code, `st
 as before, and the compiled op finds out at each call whether the weights are still together.
 """
 
+import itertools
 from typing import Any
 
 import torch
 from torch import nn
 
+from fusewright.compat.dispatch import with_own_storage
+from fusewright.compat.fake import lacks_values
+from fusewright.compat.modules import has_state_dict_hook
+from fusewright.compat.quantised import torchao_codes
 from fusewright.kernels.library import joined
 from fusewright.models.record import Record
 from fusewright.models.weights.fp8_linear import Fp8Linear
@@ -27,6 +32,9 @@ def merge_group(group: list[Layer], record: Record) -> None:
         else:
             kinds.setdefault((layer.stored.dtype, layer.stored.device), []).append(layer)
     for alike in kinds.values():
+        for layer in alike if len(alike) > 1 else ():
+            if not has_state_dict_hook(layer.module, unshare_storage):
+                layer.module.register_state_dict_post_hook(unshare_storage)
         declined = _ALONE if len(alike) == 1 else _move_together([layer.stored for layer in alike])
         if declined is _NO_MEMORY:
             record.note(
@@ -36,6 +44,15 @@ def merge_group(group: list[Layer], record: Record) -> None:
             _move_companions([layer.module for layer in alike])
         for layer in alike:
             record.enter("merge", layer.name, declined)
+
+
+def unshare_storage(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
+    """Savers take tensors with one storage for tied, and keep only one. No value is copied."""
+    for key in itertools.takewhile(lambda key: key.startswith(prefix), list(reversed(state))):
+        if type(state[key]) is torch.Tensor and not lacks_values(state[key]):
+            state[key] = with_own_storage(state[key])
+        elif not isinstance(state[key], nn.Parameter) and (codes := torchao_codes(state[key])) is not None:
+            state[key].qdata = with_own_storage(codes)
 
 
 def _move_companions(modules: list[nn.Linear]) -> None:

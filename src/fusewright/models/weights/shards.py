@@ -7,6 +7,7 @@ and `state_dict()` gives DTensors again. A layer in any other style stays as Tra
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +18,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.hooks import RemovableHandle
 
-from fusewright.compat.distributed import local_tensor, summed_over
-from fusewright.compat.modules import plain_forward
+from fusewright.compat.distributed import local_tensor, named_group, summed_over
+from fusewright.compat.modules import all_or_nothing, plain_forward
 from fusewright.compat.tensor_parallel import drop_gradient_hooks, drop_style, style_of
+from fusewright.reporting.site import Reason
 
 _ATTRIBUTE = "_fusewright_shard"
 _LATE_BIAS = "bias_after_sum"
@@ -46,6 +48,26 @@ def summing_groups(model: nn.Module) -> list[str]:
     return list(dict.fromkeys(filter(None, map(summing_group, model.modules()))))
 
 
+def row_maxima(module: nn.Module, weight: Tensor) -> Tensor | None:
+    """For a shard that holds only part of each row, the whole rows' largest magnitudes. Collective."""
+    if (group := summing_group(module)) is None or weight.is_meta:
+        return None
+    largest = (
+        torch.linalg.vector_norm(weight, math.inf, 1, keepdim=True).float().nan_to_num(math.inf, math.inf)
+    )
+    dist.all_reduce(largest, dist.ReduceOp.MAX, named_group(group))
+    return largest
+
+
+def agreed(verdict: Reason | None, group: str | None) -> Reason | None:
+    """Any rank's refusal, since ranks that chose differently would compile different graphs. Collective."""
+    if group is None:
+        return verdict
+    verdicts: list[Any] = [None] * named_group(group).size()
+    dist.all_gather_object(verdicts, verdict, named_group(group))
+    return next(filter(None, verdicts), None)
+
+
 @contextlib.contextmanager
 def on_shards(model: nn.Module, takes_global_ids: Callable[[nn.Module], bool]) -> Iterator[None]:
     """Inside, sharded layers are plain and communicate nothing.
@@ -53,7 +75,8 @@ def on_shards(model: nn.Module, takes_global_ids: Callable[[nn.Module], bool]) -
     `takes_global_ids` says of a layer's experts whether, in the end, they read their `expert_map` themselves.
     """
     try:
-        _take_over(model)
+        with all_or_nothing(model):
+            _take_over(model)
         for hooks in (own.hooks for own in filter(None, map(_shard_of, model.modules()))):
             while hooks:
                 hooks.pop().remove()

@@ -1,23 +1,39 @@
 """Which linear layers a model calls, on which inputs, and which of them may be touched."""
 
-import contextlib
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
-from fusewright.compat.distributed import named_group
+from fusewright.compat.dispatch import tree_map
 from fusewright.compat.modules import has_hooks, is_adapter, is_offloaded
 from fusewright.compat.quantised import torchao_codes
-from fusewright.models.weights.fp8_linear import Fp8Linear
-from fusewright.models.weights.shards import summing_group
+from fusewright.definitions.base import FLOAT_DTYPES
+from fusewright.models.probe import probing, replica
+from fusewright.models.weights.fp8_linear import Fp8Linear, expanded_weight
 from fusewright.reporting.site import Code, Reason
+
+READ_OUTSIDE = Reason(Code.SKIPPED, "the model uses its weight, or that weight's dtype, outside the layer")
+_NOT_CALLED = Reason(Code.UNCHECKED, "the model was not seen to call it; give example_inputs that reach it")
+_LAYOUT = (
+    "device",
+    "shape",
+    "size",
+    "dim",
+    "ndim",
+    "numel",
+    "is_cuda",
+    "is_meta",
+    "is_floating_point",
+    "requires_grad",
+    "__hash__",
+)
 
 
 @dataclass(frozen=True)
@@ -25,23 +41,14 @@ class Layer:
     name: str
     module: nn.Linear
     obstacle: Reason | None
+    needs_plain_weight: Reason | None = _NOT_CALLED  # until a run has shown otherwise
 
     @property
-    def stored(self) -> Tensor:
-        """The plain tensor that holds the weight."""
-        codes = torchao_codes(self.module.weight)
-        return self.module.weight if codes is None else codes
-
-    def row_maxima(self) -> Tensor | None:
-        """For a shard that holds only part of each row, the whole rows' largest magnitudes. Collective."""
-        weight, group = self.module.weight, summing_group(self.module)
-        if group is None or weight.is_meta:
-            return None
-        largest = (
-            torch.linalg.vector_norm(weight, math.inf, 1, keepdim=True).float().nan_to_num(math.inf, math.inf)
-        )
-        dist.all_reduce(largest, dist.ReduceOp.MAX, named_group(group))
-        return largest
+    def stored(self) -> Any:
+        """The plain tensor that holds the weight, or `None` if a library has packed that."""
+        weight: Any = getattr(self.module, "weight", None)
+        codes = torchao_codes(weight)
+        return weight if codes is None else codes
 
 
 def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Module, Layer]:
@@ -54,6 +61,8 @@ def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Modu
             return "it is wrapped in an adapter; merge the adapter into the weights first"
         if is_offloaded(module) and not weightless:
             return "its weight is offloaded; load the model onto one device"
+        if not hasattr(module, "weight"):
+            return "its library holds its weight packed"
         if isinstance(module.weight, DTensor):
             return "it is sharded unevenly, or in a style other than colwise and rowwise"
         if has_hooks(module):
@@ -77,52 +86,88 @@ def _address(weight: Tensor) -> tuple[torch.device, int]:
     return weight.device, id(weight) if weight.is_meta else weight.data_ptr()
 
 
-def sample_tokens(model: Any) -> Tensor | None:
-    """Two tokens, if the model starts with an embedding."""
-    with contextlib.suppress(NotImplementedError):
-        if hasattr(model, "get_input_embeddings") and isinstance(
-            table := model.get_input_embeddings(), nn.Embedding
-        ):
-            return torch.zeros(
-                1, 2, dtype=torch.int64, device="cpu" if table.weight.is_meta else table.weight.device
-            )
-    table = next(model.children(), None)
-    return (
-        torch.zeros(1, 2, dtype=torch.int64, device=table.weight.device)
-        if isinstance(table, nn.Embedding)
-        else None
-    )
-
-
-@contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """For a trial run, which is eager, draws no dropout and updates no statistics."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-def sibling_groups(
-    model: nn.Module, layers: dict[nn.Module, Layer], inputs: Sequence[Any]
+def survey(
+    model: nn.Module, layers: dict[nn.Module, Layer], runs: Sequence[Callable[[Any], Any]]
 ) -> list[list[Layer]]:
-    """Run the model once. The layers that read one tensor form a group, in the order of their calls."""
-    calls: dict[nn.Module, Tensor] = {}
+    """The layers that read one tensor form a group, in the order of their calls. The rest follow alone.
 
-    def remember(module: nn.Module, args: tuple[Any, ...]) -> None:
-        if args:
-            calls.setdefault(module, args[0])
+    The first of `runs` that the model takes is watched. If it takes none, the first one's error is raised.
+    """
+    twin, errors = replica(model), []
+    pairs = {
+        own: layers[module]
+        for module, own in zip(model.modules(), twin.modules(), strict=True)
+        if module in layers
+    }
+    watcher = _Watcher(pairs, activation_dtype(model))
+    for run in runs:
+        try:
+            with probing(), watcher:
+                if isinstance(twin, PreTrainedModel):
+                    _ = twin.dtype  # that of its first weight, which any caller may cast to
+                run(twin)
+        except Exception as error:  # any model may refuse a made-up input
+            errors.append(error)
+            watcher.inputs.clear()
+            watcher.running.clear()
+            continue
+        groups: dict[int, list[Layer]] = {}
+        for own in dict.fromkeys([*watcher.inputs, *pairs]):
+            why = READ_OUTSIDE if own in watcher.read else None if own in watcher.inputs else _NOT_CALLED
+            groups.setdefault(id(watcher.inputs.get(own, own)), []).append(
+                replace(pairs[own], needs_plain_weight=why)
+            )
+        return list(groups.values())
+    raise errors[0]
 
-    with contextlib.ExitStack() as hooks, undisturbed(model):
+
+def activation_dtype(model: nn.Module) -> torch.dtype:
+    plain = (
+        w.dtype for name, w in model.named_parameters() if w.dtype in FLOAT_DTYPES and "_scale" not in name
+    )
+    return next(plain, torch.get_default_dtype())
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees each layer's first input, and any use of its weight's values or dtype outside its `forward`."""
+
+    def __init__(self, layers: Iterable[Any], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.inputs: dict[nn.Module, Any] = {}
+        self.read: set[nn.Module] = set()
+        self.running: set[nn.Module] = set()
+        self._owners = {id(module.weight): module for module in layers if hasattr(module, "weight")}
+        self._weights = [module.weight for module in self._owners.values()]  # so that no id is used again
+        self._dtype = dtype
         for module in layers:
-            hooks.enter_context(module.register_forward_pre_hook(remember))
-        getattr(model.forward, "__uncompiled__", model.forward)(*inputs)
-    groups: dict[int, list[Layer]] = {}
-    for module, source in calls.items():
-        groups.setdefault(id(source), []).append(layers[module])
-    return list(groups.values())
+            module.register_forward_pre_hook(self._enter, prepend=True)
+            module.register_forward_hook(lambda module, *_: self.running.discard(module))
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self.running.add(module)
+        self.inputs.setdefault(module, args[0] if args else module)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        owners = {self._owners.get(id(item)) for item in _operands(args, kwargs)} - self.running - {None}
+        if not owners or _is_about_layout(func):
+            return func(*args, **kwargs)
+        self.read |= cast(set[nn.Module], owners)
+        args, kwargs = tree_map(self._plain, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _plain(self, item: Any) -> Any:
+        """So that the run goes on as it will once the layer has been expanded."""
+        owner = self._owners.get(id(item))
+        return expanded_weight(owner, owner.layout, self._dtype) if isinstance(owner, Fp8Linear) else item
+
+
+def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    for item in (*args, *kwargs.values()):
+        yield from item if type(item) in (list, tuple) else (item,)
+
+
+def _is_about_layout(func: Any) -> bool:
+    """A property comes as its descriptor's `__get__`."""
+    name = getattr(func, "__name__", "")
+    return (func.__self__.__name__ if name == "__get__" else name) in _LAYOUT

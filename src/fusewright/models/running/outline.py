@@ -1,0 +1,61 @@
+"""Notices the changes to a model that Dynamo's guards let through."""
+
+import itertools
+import operator
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fusewright.compat.modules import GLOBAL_HOOKS, hook_tables, module_tables
+
+_DTYPE = operator.attrgetter("dtype")
+_LAYOUT = operator.attrgetter("shape", "device", "requires_grad")
+
+
+class Outlined(NamedTuple):
+    """Equal for two states of a model that can share compiled code."""
+
+    layers: Hashable  # the modules' classes and the parameters' dtypes
+    layouts: Hashable
+    hooks: Hashable
+
+
+class Outline:
+    """Dynamo assumes that a module without hooks never gets one, and that a parameter keeps its layout.
+
+    It is read before each call, so the walk over the modules is made only when they have changed.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._modules: list[nn.Module] = []
+        self._children: list[dict[str, Any]] = []
+        self._child_ids: list[int] | None = None
+        self._parameters: list[dict[str, Any]] = []
+        self._hooks: list[dict[int, Any]] = []
+
+    def read(self) -> Outlined:
+        if list(map(id, _values(self._children))) != self._child_ids:
+            self._walk()
+        weights = [weight for weight in _values(self._parameters) if weight is not None]
+        return Outlined(
+            (tuple(map(type, self._modules)), tuple(map(_DTYPE, weights))),
+            (tuple(map(_LAYOUT, weights)), tuple(map(Tensor.stride, weights))),
+            tuple(map(len, self._hooks)),
+        )
+
+    def hooks(self) -> list[Any]:
+        """Of the modules that the last reading found."""
+        return list(_values([*hook_tables(self._model), *self._hooks]))
+
+    def _walk(self) -> None:
+        self._modules = list(self._model.modules())
+        self._children, self._parameters = map(list, zip(*map(module_tables, self._modules), strict=True))
+        # The model's own hooks run outside its compiled `forward`.
+        self._hooks = [*GLOBAL_HOOKS, *itertools.chain.from_iterable(map(hook_tables, self._modules[1:]))]
+        self._child_ids = list(map(id, _values(self._children)))
+
+
+def _values(tables: list[dict[Any, Any]]) -> Any:
+    return itertools.chain.from_iterable([table.values() for table in tables if table])
