@@ -44,14 +44,14 @@ class Served:
     def chat(self, text, tokens=12, **options):
         messages = [{"role": "user", "content": text}]
         return self.client.chat.completions.create(
-            model=smollm.NAME, messages=messages, max_tokens=tokens, temperature=0, **options
+            model=smollm.NAME, messages=messages, max_tokens=tokens, **{"temperature": 0} | options
         )
 
-    def answer(self, text, stream=False):
+    def answer(self, text, stream=False, **options):
         if stream:
-            chunks = self.chat(text, stream=True)
+            chunks = self.chat(text, stream=True, **options)
             return "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
-        return self.chat(text).choices[0].message.content
+        return self.chat(text, **options).choices[0].message.content
 
     def processes(self):
         return [parent := psutil.Process(self.process.pid), *parent.children(recursive=True)]
@@ -124,6 +124,62 @@ def test_a_load_client_gets_answers_of_the_length_that_it_asks_for(served):
     ended = served.chat(QUESTIONS[0], 20)
     forced = served.chat(QUESTIONS[0], 20, extra_body={"ignore_eos": True, "repetition_penalty": 1.0})
     assert ended.usage.completion_tokens < forced.usage.completion_tokens == 20
+
+
+def test_temperature_samples_and_a_seed_repeats_whatever_else_is_in_the_batch(served, expected):
+    def sampled(seed):
+        return served.answer(QUESTIONS[1], temperature=1.5 if seed else 0, seed=seed)
+
+    alone = [sampled(seed) for seed in range(4)]
+    assert alone[0] == expected[QUESTIONS[1]]
+    assert len(set(alone)) == 4
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(sampled, [*range(4)] * 2)) == alone * 2
+    assert len({served.answer(QUESTIONS[1], temperature=1.5) for _ in range(3)}) > 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_ends_before_its_stop_string(served, expected, stream):
+    whole = expected[QUESTIONS[0]]
+    assert (
+        served.answer(QUESTIONS[0], stream, stop=["never said", "al of Fr"])
+        == whole[: whole.index("al of Fr")]
+    )
+    assert served.answer(QUESTIONS[0], stream, stop="never said") == whole
+
+
+def test_a_completion_stops_too_and_says_why(served):
+    options = {"model": smollm.NAME, "prompt": "1, 2, 3, 4,", "max_tokens": 40, "temperature": 0}
+    answer = served.client.completions.create(**options, stop="7")
+    assert (answer.choices[0].text, answer.choices[0].finish_reason) == (" 5, 6, ", "stop")
+    assert answer.usage.completion_tokens == 8
+    for name, value in (("echo", True), ("logprobs", 0), ("suffix", "end")):
+        with pytest.raises(openai.BadRequestError, match=name):
+            served.client.completions.create(**options, **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("n", 2),
+        ("max_tokens", -1),
+        ("max_tokens", CONTEXT),
+        ("tools", [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]),
+        ("messages", [{"content": "no role"}]),
+        ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_is_not_honoured_gets_400_with_its_name(served, name, value, stream):
+    with pytest.raises(openai.BadRequestError, match=name):
+        served.chat(QUESTIONS[0], stream=stream, extra_body={name: value})
+
+
+def test_the_responses_route_is_held_to_the_same(served, expected):
+    options = {"model": smollm.NAME, "input": QUESTIONS[0], "max_output_tokens": 12}
+    assert served.client.responses.create(**options).output_text == expected[QUESTIONS[0]]
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        served.client.responses.create(**options, previous_response_id="resp_1")
 
 
 def test_200_requests_lose_nothing_and_keep_memory_flat(served, expected):

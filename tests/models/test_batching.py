@@ -122,7 +122,7 @@ def test_on_an_accelerator_the_server_warms_up_with_the_threads_that_it_serves_w
 @paged
 @pytest.mark.slow
 def test_after_the_servers_warm_up_nothing_compiles():
-    from fusewright.integrations.serve import table_width, warm_up
+    from fusewright.integrations.serve.server import table_width, warm_up
 
     model = exact_model("llama", num_hidden_layers=1)
     expected = greedy(model)

@@ -41,7 +41,7 @@ def serve(
     """Serve an optimised model with OpenAI's API. This is `transformers serve` with continuous batching."""
     config = configuration(level, settings)
     _require_engine()
-    from fusewright.integrations.serve import OptimisingLoader, Server, table_width
+    from fusewright.integrations.serve.server import OptimisingLoader, Server, table_width
     from fusewright.models.loading import load_config, load_tokenizer
 
     load_tokenizer(name)  # a wrong name gets a clear error here, and a traceback in the engine

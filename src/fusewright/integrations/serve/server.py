@@ -1,19 +1,20 @@
 """`transformers serve`, with a loader that optimises the model and warms it up."""
 
-import json
 import socket
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.cli.serve import Serve
+from transformers.cli.serving import model_manager
 from transformers.cli.serving.model_manager import ModelLoader
-from transformers.cli.serving.utils import BaseHandler, set_torch_threads_for_serving
+from transformers.cli.serving.utils import set_torch_threads_for_serving
 
 from fusewright.config import Config
 from fusewright.errors import ModelError
+from fusewright.integrations.serve.handlers import amended
+from fusewright.integrations.serve.sampler import SamplingRunner
 from fusewright.models.loading import load_model
 from fusewright.models.optimize import optimize, report
 from fusewright.reporting.report import save_report
@@ -33,6 +34,7 @@ class OptimisingLoader(ModelLoader):
         self._report_file = report_file
 
     def _load_model(self, *_: Any, **__: Any) -> PreTrainedModel:
+        model_manager.CBGenerateRunner = SamplingRunner  # this process is the engine's, which starts it next
         model = optimize(load_model(self._name, default_device(), self._dtype), self._config, self._quantize)
         print(f"Compiling for {model.device} ...", file=sys.stderr, flush=True)
         set_torch_threads_for_serving(model.device)  # the server does so next, which would compile all again
@@ -81,27 +83,8 @@ class Server(Serve):
 
     def run(self, *args: Any, **kwargs: Any) -> None:
         self.loader, self.generation_state.cb_config = self._own_loader, self._batching
-        stock = BaseHandler._validate_request
-
-        def validate(handler: Any, body: dict[str, Any]) -> None:
-            _amend(body)
-            stock(handler, body)
-
-        with mock.patch.object(BaseHandler, "_validate_request", validate):
+        with amended(self.generation_state):
             super().run(*args, **kwargs)
-
-
-def _amend(body: dict[str, Any]) -> None:
-    """What the server leaves undone. It answers a `ValueError` with status 400."""
-    messages = body.get("messages", [])
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise ValueError("messages must be a list of objects")
-    # Load clients send these two of vLLM's fields. The server would refuse both.
-    if body.get("repetition_penalty") == 1:
-        del body["repetition_penalty"]
-    if body.pop("ignore_eos", False):
-        settings = json.loads(body.get("generation_config") or "{}")
-        body["generation_config"] = json.dumps(settings | {"eos_token_id": -1})
 
 
 def _require_free(host: str, port: int) -> None:

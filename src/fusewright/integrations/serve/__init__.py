@@ -1,0 +1,1 @@
+"""`transformers serve` on an optimised model."""
