@@ -108,6 +108,13 @@ def expected():
     return answers
 
 
+@contextlib.contextmanager
+def refused(name):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        yield
+    assert refusal.value.body["message"].startswith(name)
+
+
 def test_it_is_compiled_when_ready_and_listens_on_loopback(served):
     report = fw.Report.from_dict(json.loads(served.report.read_text()))
     assert len(report.graphs) == 3 and report.notes == []
@@ -154,7 +161,7 @@ def test_a_completion_stops_too_and_says_why(served):
     assert (answer.choices[0].text, answer.choices[0].finish_reason) == (" 5, 6, ", "stop")
     assert answer.usage.completion_tokens == 8
     for name, value in (("echo", True), ("logprobs", 0), ("suffix", "end")):
-        with pytest.raises(openai.BadRequestError, match=name):
+        with refused(name):
             served.client.completions.create(**options, **{name: value})
 
 
@@ -171,14 +178,14 @@ def test_a_completion_stops_too_and_says_why(served):
 )
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_is_not_honoured_gets_400_with_its_name(served, name, value, stream):
-    with pytest.raises(openai.BadRequestError, match=name):
+    with refused(name):
         served.chat(QUESTIONS[0], stream=stream, extra_body={name: value})
 
 
 def test_the_responses_route_is_held_to_the_same(served, expected):
     options = {"model": smollm.NAME, "input": QUESTIONS[0], "max_output_tokens": 12}
     assert served.client.responses.create(**options).output_text == expected[QUESTIONS[0]]
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+    with refused("previous_response_id"):
         served.client.responses.create(**options, previous_response_id="resp_1")
 
 

@@ -124,6 +124,17 @@ def test_codes_that_were_cast_are_still_codes():
     assert_same(model.state_dict(), source.state_dict())
 
 
+def test_weights_that_were_set_past_load_state_dict_are_neither_run_nor_saved(tmp_path):
+    model, source = fw.optimize(tiny_model(), FAST_KERNELS, "fp8"), other_weights("qwen3")
+    source.save_pretrained(tmp_path)
+    accelerate.load_checkpoint_in_model(model, str(tmp_path), {"": str(DEVICE)})
+    for use in (logits, torch.nn.Module.state_dict):
+        with pytest.raises(ValueError, match="load them with load_state_dict"):
+            use(model)
+    model.load_state_dict(source.state_dict())
+    assert_same(model.state_dict(), fw.prepare(source, FAST_KERNELS, "fp8").state_dict())
+
+
 def not_finite(_):
     state = other_weights("llama", **WIDE).state_dict()
     state["model.layers.0.mlp.down_proj.weight"][0, 0] = torch.inf

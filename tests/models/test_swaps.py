@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, BertModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    BertModel,
+)
 from transformers.integrations.finegrained_fp8 import FP8GroupedLinear, FP8Linear
 
 import fusewright as fw
@@ -12,7 +18,7 @@ from fusewright.models.weights.fp8_linear import Fp8Linear
 from tests.support.architectures import tiny_architecture
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
-from tests.support.models import deep_model, generated_logits, left_padded, tiny_model, tokens
+from tests.support.models import deep_model, generated_logits, left_padded, tiny_config, tiny_model, tokens
 from tests.support.numerics import relative_error
 from tests.support.reports import notes
 
@@ -191,6 +197,48 @@ def test_a_model_that_does_not_generate_is_checked_too(monkeypatch):
     lost_padding(monkeypatch)
     with pytest.warns(fw.FusionWarning, match="padded batch"):
         assert fw.prepare(build(), FAST_KERNELS).config._attn_implementation == "sdpa"
+
+
+def with_an_image(name):
+    """Its fifth token stands for an image of one patch."""
+    vision = {"image_size": 16, "patch_size": 16, "hidden_size": 64, "intermediate_size": 64}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 4}
+    text = tiny_config({"gemma3": "gemma3_text", "llava": "llama"}[name]).to_dict()
+    own = {"mm_tokens_per_image": 1} if name == "gemma3" else {}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(name, text_config=text, vision_config=vision, image_token_index=1, **own)
+    inputs = left_padded(2, 9)
+    inputs["input_ids"][:, 4] = 1
+    inputs["pixel_values"] = torch.randn(2, 3, 16, 16).to(DEVICE)
+    inputs |= {"token_type_ids": (inputs["input_ids"] == 1).long()} if name == "gemma3" else {}
+    return AutoModelForImageTextToText.from_config(config).to(DEVICE).eval(), inputs
+
+
+@pytest.mark.parametrize("name", ["llava", "gemma3"])
+def test_a_call_with_an_image_stays_on_the_fast_path(name):
+    (model, inputs), (stock, _) = with_an_image(name), with_an_image(name)
+    assert agrees(fw.optimize(model, FAST_KERNELS), stock, inputs)
+    assert notes(model) == ""
+
+
+def test_a_fault_that_only_an_image_shows_is_caught_before_that_call():
+    def build():
+        model, inputs = with_an_image("llava")
+
+        class ReadsTheMask(type(model.model)):
+            def forward(self, *, input_ids, attention_mask=None, **kwargs):
+                output = super().forward(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+                if (input_ids == 1).any():
+                    output.last_hidden_state *= attention_mask.shape[1]
+                return output
+
+        model.model.__class__ = ReadsTheMask
+        return model, inputs
+
+    (model, inputs), (stock, _) = build(), build()
+    assert notes(fw.optimize(model, FAST_KERNELS)) == ""
+    with pytest.warns(fw.FusionWarning, match="Transformers' loop.*pixel_values"):
+        assert agrees(model, stock, inputs)
 
 
 def t5():

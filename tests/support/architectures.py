@@ -11,12 +11,13 @@ from tests.support.environment import DEVICE
 
 ARCHITECTURES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
 VOCABULARY, WINDOW = 128, 8
-_MOST_WEIGHTS = 20_000_000
+_MOST_WEIGHTS = 100_000_000
 _NAMES_BY_SIZE = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
     64: "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim embedding_size "
-    "embedding_dim lru_width out_hidden_size projection_dim text_embed_dim attention_hidden_size "
-    "d_embed input_embedding_size output_embedding_size hidden_dim",
+    "embedding_dim lru_width text_hidden_size codebook_dim out_hidden_size projection_dim "
+    "text_embed_dim attention_hidden_size d_embed input_embedding_size output_embedding_size "
+    "hidden_dim",
     96: "intermediate_size ffn_dim d_ff n_inner dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
     "d_inner intermediate_size_mlp dense_intermediate_size dim_ff mlp_dim "
     "prefix_dense_intermediate_size",
@@ -57,6 +58,26 @@ _HALF_MROPE = {
 # What these text models need, beyond smaller sizes.
 _NEEDS = {
     "bamba": {"attn_layer_indices": [1], "mamba_d_head": 16},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
+    },
+    "mamba2": {"num_heads": 8},
+    "recurrent_gemma": {"num_hidden_layers": 3, "num_key_value_heads": 1},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "hybrid"] * 2,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+    },
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "kv_channels": 16},
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts": 16},
+    "kolibri1_1": {"index_num_heads": 1},
+    "zaya": {"num_experts_per_tok": 1},
+    "emu3": {"vocabulary_map": {"<image>": 127}},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 126},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 126},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_d_head": 16},
     "glm4v_text": _MROPE,
@@ -87,6 +108,8 @@ def _shrunk(config, heads_share_keys, keeps_head_size):
     new |= {name: [old[name][index] for index in kept] for name in per_layer}
     if "num_key_value_heads" in old:
         new["num_key_value_heads"] = 1 if old["num_key_value_heads"] == 1 else 2 if heads_share_keys else 4
+    if "swa_num_key_value_heads" in old:
+        new["swa_num_key_value_heads"] = 2 if heads_share_keys else 4
     if "qk_head_dim" in old:
         new["qk_head_dim"] = 32
     if "attn_layer_period" in old:
@@ -120,7 +143,7 @@ def _shrunk(config, heads_share_keys, keeps_head_size):
         new["is_decoder"] = True
     new |= _NEEDS.get(config.model_type, {})
     for name in config.sub_configs:
-        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+        if name not in new and isinstance(part := getattr(config, name, None), PreTrainedConfig):
             new[name] = {key: item for key, item in part.to_dict().items() if key != "per_layer_config"}
             new[name] |= _shrunk(part, heads_share_keys, keeps_head_size)
     return new

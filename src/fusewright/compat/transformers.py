@@ -140,7 +140,9 @@ class Generation:
         return self._model._prefill(input_ids, config, model_kwargs, is_first_iteration=True)
 
     def advance(self, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
-        updated: dict[str, Any] = self._model._update_model_kwargs_for_generation(outputs, model_kwargs)
+        updated: dict[str, Any] = self._model._update_model_kwargs_for_generation(
+            outputs, model_kwargs, is_encoder_decoder=False
+        )
         return updated
 
     def decoding(self) -> contextlib.AbstractContextManager[Any]:

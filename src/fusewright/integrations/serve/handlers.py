@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from fastapi.responses import JSONResponse
 from jinja2 import TemplateError
-from transformers.cli.serving import chat_completion
+from transformers.cli.serving import chat_completion, server
 from transformers.cli.serving.model_manager import EngineClient
 from transformers.cli.serving.utils import BaseHandler, GenerationState, Modality, prompt_length
 
@@ -24,7 +25,7 @@ Stock = Callable[..., Any]
 
 @contextlib.contextmanager
 def amended(state: GenerationState) -> Iterator[None]:
-    """The server makes its handlers itself. It answers a `ValueError` with status 400."""
+    """The server makes its handlers itself."""
     amendments: list[tuple[Any, str, Any]] = [
         (BaseHandler, "_validate_request", _validate),
         (BaseHandler, "_build_generation_kwargs", _settings),
@@ -36,6 +37,7 @@ def amended(state: GenerationState) -> Iterator[None]:
             functools.partial(_answer, state, EngineClient.generate_streaming),
         ),
         (chat_completion, "parse_assistant_message", _parse),
+        (server, "build_server", _build),
     ]
     with contextlib.ExitStack() as patches:
         for owner, name, amendment in amendments:
@@ -46,6 +48,17 @@ def amended(state: GenerationState) -> Iterator[None]:
 def _around(stock: Stock, amendment: Stock) -> Stock:
     """A function, since a partial would not become a method."""
     return lambda *args, **kwargs: amendment(stock, *args, **kwargs)
+
+
+def _build(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    async def refuse(_: Any, error: ValueError) -> JSONResponse:
+        """OpenAI's clients show `error`, and Transformers' `detail`."""
+        described = {"message": str(error), "type": "invalid_request_error"}
+        return JSONResponse({"error": described, "detail": str(error)}, status_code=400)
+
+    app = stock(*args, **kwargs)
+    app.add_exception_handler(ValueError, refuse)
+    return app
 
 
 def _validate(_: Stock, handler: Any, body: dict[str, Any]) -> None:

@@ -91,28 +91,26 @@ def compare(
                         return Reason(Code.UNCHECKED, why)
             if any(probe.name in expected for probe in probes if probe.generates == probes[-1].generates):
                 known = [(probe, expected[probe.name]) for probe in probes if probe.name in expected]
-                return _first_fault(tape, known, functools.partial(change, twin), summing_groups(model))
+                return _first_fault(tape, known, change(twin), summing_groups(model))
     return Reason(Code.UNCHECKED, why)
 
 
 def _first_fault(
-    tape: "_Tape",
-    known: list[tuple[Probe, Any]],
-    start: Callable[[], Callable[[Probe], Any]],
-    groups: list[str],
+    tape: "_Tape", known: list[tuple[Probe, Any]], run: Callable[[Probe], Any], groups: list[str]
 ) -> Reason | None:
-    run, fault = functools.cache(start), None
     for probe, expected in known:
+        code = Code.CHECK_FAILED
         try:
-            found = tape.replay(functools.partial(run(), probe), expected, probe.kwargs.get("attention_mask"))
+            found = tape.replay(functools.partial(run, probe), expected, probe.kwargs.get("attention_mask"))
         except Exception as error:
             found = f"it raised {first_line(error)!r}"
-        fault = Reason(Code.CHECK_FAILED, f"on {probe.name}, {found}") if found else None
+            code = Code.UNCHECKED if is_out_of_memory(error) else code
+        fault = Reason(code, f"on {probe.name}, {found}") if found else None
         for group in groups:
             fault = agreed(fault, group)
         if fault:
-            break
-    return fault
+            return fault
+    return None
 
 
 _Recording = dict[str, list[Tensor]]

@@ -28,6 +28,7 @@ from fusewright.models.running.outline import Outline, Outlined
 from fusewright.models.running.replay import Capture, Replayed, only_card
 from fusewright.models.running.shortcut import Shortcut
 from fusewright.models.running.swaps import check_again
+from fusewright.models.weights.fp8_linear import require_scaled
 from fusewright.models.weights.shards import summing_groups
 from fusewright.reporting.report import require_found
 from fusewright.reporting.site import Code, Reason
@@ -53,7 +54,7 @@ class CompiledForward(ShapedForward):
         super().__init__(model, replaced)
         self.backend = Backend(config, generate_code=generate_code)
         self._generates_code = generate_code
-        self._outline = Outline(model)
+        self._outline = Outline(model, require_scaled)
         self._checked: Hashable = None  # the layers and the attention that the swaps were checked with
         self._callers: OrderedDict[Hashable, dict[Variant, Callable[..., Any]]] = OrderedDict()  # by outline
         self._shortcuts: dict[int, Shortcut] = {}  # by the id of each running loop's cache

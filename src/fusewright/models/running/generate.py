@@ -7,19 +7,21 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
-from fusewright.compat.dispatch import autocast_dtype
+from fusewright.compat.dispatch import autocast_dtype, tree_leaves
 from fusewright.compat.transformers import Generation
 from fusewright.models.record import record_of
 from fusewright.models.running.cache import GrowingCache, Templates, UnsupportedCache, layer_templates
 from fusewright.models.running.forward import CompiledForward
 from fusewright.models.running.sampling import generate_with
-from fusewright.models.running.swaps import OWN_LOOP
+from fusewright.models.running.swaps import OWN_LOOP, check_inputs
 from fusewright.reporting.site import Code, Reason
 
 _OWN_LOOP_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus", "past_key_values", "cache")
 _OWN_LOOP_SETTINGS = ("output_attentions", "output_hidden_states", "token_healing", "is_assistant")
+_TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
 _PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window", "hybrid_chunked")
 
 
@@ -30,6 +32,7 @@ class FastGenerate:
         self._original = replaced or types.MethodType(type(model).generate, model)
         self.__signature__ = inspect.signature(self._original)
         self._templates: tuple[Hashable, Templates] = (None, [])
+        self._checked: set[Hashable] = set()  # the layers and the names of inputs
         self._spare: list[tuple[Any, GrowingCache]] = []  # the last call's cache, with its CUDA graphs
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -46,11 +49,12 @@ class FastGenerate:
         kwargs.pop("kwargs", None)
         _set(kwargs, "disable_compile", True)  # or Transformers compiles our forward again, without our pass
         extra = {key: item for key, item in kwargs.items() if key not in self.__signature__.parameters}
-        config, _ = Generation(self._model).settings(kwargs.get("generation_config"), extra)
+        config, for_model = Generation(self._model).settings(kwargs.get("generation_config"), extra)
         text = self._model.config.get_text_config()
         outline, cast = self._model.forward.refresh(), autocast_dtype(self._model.device)
         layout = (outline.layers, outline.layouts, getattr(text, "num_hidden_layers", None), cast)
-        if obstacle := self._obstacle(config, kwargs):
+        unchecked = self._check_inputs(kwargs, for_model, outline.layers)
+        if obstacle := self._obstacle(config, kwargs) or unchecked:
             message = f"generate() used Transformers' own loop and cache, because of {obstacle}"
             self._model.forward.backend.journal.add_note(Reason(Code.SLOW_PATH, message))
         if obstacle or (templates := self._templates_for(layout)) is None:
@@ -69,6 +73,24 @@ class FastGenerate:
         if record := record_of(self._model):
             record.note(Reason(Code.SLOW_PATH, f"{OWN_LOOP}: its forward was replaced; call optimize again"))
         return self._original(*args, **kwargs)
+
+    def _check_inputs(
+        self, kwargs: dict[str, Any], for_model: dict[str, Any], layers: Hashable
+    ) -> str | None:
+        """Once for each set of inputs beyond text. Names them if they could not be checked."""
+        given = {
+            name: item
+            for name, item in for_model.items()
+            if any(isinstance(leaf, Tensor) for leaf in tree_leaves(item))
+        }
+        names, record = frozenset(given) - _TEXT_INPUTS, record_of(self._model)
+        if not names or record is None or record.weightless or (layers, names) in self._checked:
+            return None
+        first = {"inputs": kwargs["inputs"]} if kwargs.get("inputs") is not None else {}
+        if not check_inputs(self._model, record, first | given):
+            return f"{min(names)}, which could not be checked"
+        self._checked.add((layers, names))
+        return None
 
     def _obstacle(self, config: Any, kwargs: dict[str, Any]) -> str | None:
         model = self._model

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -27,8 +27,10 @@ class Outline:
     It is read before each call, so the walk over the modules is made only when they have changed.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, on_new_weights: Callable[[list[nn.Module]], None]) -> None:
+        """`on_new_weights` is given the modules whenever a parameter is not the one that was last seen."""
+        self._model, self._on_new_weights = model, on_new_weights
+        self._weight_ids: list[int] | None = None
         self._modules: list[nn.Module] = []
         self._children: list[dict[str, Any]] = []
         self._child_ids: list[int] | None = None
@@ -39,6 +41,9 @@ class Outline:
         if list(map(id, _values(self._children))) != self._child_ids:
             self._walk()
         weights = [weight for weight in _values(self._parameters) if weight is not None]
+        if (identities := list(map(id, weights))) != self._weight_ids:
+            self._on_new_weights(self._modules)
+            self._weight_ids = identities
         return Outlined(
             (tuple(map(type, self._modules)), tuple(map(_DTYPE, weights))),
             (tuple(map(_LAYOUT, weights)), tuple(map(Tensor.stride, weights))),

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from fusewright.compat.modules import all_or_nothing
 from fusewright.compat.quantised import expands_on_first_call
 from fusewright.compat.transformers import attention_implementation, configs_of, use_attention
-from fusewright.models.probe import can_generate
+from fusewright.models.probe import can_generate, generate_options
 from fusewright.models.record import Record
 from fusewright.models.running import attention
 from fusewright.models.running.cache import GrowingCache, UnsupportedCache, layer_templates
@@ -29,46 +29,78 @@ def swap_attention(model: PreTrainedModel, record: Record) -> None:
     """Also takes back an earlier swap that no longer passes."""
     if kept := attention.why_not_swapped(model):
         record.note(kept)
-        return
-    current = attention_implementation(model)
-    stock = (record.replaced_attention if current == attention.NAME else current) or "eager"
-    fault = None if record.weightless else _check_attention(model, stock, record.example_inputs)
-    record.set_verdict("attention", fault, f"attention stays with {stock}, and is not fused")
-    if (wanted := stock if fault else attention.NAME) != current:
-        record.replaced_attention = stock
-        with all_or_nothing(model):
-            use_attention(model, wanted)
-
-
-def _check_attention(
-    model: PreTrainedModel, stock: str, example_inputs: Sequence[Any] | None
-) -> Reason | None:
-    def restore(twin: Any) -> None:
-        if attention_implementation(twin) != stock:
-            use_attention(twin, stock)
-
-    def swap(twin: Any) -> Callable[[Probe], Any]:
-        use_attention(twin, attention.NAME)
-        _shape_calls(twin)
-        return lambda probe: probe.run(twin)
-
-    return (
-        _PACKED
-        if expands_on_first_call(model)
-        else compare(model, probes_for(model, example_inputs), restore, swap)
-    )
-
-
-def _shape_calls(twin: Any) -> None:
-    twin.forward = ShapedForward(twin, vars(twin).get("forward"))
+    elif record.weightless:
+        _use_attention(model, record, None)
+    else:
+        _use_attention(
+            model, record, _attention_fault(model, record, probes_for(model, record.example_inputs))
+        )
 
 
 def check_loop(model: PreTrainedModel, record: Record) -> None:
     """Our loop on a static cache, against Transformers' loop on the model's own cache."""
     if not can_generate(model):
         return
-    fault = _unsupported_kind(model) or (None if record.weightless else _check_loop(model))
+    fault = _unsupported_kind(model)
+    if not (fault or record.weightless):
+        fault = _loop_fault(model, [probe for probe in probes_for(model, None) if probe.generates])
     record.set_verdict("generate", fault, OWN_LOOP)
+
+
+def check_again(model: PreTrainedModel, record: Record) -> None:
+    """For a model that has other layers, or another attention, than when it was checked."""
+    waits = (verdict := record.verdicts.get("attention")) and verdict.code == Code.UNCHECKED
+    if attention_implementation(model) == attention.NAME or waits:
+        swap_attention(model, record)
+    check_loop(model, record)
+
+
+def check_inputs(model: PreTrainedModel, record: Record, inputs: dict[str, Any]) -> bool:
+    """For a `generate()` with inputs that no probe has, such as an image. False if the check cannot run."""
+    probes = [
+        Probe(f"a call with {', '.join(sorted(inputs))}", (), inputs | generate_options(2), generates=True)
+    ]
+    if attention_implementation(model) == attention.NAME and (
+        fault := _attention_fault(model, record, probes)
+    ):
+        if fault.code == Code.UNCHECKED:
+            return False
+        _use_attention(model, record, fault)
+    if "generate" not in record.verdicts and (fault := _loop_fault(model, probes)):
+        if fault.code == Code.UNCHECKED:
+            return False
+        record.set_verdict("generate", fault, OWN_LOOP)
+    return True
+
+
+def _stock_attention(model: PreTrainedModel, record: Record) -> str:
+    current = attention_implementation(model)
+    return (record.replaced_attention if current == attention.NAME else current) or "eager"
+
+
+def _use_attention(model: PreTrainedModel, record: Record, fault: Reason | None) -> None:
+    record.replaced_attention = stock = _stock_attention(model, record)
+    if (wanted := stock if fault else attention.NAME) != attention_implementation(model):
+        with all_or_nothing(model):
+            use_attention(model, wanted)
+    record.set_verdict("attention", fault, f"attention stays with {stock}, and is not fused")
+
+
+def _attention_fault(model: PreTrainedModel, record: Record, probes: Sequence[Probe]) -> Reason | None:
+    def restore(twin: Any) -> None:
+        if attention_implementation(twin) == attention.NAME:
+            use_attention(twin, _stock_attention(model, record))
+
+    def swap(twin: Any) -> Callable[[Probe], Any]:
+        use_attention(twin, attention.NAME)
+        _shape_calls(twin)
+        return lambda probe: probe.run(twin)
+
+    return _PACKED if expands_on_first_call(model) else compare(model, probes, restore, swap)
+
+
+def _shape_calls(twin: Any) -> None:
+    twin.forward = ShapedForward(twin, vars(twin).get("forward"))
 
 
 def _unsupported_kind(model: PreTrainedModel) -> Reason | None:
@@ -79,52 +111,31 @@ def _unsupported_kind(model: PreTrainedModel) -> Reason | None:
     return _PACKED if expands_on_first_call(model) else None
 
 
-def _check_loop(model: PreTrainedModel) -> Reason | None:
-    probes = [probe for probe in probes_for(model, None) if probe.generates]
-    unsupported: list[Reason] = []
+def _loop_fault(model: PreTrainedModel, probes: Sequence[Probe]) -> Reason | None:
+    """The last probe's cache is larger than any window, and that of the others has to grow."""
 
     def swap(twin: Any) -> Callable[[Probe], Any]:
-        try:
-            templates = layer_templates(twin, whole=False)
-        except UnsupportedCache as error:
-            unsupported.append(Reason(Code.UNSUPPORTED, str(error)))
-            raise
+        templates = layer_templates(twin, whole=False)
         _shape_calls(twin)
 
         def new_cache(probe: Probe, batch: int, capacity: int) -> GrowingCache:
-            # The first cache grows during its run. The last is larger than any window.
-            sizes = {
-                0: probe.kwargs["input_ids"].shape[1] + 1,
-                len(probes) - 1: max(capacity, _longest_length(twin) + 1),
-            }
-            return GrowingCache(
-                templates, batch, sizes.get([own.name for own in probes].index(probe.name), capacity)
-            )
+            if probe is probes[-1]:
+                return GrowingCache(templates, batch, max(capacity, _longest_length(twin) + 1))
+            return GrowingCache(templates, batch, probe.kwargs["input_ids"].shape[1] + 1)
 
         return lambda probe: generate_with(
             twin.generate, dict(probe.kwargs), functools.partial(new_cache, probe)
         )
 
-    fault = compare(model, probes, lambda _: None, swap)
-    return unsupported[0] if unsupported else fault
+    try:
+        return compare(model, probes, lambda _: None, swap)
+    except UnsupportedCache as error:
+        return Reason(Code.UNSUPPORTED, str(error))
 
 
 def _longest_length(model: Any) -> int:
     settings = [item for config in configs_of(model) for item in vars(config).items() if type(item[1]) is int]
-    return max(
-        (
-            size
-            for name, size in settings
-            for word, limit in _LENGTHS.items()
-            if word in name and size <= limit
-        ),
-        default=0,
+    sizes = (
+        size for name, size in settings for word, most in _LENGTHS.items() if word in name and size <= most
     )
-
-
-def check_again(model: PreTrainedModel, record: Record) -> None:
-    """For a model that has other layers, or another attention, than when it was checked."""
-    waits = (verdict := record.verdicts.get("attention")) and verdict.code == Code.UNCHECKED
-    if attention_implementation(model) == attention.NAME or waits:
-        swap_attention(model, record)
-    check_loop(model, record)
+    return max(sizes, default=0)

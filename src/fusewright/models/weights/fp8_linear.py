@@ -1,6 +1,6 @@
 """A linear layer that multiplies in FP8."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self, cast
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fusewright import ops
 from fusewright.compat.dispatch import autocast_dtype
+from fusewright.compat.fake import lacks_values
 from fusewright.compat.modules import apply_keeping_dtypes, drop_library_forward
 from fusewright.compat.quantised import Fp8Layout
 from fusewright.definitions.linear import dequantised
@@ -16,6 +17,9 @@ from fusewright.models.weights.fp8_scaling import NOT_FINITE, codes_under, scale
 from fusewright.models.weights.fp8_types import FNUZ, FP8, convert, from_checkpoint, to_checkpoint
 from fusewright.models.weights.shards import row_maxima
 from fusewright.ops.dispatch import needs_gradients
+
+_SCALED = "_fusewright_scaled"  # on a weight that is known to hold codes
+_LEAST_PEAK = 16  # scaled codes reach hundreds, and a layer's plain weights do not
 
 
 class Fp8Linear(nn.Linear):
@@ -51,6 +55,7 @@ class Fp8Linear(nn.Linear):
     def use_type(self, dtype: torch.dtype) -> None:
         """Hold the weight, and quantise the input, in this FP8 type."""
         convert(self, *_names(self.layout), dtype)
+        vars(self.weight)[_SCALED] = True
         scheme = self.layout.scheme
         self.quant = Quant(scheme, dtype=dtype, column_major_scales=scheme == "group")
 
@@ -74,6 +79,7 @@ class Fp8Linear(nn.Linear):
         if torch.compiler.is_compiling():  # the same nodes as the op gives, for less tracing
             codes, *scales = self.quant.reference(input, static)
         else:
+            require_scaled([self])
             codes, *scales = (out for out in ops.quantize(input, self.quant, scale=static) if out is not None)
         return ops.linear(
             codes,
@@ -94,6 +100,7 @@ class Fp8Linear(nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars:
             return
+        require_scaled([self])
         if self.weight.dtype == FNUZ:
             to_checkpoint(destination, *_names(self.layout, prefix))
         name = prefix + self.layout.weight_scale
@@ -128,11 +135,27 @@ class Fp8Linear(nn.Linear):
             return
         if not weight.isfinite().all():
             raise ValueError(f"cannot load {name}: {NOT_FINITE.message}")
-        kept: dict[str, Any] = {}
-        self._save_to_state_dict(kept, prefix, False)
-        scale = scales_like(kept[scale_name], weight, self.layout.scheme == "group", row_maxima(self, weight))
+        kept = {prefix + key: item.detach() for key, item in self.named_parameters(recurse=False)}
+        if self.weight.dtype == FNUZ:
+            to_checkpoint(kept, [], _names(self.layout, prefix)[1])
+        scale = scales_like(
+            kept[scale_name].to(self.stored_scale_dtype),
+            weight,
+            self.layout.scheme == "group",
+            row_maxima(self, weight),
+        )
         state |= {key: item for key, item in kept.items() if key not in state and key != f"{prefix}bias"}
         state |= {name: _codes(weight, scale, self.layout), scale_name: scale}
+
+
+def require_scaled(modules: Iterable[nn.Module]) -> None:
+    """Raises if a loader has cast plain weights into an FP8 layer, and set them past `load_state_dict`."""
+    for weight in (module.weight for module in modules if isinstance(module, Fp8Linear)):
+        if _SCALED in vars(weight) or lacks_values(weight) or weight.itemsize > 1:
+            continue
+        if 0 < weight.float().abs().max() < _LEAST_PEAK:
+            raise ValueError("plain weights were cast into an FP8 layer; load them with load_state_dict")
+        vars(weight)[_SCALED] = True
 
 
 def expanded_weight(module: Any, layout: Fp8Layout, dtype: torch.dtype) -> Tensor:

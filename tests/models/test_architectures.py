@@ -1,0 +1,127 @@
+"""Every architecture of the installed Transformers is right on the fast path, or on its own with a reason.
+
+`UPDATE_ARCHITECTURES=1` writes each outcome into docs/architectures.md. Otherwise it must match that page.
+"""
+
+import contextlib
+import functools
+import os
+import re
+from pathlib import Path
+
+import filelock
+import pytest
+import torch
+import transformers
+
+import fusewright as fw
+from fusewright.compat.transformers import attention_implementation
+from fusewright.models.experts.adapters import expert_modules
+from fusewright.models.record import record_of
+from fusewright.models.running import attention
+from fusewright.models.weights.fp8_linear import Fp8Linear
+from fusewright.ops.dispatch import without_providers
+from tests.support.architectures import ARCHITECTURES, WINDOW, tiny_architecture
+from tests.support.graphs import FAST_KERNELS
+from tests.support.models import generated_logits, left_padded, tokens
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::fusewright.FusionWarning"),
+    pytest.mark.usefixtures("without_cpp"),
+]
+PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
+VERSION = re.compile(r"(?<=Transformers )\d+\.\d+\.\d+")
+
+
+def logits(model, compiles=False):
+    """One row for each step of each sequence."""
+    runs = [generated_logits(model, left_padded(2, WINDOW + 3), 3)]
+    if not compiles:
+        runs += [generated_logits(model, {"input_ids": tokens(1, length)}, WINDOW + 2) for length in (1, 5)]
+    rows = torch.cat([run.flatten(0, 1) for run in runs])
+    return rows.where(rows > -1e30, 0)  # some models rule tokens out
+
+
+def errors(actual, expected):
+    return (actual - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+def rounded(values, dim=-1):
+    scale = values.abs().amax(dim, keepdim=True).clamp_min(1e-30) / 448
+    return (values / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+def with_fp8_rounding(stock, names):
+    """Stock's own code, with the weights and inputs of these layers rounded as FP8 rounds them."""
+    for name in names:
+        module = stock.get_submodule(name)
+        for weight in module.parameters(recurse=False):
+            if weight.dim() == (2 if isinstance(module, torch.nn.Linear) else 3):
+                weight.copy_(rounded(weight))
+        module.register_forward_pre_hook(lambda _, args: (rounded(args[0]), *args[1:]))
+    return stock
+
+
+def optimised(build, expected, quantize, compiles):
+    """The model, once it has given the right logits, and its FP8 layers."""
+    model = fw.optimize(build(), FAST_KERNELS, quantize)
+    packed = [path for path, module in model.named_modules() if isinstance(module, Fp8Linear)]
+    packed += [path for path, *_, experts in expert_modules(model) if experts.down_proj.itemsize == 1]
+    with contextlib.nullcontext() if compiles else model.forward.uncompiled(), without_providers():
+        actual = errors(logits(model, compiles), expected)
+    if not packed:
+        assert actual.max() < 1e-4
+    else:  # medians, since rounding flips some routes
+        yardstick = errors(logits(with_fp8_rounding(build(), packed), compiles), expected)
+        assert actual.isfinite().all()
+        assert actual.median() <= 2 * yardstick.median() + 1e-4
+    return model, packed
+
+
+def outcome(model, quantised):
+    record, swapped = record_of(model), attention_implementation(model) == attention.NAME
+    why = [
+        note.message for note in fw.report(model).notes if note.message.startswith(("attention", "generate"))
+    ]
+    assert any(message.startswith("attention") for message in why) != swapped, why
+    reasons = [re.sub(r"^[^:]*?(: |, since )|[\d.]+% ", "", message).replace("|", "/") for message in why]
+    paths = ["fused" if swapped else "own", "own" if "generate" in record.verdicts else "fast"]
+    return [*paths, "yes" if quantised else "no", "; ".join(dict.fromkeys(reasons))]
+
+
+def hold_to_the_page(name, cells, lock):
+    row = f"| {name} | {' | '.join(cells)} |"
+    with filelock.FileLock(lock):
+        head, rule, body = PAGE.read_text().partition("|---|---|---|---|---|\n")
+        rows = {line.split()[1]: line for line in body.splitlines()}
+        if os.environ.get("UPDATE_ARCHITECTURES"):
+            rows = {key: line for key, line in sorted((rows | {name: row}).items()) if key in ARCHITECTURES}
+            PAGE.write_text(
+                VERSION.sub(transformers.__version__, head) + rule + "\n".join([*rows.values(), ""])
+            )
+        elif VERSION.search(head)[0] == transformers.__version__:
+            assert row == rows.get(name)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_swaps(name, tmp_path_factory):
+    lock = tmp_path_factory.getbasetemp().parent / "architectures.lock"
+    try:
+        build, expected = tiny_architecture(name, logits)
+    except Exception as error:
+        hold_to_the_page(name, ["", "", "", "not tested: stock did not generate when built tiny"], lock)
+        pytest.skip(f"stock raised {error!r}")
+    (plain, _), (quantised, packed) = (optimised(build, expected, own, False) for own in (None, "fp8"))
+    assert record_of(quantised).verdicts.keys() == record_of(plain).verdicts.keys()
+    hold_to_the_page(name, outcome(plain, packed), lock)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("quantize", [None, "fp8"], ids=["plain", "quantised"])
+def test_compiled(name, quantize):
+    try:
+        build, expected = tiny_architecture(name, functools.partial(logits, compiles=True))
+    except Exception as error:
+        pytest.skip(f"stock raised {error!r}")
+    optimised(build, expected, quantize, True)
