@@ -40,13 +40,20 @@ def error(models):
     return relative_error(*map(run, models))
 
 
-def test_a_hook_runs_from_when_it_is_added_until_it_is_removed():
+def counting(seen):
+    return lambda _, __, out: (seen.append(1), out * -2)[1]
+
+
+def counting_in_a_default(seen):
+    return lambda _, __, out, seen=seen: (seen.append(1), out * -2)[1]
+
+
+@pytest.mark.parametrize("make_hook", [counting, slow(counting_in_a_default)])
+def test_a_hook_runs_from_when_it_is_added_until_it_is_removed(make_hook):
     models, calls = pair(), ([], [])
     before = run(models[1])
     hooks = [
-        model.model.layers[0].mlp.register_forward_hook(
-            lambda _, __, out, seen=seen: (seen.append(1), out * -2)[1]
-        )
+        model.model.layers[0].mlp.register_forward_hook(make_hook(seen))
         for model, seen in zip(models, calls, strict=True)
     ]
     assert error(models) < 1e-4
@@ -92,6 +99,7 @@ def wrap_root(model):
         transpose,
         add_layer,
         slow(replace_forward),
+        slow(lambda model: setattr(model.config, "sliding_window", 4)),
         slow(wrap_root),
         slow(lambda model: setattr(model.model, "norm", nn.Tanh())),
         slow(lambda model: model.set_attn_implementation("eager")),

@@ -199,8 +199,8 @@ def test_a_bad_call_leaves_the_model_usable(models):
 @pytest.mark.gpu
 def test_decode_replays_a_cuda_graph_and_follows_new_weights(monkeypatch):
     pair, replays = (one_layer(), fw.optimize(one_layer(), FAST_KERNELS)), []
-    replay = type(new_graph()).replay
-    monkeypatch.setattr(type(new_graph()), "replay", lambda graph: replays.append(replay(graph)))
+    replay = type(new_graph(DEVICE)).replay
+    monkeypatch.setattr(type(new_graph(DEVICE)), "replay", lambda graph: replays.append(replay(graph)))
     assert torch.equal(*both(pair, input_ids=tokens(), max_new_tokens=10))
     assert len(replays) == 8
     for model in pair:

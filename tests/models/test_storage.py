@@ -235,6 +235,32 @@ def test_a_saved_model_describes_itself_truly(family, tmp_path):
     assert errors.median() < 0.1
 
 
+def test_a_checkpoint_of_0_1_0_with_16_bit_experts_opens_whole_and_is_described_anew(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = prepared("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    wanted, config["quantization_config"]["ignore"] = config["quantization_config"]["ignore"], ["lm_head"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    fw.prepare(load_model(str(tmp_path), DEVICE)).save_pretrained(tmp_path / "again")
+    assert_same(
+        *(safetensors.load_file(folder / "model.safetensors") for folder in (tmp_path / "again", tmp_path))
+    )
+    again = json.loads((tmp_path / "again" / "config.json").read_text())["quantization_config"]
+    assert set(again["ignore"]) == set(wanted)
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_a_published_checkpoint_whose_experts_were_expanded_is_saved_truly(quantize, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    write_fp8(tiny_model("qwen3_moe", **WIDE), "dynamic", tmp_path)
+    model = fw.prepare(load_model(str(tmp_path), DEVICE), FAST_KERNELS, quantize)
+    model.save_pretrained(tmp_path / "again")
+    description = json.loads((tmp_path / "again" / "config.json").read_text())["quantization_config"]
+    assert is_ignored("model.layers.0.mlp.experts.0.up_proj", description)
+    assert_same(fw.prepare(load_model(str(tmp_path / "again"), DEVICE)).state_dict(), model.state_dict())
+
+
 @pytest.mark.parametrize(("level", "compiles"), [(0, False), (2, False), slow(2, True)])
 @pytest.mark.parametrize("preset", ["W4A16", "NVFP4A16"])
 def test_4_bit_checkpoints_run(preset, level, compiles, tmp_path, recwarn):

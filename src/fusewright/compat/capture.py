@@ -29,28 +29,32 @@ def _call(name: str, *args: Any) -> None:
         raise RuntimeError(f"{name} failed with CUDA error {status}")
 
 
-def _handle(stream: torch.cuda.Stream) -> ctypes.c_void_p:
-    return ctypes.c_void_p(stream.cuda_stream)
+def stream_id(device: torch.device) -> int:
+    """The current stream's address. `torch.cuda.current_stream` is too slow for each decode step."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 class DriverGraph:
     """`torch.cuda.CUDAGraph` without the random generator. Work that draws from it cannot be captured."""
 
-    def __init__(self) -> None:
-        self._executable = ctypes.c_void_p()
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._executable = device, ctypes.c_void_p()
+
+    def _stream(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(stream_id(self._device))
 
     def capture_begin(self, pool: Any, capture_error_mode: str) -> None:
-        self._device, self._pool = torch.cuda.current_device(), pool
-        torch._C._cuda_beginAllocateCurrentStreamToPool(self._device, pool)
-        weakref.finalize(self, _release, self._executable, self._device, pool).atexit = False
-        _call("cuStreamBeginCapture_v2", _handle(torch.cuda.current_stream()), _THREAD_LOCAL)
+        self._pool = pool
+        torch._C._cuda_beginAllocateCurrentStreamToPool(self._device.index, pool)
+        weakref.finalize(self, _release, self._executable, self._device.index, pool).atexit = False
+        _call("cuStreamBeginCapture_v2", self._stream(), _THREAD_LOCAL)
 
     def capture_end(self) -> None:
         graph = ctypes.c_void_p()
         try:
-            _call("cuStreamEndCapture", _handle(torch.cuda.current_stream()), ctypes.byref(graph))
+            _call("cuStreamEndCapture", self._stream(), ctypes.byref(graph))
         finally:
-            torch._C._cuda_endAllocateToPool(self._device, self._pool)
+            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
         try:
             _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, ctypes.c_uint64(0))
         finally:
@@ -60,8 +64,8 @@ class DriverGraph:
         return self._pool
 
     def replay(self) -> None:
-        with torch.cuda.device(self._device):
-            _call("cuGraphLaunch", self._executable, _handle(torch.cuda.current_stream()))
+        with torch.cuda._DeviceGuard(self._device.index):
+            _call("cuGraphLaunch", self._executable, self._stream())
 
 
 def _release(executable: ctypes.c_void_p, device: int, pool: Any) -> None:
@@ -73,8 +77,8 @@ def _release(executable: ctypes.c_void_p, device: int, pool: Any) -> None:
 Graph = torch.cuda.CUDAGraph | DriverGraph
 
 
-def new_graph() -> Graph:
-    return DriverGraph() if _USES_DRIVER else torch.cuda.CUDAGraph()
+def new_graph(device: torch.device) -> Graph:
+    return DriverGraph(device) if _USES_DRIVER else torch.cuda.CUDAGraph()
 
 
 @contextlib.contextmanager

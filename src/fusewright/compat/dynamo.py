@@ -63,6 +63,15 @@ def graph_break(module: GraphModule) -> str | None:
     return reason.reason.strip().splitlines()[0] + "".join(frames)
 
 
+def loses_side_effects(function: Any) -> bool:
+    """Before torch 2.13, traced code changes a copy of a default argument, and not the argument."""
+    defaults = [
+        *(getattr(function, "__defaults__", None) or ()),
+        *(getattr(function, "__kwdefaults__", None) or {}).values(),
+    ]
+    return torch.__version__ < "2.13" and any(isinstance(item, list | dict | set) for item in defaults)
+
+
 def without_giving_up() -> Any:
     """Behind a graph break, Dynamo compiles a layer anew for each `layer_idx`, and stops after eight."""
     settings: Any = torch._dynamo.config

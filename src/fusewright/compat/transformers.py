@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.generation import GenerationMixin
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
@@ -73,6 +74,13 @@ def checkpoint_names(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[s
     """These tensors as `save_pretrained` would name them."""
     reverted: dict[str, Tensor] = revert_weight_conversion(model, dict(state))
     return reverted
+
+
+def save_experts_plainly(model: PreTrainedModel) -> None:
+    """The conversions by which a quantizer has expanded a checkpoint's experts cannot be reversed."""
+    quantizer = model.hf_quantizer
+    own = quantizer.get_weight_conversions() if getattr(quantizer, "use_fp8_kernel", False) else None
+    model._weight_conversions = own and [*get_model_conversion_mapping(model, add_legacy=False), *own]
 
 
 def use_experts(module: Any, name: str | None) -> None:

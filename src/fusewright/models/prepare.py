@@ -164,4 +164,5 @@ def _prepare_layers(model: nn.Module, groups: list[list[Layer]], quantises: bool
         fp8.share_input_scales(group, record)
         if record.config.enabled("merge_projections"):
             merge_group(group, record)
-    describe(model)
+    if quantises:
+        describe(model)

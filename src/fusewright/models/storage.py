@@ -10,7 +10,12 @@ from transformers import PreTrainedModel
 
 from fusewright.compat.modules import all_or_nothing, own_tensors
 from fusewright.compat.quantised import leave_unquantised
-from fusewright.compat.transformers import checkpoint_names, give_own_config, loads_as_separate_experts
+from fusewright.compat.transformers import (
+    checkpoint_names,
+    give_own_config,
+    loads_as_separate_experts,
+    save_experts_plainly,
+)
 from fusewright.definitions.base import FP8_DTYPES
 from fusewright.models.experts.adapters import expert_modules
 from fusewright.models.experts.state import storage_of
@@ -65,6 +70,10 @@ def _misfit(module: nn.Module, name: str, given: Tensor) -> str | None:
 
 
 def _save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    if getattr(model, "hf_quantizer", None) and any(
+        _is_saved_wide(found[-1]) for found in expert_modules(model)
+    ):
+        save_experts_plainly(model)
     describe(model)
     if _stored_as(model) is None:
         kwargs["save_original_format"] = False

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel, StaticLayer
 
+from fusewright.compat.capture import stream_id
 from fusewright.compat.dispatch import autocast_dtype
 from fusewright.compat.dynamo import mark_varying
 from fusewright.compat.transformers import CACHE_ARGUMENT, attention_implementation, static_length
@@ -98,9 +99,9 @@ class CallShaper:
         elif length and _can_pad(model, cache, mask) and mask.shape[1] < length:
             kwargs["attention_mask"] = F.pad(mask, (0, length - mask.shape[1]))
         replayed = count == 1 and length is not None and tokens.is_cuda and not torch.is_grad_enabled()
-        staged = torch.cuda.current_stream(tokens.device) if replayed and not is_capturing() else None
+        stream = stream_id(tokens.device) if replayed and not is_capturing() else None
         kwargs = {
-            name: self._adapted(name, name in _TOKEN_INPUTS, item, staged) for name, item in kwargs.items()
+            name: self._adapted(name, name in _TOKEN_INPUTS, item, stream) for name, item in kwargs.items()
         }
         for layer in getattr(cache, "layers", ()) if length is None else ():
             if getattr(layer, "is_initialized", False) and not hasattr(layer, "max_cache_len"):
@@ -109,12 +110,13 @@ class CallShaper:
         traits = (batch == 1, unpadded, type(cache), modes, frozenset(kwargs))
         return Variant("decode" if count == 1 else "prefill", replayed, traits), kwargs
 
-    def _adapted(self, name: Any, varies: bool, item: Any, staged: torch.cuda.Stream | None) -> Any:
+    def _adapted(self, name: Any, varies: bool, item: Any, stream: int | None) -> Any:
+        """With a `stream`, its tensors are staged."""
         if varies and isinstance(item, dict):  # a mask for each kind of layer
-            return {key: self._adapted((name, key), varies, mask, staged) for key, mask in item.items()}
+            return {key: self._adapted((name, key), varies, mask, stream) for key, mask in item.items()}
         if not isinstance(item, Tensor) or item.requires_grad:
             return item
-        tensor = self._staged((name, staged), item) if staged is not None and item.is_cuda else item.detach()
+        tensor = self._staged((name, stream), item) if stream is not None and item.is_cuda else item.detach()
         if varies:
             mark_varying(tensor, (0, 2, 3) if tensor.dim() == 4 else range(min(tensor.dim(), 2)))
         return tensor

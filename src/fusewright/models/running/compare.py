@@ -199,15 +199,11 @@ def _shorten(model: Any) -> None:
     """Drops the last layers where they repeat earlier ones, and narrows windows so that probes pass them."""
     text = model.config.get_text_config()
     depth = getattr(text, "num_hidden_layers", None)
-    lists = [item for item in vars(text).values() if isinstance(item, list | tuple) and len(item) == depth]
-    for layers in [
-        item for item in model.modules() if isinstance(item, nn.ModuleList) and len(item) == depth
-    ]:
-        if any(True for layer in layers for _ in layer.children()):
-            kinds = [
-                (*_traits(layer, i), repr([item[i] for item in lists])) for i, layer in enumerate(layers)
-            ]
-            del layers[max(2, 1 + max(map(kinds.index, kinds))) :]
+    settings = [item for item in vars(text).values() if isinstance(item, list | tuple) and len(item) == depth]
+    stacks = [item for item in model.modules() if isinstance(item, nn.ModuleList) and len(item) == depth]
+    for layers in (stack for stack in stacks if len(stack) > 2 and list(stack[0].children())):
+        kinds = [[*_traits(layer, i), *(item[i] for item in settings)] for i, layer in enumerate(layers)]
+        del layers[max(2, 1 + max(map(kinds.index, kinds))) :]
     for holder in (*configs_of(model), *model.modules()):
         for name in _WINDOWS:
             if type(size := vars(holder).get(name)) is int and size > _SMALL_WINDOW:
@@ -215,15 +211,12 @@ def _shorten(model: Any) -> None:
 
 
 def _traits(layer: nn.Module, index: int) -> Iterator[Any]:
+    """What tells one kind of layer from another. Its own number does not."""
     for module in layer.modules():
-        yield (
-            type(module),
-            "forward" in vars(module),
-            getattr(vars(module).get("config"), "_attn_implementation", None),
-        )
+        own = vars(module)
+        yield type(module), "forward" in own, getattr(own.get("config"), "_attn_implementation", None)
         yield from ((name, weight.shape, weight.dtype) for name, weight in own_tensors(module).items())
-        for name, item in vars(module).items():
-            if isinstance(item, bool | int | float | str) and not (
-                "layer" in name and type(item) is int and item == index
-            ):
+        for name, item in own.items():
+            is_its_number = "layer" in name and type(item) is int and item == index
+            if isinstance(item, int | float | str) and not is_its_number:
                 yield name, item

@@ -42,6 +42,9 @@ _INDUCTOR_SETTINGS = {
 # The few small kernels that are left, such as each layer's cache counter, then share launches.
 _ON_A_CARD = {"aggressive_fusion": True, "combo_kernels": True}
 _MOST_OUTLINES = 4  # whose compiled code is kept, as for a hook that comes and goes
+_UNTRACEABLE_HOOK = Reason(
+    Code.SLOW_PATH, "a call ran uncompiled, since a hook has a mutable default argument; use a closure"
+)
 _GAVE_UP = Reason(
     Code.SLOW_PATH, "torch.compile ran a call uncompiled; TORCH_LOGS=recompiles,graph_breaks says why"
 )
@@ -137,6 +140,9 @@ class CompiledForward(ShapedForward):
         if not self._compiles:
             return function(*args, **kwargs)
         outline = self._outline.read() if variant.phase.startswith("paged") else self.refresh()
+        if any(map(dynamo.loses_side_effects, self._outline.hooks())):
+            self.backend.journal.add_note(_UNTRACEABLE_HOOK)
+            return function(*args, **kwargs)
         callers = self._callers[outline] = self._callers.pop(outline, {})
         if len(self._callers) > _MOST_OUTLINES:
             self._callers.popitem(last=False)

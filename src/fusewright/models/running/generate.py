@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
+from fusewright.compat.capture import stream_id
 from fusewright.compat.dispatch import autocast_dtype, tree_leaves
 from fusewright.compat.transformers import Generation
 from fusewright.models.record import record_of
@@ -50,9 +51,8 @@ class FastGenerate:
         _set(kwargs, "disable_compile", True)  # or Transformers compiles our forward again, without our pass
         extra = {key: item for key, item in kwargs.items() if key not in self.__signature__.parameters}
         config, for_model = Generation(self._model).settings(kwargs.get("generation_config"), extra)
-        text = self._model.config.get_text_config()
         outline, cast = self._model.forward.refresh(), autocast_dtype(self._model.device)
-        layout = (outline.layers, outline.layouts, getattr(text, "num_hidden_layers", None), cast)
+        layout = (outline.layers, outline.layouts, cast)
         unchecked = self._check_inputs(kwargs, for_model, outline.layers)
         if obstacle := self._obstacle(config, kwargs) or unchecked:
             message = f"generate() used Transformers' own loop and cache, because of {obstacle}"
@@ -87,8 +87,9 @@ class FastGenerate:
         if not names or record is None or record.weightless or (layers, names) in self._checked:
             return None
         first = {"inputs": kwargs["inputs"]} if kwargs.get("inputs") is not None else {}
-        if not check_inputs(self._model, record, first | given):
-            return f"{min(names)}, which could not be checked"
+        with self._model.forward.uncompiled():  # no other thread's step sees a swap half undone
+            if not check_inputs(self._model, record, first | given):
+                return f"{min(names)}, which could not be checked"
         self._checked.add((layers, names))
         return None
 
@@ -127,7 +128,7 @@ class FastGenerate:
         used: list[tuple[Any, GrowingCache]] = []
         device = self._model.device
         # Work that is still queued on one stream may use its cache.
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        stream = stream_id(device) if device.type == "cuda" else None
         placement = (layout, stream, torch.is_inference_mode_enabled())
 
         def new_cache(batch: int, capacity: int) -> GrowingCache:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from fusewright.compat.modules import GLOBAL_HOOKS, hook_tables, module_tables
 
@@ -16,7 +17,7 @@ _LAYOUT = operator.attrgetter("shape", "device", "requires_grad")
 class Outlined(NamedTuple):
     """Equal for two states of a model that can share compiled code."""
 
-    layers: Hashable  # the modules' classes and the parameters' dtypes
+    layers: Hashable  # the modules' classes, the parameters' dtypes and the configuration's sizes
     layouts: Hashable
     hooks: Hashable
 
@@ -45,9 +46,19 @@ class Outline:
             self._on_new_weights(self._modules)
             self._weight_ids = identities
         return Outlined(
-            (tuple(map(type, self._modules)), tuple(map(_DTYPE, weights))),
+            (tuple(map(type, self._modules)), tuple(map(_DTYPE, weights)), self._sizes()),
             (tuple(map(_LAYOUT, weights)), tuple(map(Tensor.stride, weights))),
             tuple(map(len, self._hooks)),
+        )
+
+    def _sizes(self) -> tuple[int, ...]:
+        """Such as the depth and the window, from which Transformers builds the cache."""
+        if not isinstance(self._model, PreTrainedModel):
+            return ()
+        return tuple(
+            item
+            for name, item in vars(self._model.config.get_text_config()).items()
+            if type(item) is int and "token" not in name
         )
 
     def hooks(self) -> list[Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fusewright.compat.capture import Graph, capturing, new_graph
+from fusewright.compat.capture import Graph, capturing, new_graph, stream_id
 from fusewright.compat.dispatch import tree_leaves
 from fusewright.errors import first_line
 
@@ -36,8 +36,10 @@ class GraphPool:
 
     def take_turn(self) -> None:
         """Replays must not overlap, so one on another stream waits for the last."""
+        if self._last is not None and self._last.cuda_stream == stream_id(self.device):
+            return
         stream = torch.cuda.current_stream(self.device)
-        if self._last is not None and self._last != stream:
+        if self._last is not None:
             stream.wait_stream(self._last)
         self._last = stream
 
@@ -112,7 +114,7 @@ class Replayed:
     def _capture(self, args: tuple[Any, ...]) -> Capture | None:
         positions = {id(arg): index for index, arg in enumerate(args) if isinstance(arg, Tensor)}
         earlier = next((capture for capture in self._captures.values() if capture), None)
-        graph = new_graph()
+        graph = new_graph(self._pool.device)
         try:
             with capturing(graph, self._stream, earlier.graph.pool() if earlier else None):
                 outputs = list(self._compiled(*args))
