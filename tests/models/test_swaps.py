@@ -18,6 +18,7 @@ from fusewright.models.weights.fp8_linear import Fp8Linear
 from tests.support.architectures import tiny_architecture
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
+from tests.support.marks import slow
 from tests.support.models import deep_model, generated_logits, left_padded, tiny_config, tiny_model, tokens
 from tests.support.numerics import relative_error
 from tests.support.reports import notes
@@ -135,6 +136,17 @@ def test_the_check_catches_a_planted_fault(fault, undone, dtype, monkeypatch):
     assert [note.code for note in fw.report(model).notes] == ["check_failed"]
     if dtype == torch.float32:
         assert agrees(model, tiny_model("qwen3_moe", dtype), left_padded())
+
+
+def test_a_swap_that_cannot_be_checked_is_not_used(monkeypatch):
+    def no_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("fusewright.models.running.cache._zeros_like", no_memory)
+    with pytest.warns(fw.FusionWarning, match="Transformers' loop.*out of memory"):
+        model = fw.optimize(tiny_model("llama", torch.float32), FAST_KERNELS)
+    assert [note.code for note in fw.report(model).notes] == ["unchecked"]
+    assert agrees(model, tiny_model("llama", torch.float32), left_padded())
 
 
 def test_a_fault_in_a_late_layer_of_another_kind_is_caught():
@@ -294,12 +306,18 @@ def test_layers_that_were_never_seen_to_run_are_not_quantised():
     assert model.layer.weight.dtype == torch.float32
 
 
-@pytest.mark.gpu
-def test_long_rope():
+@pytest.mark.parametrize("family", [slow("llama"), slow("phi3")])
+def test_long_rope(family):
     factors = {"short_factor": [1.0] * 8, "long_factor": [1.0 + index for index in range(8)]}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 24, **factors}
     stock, model = (
-        tiny_model("llama", torch.float32, rope_parameters=dict(rope), max_position_embeddings=96)
+        tiny_model(
+            family,
+            torch.float32,
+            original_max_position_embeddings=24,
+            rope_parameters=dict(rope),
+            max_position_embeddings=96,
+        )
         for _ in range(2)
     )
     fw.optimize(model)

@@ -17,6 +17,7 @@ _USES_DRIVER = _TAKES_GENERATOR and torch.version.hip is None
 # Held for a draw. Only where torch captures, and takes the generator, is there something to wait for.
 DRAWING: Any = threading.RLock() if _TAKES_GENERATOR and not _USES_DRIVER else contextlib.nullcontext()
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+_AUTO_FREE = ctypes.c_uint64(1)  # CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH, as torch sets it
 
 
 @functools.cache
@@ -56,7 +57,7 @@ class DriverGraph:
         finally:
             torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
         try:
-            _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, ctypes.c_uint64(0))
+            _call("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, _AUTO_FREE)
         finally:
             _call("cuGraphDestroy", graph)
 

@@ -52,7 +52,7 @@ class Record:
         before = self.verdicts.pop(swap, None)
         if fault:
             self.verdicts[swap] = Reason(fault.code, f"{cost}: {fault.message}")
-            if fault.code == Code.CHECK_FAILED and self.verdicts[swap] != before:
+            if fault.code != Code.UNSUPPORTED and self.verdicts[swap] != before:
                 warnings.warn(self.verdicts[swap].message, FusionWarning, stacklevel=4)
 
     def note(self, reason: Reason, *, warn: bool = False) -> None:
