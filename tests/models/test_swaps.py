@@ -19,7 +19,15 @@ from tests.support.architectures import tiny_architecture
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
 from tests.support.marks import slow
-from tests.support.models import deep_model, generated_logits, left_padded, tiny_config, tiny_model, tokens
+from tests.support.models import (
+    deep_model,
+    generated_logits,
+    left_padded,
+    sites_with,
+    tiny_config,
+    tiny_model,
+    tokens,
+)
 from tests.support.numerics import relative_error
 from tests.support.reports import notes
 
@@ -72,6 +80,16 @@ def test_a_window_that_only_the_cache_applies_is_kept():
     with pytest.warns(fw.FusionWarning, match="Transformers' loop and cache"):
         fw.optimize(model, FAST_KERNELS)
     assert agrees(model, stock, {"input_ids": tokens(1, 298)}, 8)
+
+
+def test_a_mask_that_is_computed_from_the_cache_keeps_the_cache_write_apart():
+    def build():
+        return tiny_model("doge", torch.float32, num_hidden_layers=1)
+
+    model = fw.optimize(build(), FAST_KERNELS)
+    assert relative_error(*(generated_logits(own, left_padded()) for own in (model, build()))) < 1e-5
+    (site,) = sites_with(fw.report(model), "attention", "decode")
+    assert (site.status, site.parts) == ("fused", ("attention",))
 
 
 def test_a_cache_class_of_the_model_s_own():

@@ -69,6 +69,7 @@ def _with_attention(rope: Region, q: Node, attention: Node) -> Iterator[Region]:
             spec=RopeAttentionSpec(rope.spec, spec),
             operands=(*rope.operands[:-2], mask, sinks, *rope.operands[-2:]),
             results={attention: "out"} | {node: name for node, name in rope.results.items() if node is not q},
+            refusal=rope.refusal or cycle_through(list(filter(None, (mask, sinks))), rope.results),
             absorbed={attention: ("rope", "attention")},
             anchor_parts=rope.spec.parts,
         )
