@@ -22,6 +22,7 @@ from fusewright.models.running import attention
 from fusewright.models.weights.fp8_linear import Fp8Linear
 from fusewright.ops.dispatch import without_providers
 from tests.support.architectures import ARCHITECTURES, WINDOW, tiny_architecture
+from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
 from tests.support.models import generated_logits, left_padded, tokens
 
@@ -125,3 +126,33 @@ def test_compiled(name, quantize):
     except Exception as error:
         pytest.skip(f"stock raised {error!r}")
     optimised(build, expected, quantize, True)
+
+
+NOT_READ = pytest.mark.xfail(
+    reason="Transformers' compressed-tensors loader raises on its conversions",
+    raises=(RuntimeError, ValueError),
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=NOT_READ) if name in ("ernie4_5_vl_moe", "qianfan_ocr") else name
+        for name in ARCHITECTURES
+    ],
+)
+def test_saved_in_fp8(name, tmp_path):
+    def saved_and_loaded(model, folder):
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder).to(DEVICE).state_dict()
+
+    pytest.importorskip("compressed_tensors")
+    try:
+        build, state = tiny_architecture(name, lambda model: saved_and_loaded(model, tmp_path / "stock"))
+        torch.testing.assert_close(state, build().state_dict(), rtol=0, atol=0)
+    except Exception as error:
+        pytest.skip(f"stock does not load what it saves: {error!r}")
+    model = fw.prepare(build(), {"providers": "reference", "fuse_attention": False}, "fp8")
+    state = saved_and_loaded(model, tmp_path / "fp8")
+    for key, tensor in model.state_dict().items():
+        assert torch.equal(state[key].float().cpu(), tensor.float().cpu()), key

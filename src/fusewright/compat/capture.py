@@ -14,8 +14,9 @@ import torch
 # Before 2.13, torch's capture takes over the card's random generator, and other threads' draws raise.
 _TAKES_GENERATOR = torch.__version__ < "2.13"
 _USES_DRIVER = _TAKES_GENERATOR and torch.version.hip is None
+_CAPTURING = threading.RLock()
 # Held for a draw. Only where torch captures, and takes the generator, is there something to wait for.
-DRAWING: Any = threading.RLock() if _TAKES_GENERATOR and not _USES_DRIVER else contextlib.nullcontext()
+DRAWING: Any = _CAPTURING if _TAKES_GENERATOR and not _USES_DRIVER else contextlib.nullcontext()
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 _AUTO_FREE = ctypes.c_uint64(1)  # CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH, as torch sets it
 
@@ -98,7 +99,7 @@ def without_collecting() -> Iterator[None]:
 def capturing(graph: Graph, stream: torch.cuda.Stream, pool: Any = None) -> Iterator[None]:
     """Unlike `torch.cuda.graph`, this lets other threads work on, and a failure leaves the card usable."""
     pool = pool or torch.cuda.graph_pool_handle()
-    with DRAWING, without_collecting(), torch.cuda.stream(stream):
+    with _CAPTURING, without_collecting(), torch.cuda.stream(stream):
         try:
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             yield

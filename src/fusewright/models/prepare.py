@@ -56,7 +56,7 @@ def prepare(
     if quantize not in (None, "fp8"):
         raise unknown_name("quantize", quantize, ["fp8"])
     record, target = open_record(inner, settings), target_of(inner, settings)
-    record.example_inputs = example_inputs
+    record.example_inputs = record.example_inputs if example_inputs is None else example_inputs
     _uncover_sites(inner, record)
     changes = settings.level > 0 or quantize
     shards = on_shards(inner, is_adapted) if changes else contextlib.nullcontext()
@@ -124,21 +124,24 @@ def _may_quantise(model: Any, target: Target, record: Record) -> bool:
     return obstacle is None
 
 
-def _groups(model: nn.Module, decodes: bool, record: Record) -> list[list[Layer]]:
-    """With `decodes` a decode step is watched too, which may use a layer in another way."""
-    layers, runs = linear_layers(model, weightless=record.weightless), list[Callable[[Any], Any]]()
-    if (inputs := record.example_inputs) is not None:
-        runs.append(lambda twin: twin(*inputs))
-    elif (tokens := probe_tokens(model)) is not None:
-        runs.append(lambda twin: twin(tokens))
-        if can_generate(model):
-            runs.insert(
-                0 if decodes else 1,
-                lambda twin: twin.generate(
-                    input_ids=tokens, attention_mask=torch.ones_like(tokens), **generate_options(2)
-                ),
-            )
-    elif all(type(module) is nn.Sequential for module in model.modules() if list(module.children())):
+def _survey_runs(model: nn.Module, decodes: bool, inputs: Sequence[Any] | None) -> list[Callable[[Any], Any]]:
+    """With `decodes` a decode step is preferred, since it may use a layer in another way."""
+    if inputs is not None:
+        return [lambda twin: twin(*inputs)]
+    if (tokens := probe_tokens(model)) is None:
+        return []
+    options = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), **generate_options(2)}
+    runs: list[Callable[[Any], Any]] = [lambda twin: twin(tokens)]
+    runs += [lambda twin: twin.generate(**options)] if can_generate(model) else []
+    return runs[::-1] if decodes else runs
+
+
+def _groups(model: nn.Module, in_fp8: bool, record: Record) -> list[list[Layer]]:
+    layers = linear_layers(model, weightless=record.weightless)
+    runs = _survey_runs(model, in_fp8, record.example_inputs)
+    if not runs and all(
+        type(module) is nn.Sequential for module in model.modules() if list(module.children())
+    ):
         return [[replace(layer, needs_plain_weight=None)] for layer in layers.values()]  # it only calls them
     obstacle = "no input is known for it; give example_inputs"
     if expands_on_first_call(model):
@@ -150,7 +153,7 @@ def _groups(model: nn.Module, decodes: bool, record: Record) -> list[list[Layer]
             obstacle = f"a trial run raised {first_line(error)!r}; give example_inputs"
     if layers:
         message = f"the model's linear layers are neither merged nor quantised: {obstacle}"
-        record.note(Reason(Code.SKIPPED, message), warn=decodes and not _is_quantised(model))
+        record.note(Reason(Code.SKIPPED, message), warn=in_fp8 and not _is_quantised(model))
     return [[layer] for layer in layers.values()]
 
 

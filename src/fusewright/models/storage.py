@@ -2,6 +2,7 @@
 
 import functools
 import re
+import types
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ def guard_storage(model: nn.Module) -> None:
     with all_or_nothing(model):
         model.register_load_state_dict_pre_hook(_refuse_what_would_spoil)
         if isinstance(model, PreTrainedModel):
-            vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
+            vars(model)["save_pretrained"] = functools.partial(
+                _save_pretrained, model, vars(model).get("save_pretrained")
+            )
         vars(model)[_GUARDED] = True
 
 
@@ -69,15 +72,16 @@ def _misfit(module: nn.Module, name: str, given: Tensor) -> str | None:
     return None if given.is_meta or given.isfinite().all() else NOT_FINITE.message
 
 
-def _save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    if getattr(model, "hf_quantizer", None) and any(
-        _is_saved_wide(found[-1]) for found in expert_modules(model)
-    ):
-        save_experts_plainly(model)
-    describe(model)
-    if _stored_as(model) is None:
-        kwargs["save_original_format"] = False
-    return type(model).save_pretrained(model, *args, **kwargs)
+def _save_pretrained(model: PreTrainedModel, replaced: Any, *args: Any, **kwargs: Any) -> Any:
+    """`replaced` is a `save_pretrained` that a library had set on the model."""
+    if any(isinstance(module, Fp8Linear) for module in model.modules()):
+        has_wide_experts = any(_is_saved_wide(found[-1]) for found in expert_modules(model))
+        if has_wide_experts and getattr(model, "hf_quantizer", None) is not None:
+            save_experts_plainly(model)
+        describe(model)
+        if _stored_as(model) is None:
+            kwargs["save_original_format"] = False
+    return (replaced or types.MethodType(type(model).save_pretrained, model))(*args, **kwargs)
 
 
 def describe(model: nn.Module) -> None:
@@ -126,7 +130,7 @@ def _stored_as(model: PreTrainedModel) -> dict[str, Tensor] | None:
     try:
         stored = checkpoint_names(model, own)
     except Exception:  # each architecture converts in its own way
-        return None if packed(own) else {}
+        return None
     return stored if packed(stored) == packed(own) else None
 
 
