@@ -1,9 +1,18 @@
-"""The chart of docs/benchmarks.md, as SVG text that is the same on every machine."""
+"""The docs' charts, as SVG text that is the same on every machine."""
+
+from typing import Any
 
 from benchmarks.tables import LAYERS, Cases, contenders
 
 _LEFT, _UNIT, _TOP, _ROW, _BAR = 230, 80, 56, 40, 14
 _COLOURS = {"stock torch.compile, at its best": "#9aa4af", "Fusewright": "#1f6feb"}
+_ENGINES = {
+    "fusewright": ("Fusewright", "#1f6feb"),
+    "vllm": ("vLLM", "#e8a13a"),
+    "stock": ("stock torch.compile", "#9aa4af"),
+}
+_PANELS = {"first_token_ms": "First token, ms", "step_ms": "Each later token, ms"}
+_BARS, _PANEL = 310, 260
 
 
 def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
@@ -32,6 +41,33 @@ def floor_chart(cases: Cases) -> str:
             longest = max(longest, ratio)
     parts.append(f'<path d="M{_LEFT + _UNIT} {_TOP - 4}V{bottom}" stroke="black" stroke-dasharray="3"/>')
     parts.append(_text(_LEFT + _UNIT, bottom + 14, "the floor", "middle"))
-    size = f'width="{_LEFT + _UNIT * longest + 50:.0f}" height="{bottom + 24}"'
+    return _svg(_LEFT + _UNIT * longest + 50, bottom + 24, parts)
+
+
+def engines_chart(stored: dict[str, Any]) -> str:
+    """Each model with a prompt of 512 tokens, or else with the first that was run. Bars scale by model."""
+    by_model: dict[str, dict[str, Any]] = {}
+    for run in sorted(stored["runs"], key=lambda run: (run["model"], list(_ENGINES).index(run["engine"]))):
+        rows = {row["workload"]: row for row in run["rows"]}
+        workload = "512" if "512" in rows else next(iter(rows))
+        by_model.setdefault(run["model"], {})[run["engine"]] = rows[workload]
+    parts, y = [_text(12, 20, f"{stored['gpu']}, prompt {workload}. Shorter is better.")], _TOP
+    parts += [_text(_BARS + _PANEL * i, 44, title) for i, title in enumerate(_PANELS.values())]
+    for model, engines in by_model.items():
+        parts.append(_text(12, y + 12, model))
+        for engine, row in engines.items():
+            name, colour = _ENGINES[engine]
+            parts.append(_text(_BARS - 8, y + 12, name, "end"))
+            for panel, key in enumerate(key for key in _PANELS if key in row):
+                x = _BARS + _PANEL * panel
+                width = (_PANEL - 60) * row[key] / max(other[key] for other in engines.values())
+                parts += [_bar(x, y, width, colour), _text(x + width + 5, y + 12, f"{row[key]:.3g}")]
+            y += _BAR + 2
+        y += _BAR
+    return _svg(_BARS + 2 * _PANEL, y, parts)
+
+
+def _svg(width: float, height: float, parts: list[str]) -> str:
+    size = f'width="{width:.0f}" height="{height}"'
     heading = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([heading, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])

@@ -22,7 +22,7 @@ from fusewright.files import write_atomically
 
 FORMAT = 1
 # Details, and times that sharing the machine lengthens.
-_NOT_KEPT = ("report", "kernels", "warm_up_seconds")
+_NOT_KEPT = ("report", "kernels", "warm_up_seconds", "compile_seconds")
 _FP8, _PREFILL = "--quantize fp8", "--work prefill --context 2048"
 _TUNED_GENERATE = "--work generate --peer tuned"  # the better setting for each of these models' layers
 

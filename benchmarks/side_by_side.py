@@ -1,4 +1,4 @@
-"""Runs `fusewright bench` commands in many processes on one card.
+"""Runs `fusewright bench` commands, or engines, in many processes on one card.
 
 Compiling takes nearly all of a benchmark's time, and overlaps. While one process measures, all others are
 stopped. Inductor's own tuning takes turns too, so that the peer is tuned as well as it would be alone.
@@ -26,12 +26,14 @@ _DRAIN = 0.15  # seconds for the kernels that stopped processes had already queu
 @dataclass(frozen=True)
 class Case:
     name: str
-    command: str  # the arguments of `fusewright bench`
+    command: str  # the arguments of `fusewright bench`, or of `benchmarks.engine.main`
     gib: int  # of the card's memory, at its peak
     flash_stand_in: bool = False
     compilers: int = 1  # processes that build Inductor's kernels
     only_fills_caches: bool = False
     times_compiling: bool = False  # which other cases' work would lengthen, so it runs alone
+    is_engine: bool = False
+    loading_gib: int = 0  # a higher peak, until it makes the file `loaded`
 
 
 def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple[Case, dict[str, Any]]]:
@@ -42,7 +44,7 @@ def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple
         try:
             while (waiting or running) and time.monotonic() < deadline:
                 for case in list(waiting):
-                    if not running or _fits_beside(case, running, gib):
+                    if not running or _fits_beside(case, running, gib, folder):
                         waiting.remove(case)
                         running[case] = _start(case, folder)
                 time.sleep(0.5)
@@ -60,11 +62,15 @@ def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple
     yield from ((case, {"error": "time ran out"}) for case in (*running, *waiting))
 
 
-def _fits_beside(case: Case, running: Collection[Case], gib: int) -> bool:
+def _fits_beside(case: Case, running: Collection[Case], gib: int, folder: Path) -> bool:
     together = [case, *running]
+    claims = (
+        one.gib if (folder / one.name / "loaded").exists() else max(one.gib, one.loading_gib)
+        for one in together
+    )
     return (
         not any(one.times_compiling for one in together)
-        and sum(one.gib for one in together) <= gib
+        and sum(claims) <= gib
         and len(together) <= len(os.sched_getaffinity(0))
     )
 
@@ -77,7 +83,8 @@ def _start(case: Case, folder: Path) -> subprocess.Popen[str]:
         "TORCHINDUCTOR_COMPILE_THREADS": str(case.compilers),
         "COLUMNS": "200",
     }
-    command = [sys.executable, "-m", __name__, str(own), "flash" * case.flash_stand_in, *case.command.split()]
+    kind = "engine" if case.is_engine else "flash" if case.flash_stand_in else "bench"
+    command = [sys.executable, "-m", __name__, str(own), kind, *case.command.split()]
     with FileLock(folder / "lock"):  # a process must not start beside a measurement
         process = subprocess.Popen(
             command,
@@ -103,7 +110,7 @@ def _signal_others(folder: Path, number: int) -> None:
             os.killpg(pid, number)
 
 
-def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
+def _work(own: Path, kind: str, arguments: list[str]) -> None:
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.runtime.benchmarking import benchmarker
 
@@ -112,20 +119,11 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
     AsyncCompile.use_process_pool()  # starts it; until it is up, a matmul's candidates compile in one process
     lock = FileLock(own.parent / "lock", thread_local=False)  # an engine tunes in a thread of its own
 
-    def stopped_seconds() -> float:
-        others = (path for path in own.parent.glob("*/alone") if path.parent != own)
-        return sum(float(line) for path in others for line in path.read_text().split())
-
-    def resume_others(since: float) -> None:
-        with (own / "alone").open("a") as log:
-            print(time.monotonic() - since, file=log)
-        _signal_others(own.parent, signal.SIGCONT)
-
     def in_turn(measure: Callable[..., Any], alone: bool) -> Callable[..., Any]:
         def measured(*args: Any, **kwargs: Any) -> Any:
             with lock, contextlib.ExitStack() as stack:
                 if alone:
-                    stack.callback(resume_others, time.monotonic())
+                    stack.callback(_signal_others, own.parent, signal.SIGCONT)
                     _signal_others(own.parent, signal.SIGSTOP)
                     time.sleep(_DRAIN)
                 return measure(*args, **kwargs)
@@ -135,8 +133,6 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
     timing.seconds, timing.wall_seconds = (
         in_turn(own, True) for own in (timing.seconds, timing.wall_seconds)
     )
-    timing.now = lambda: time.monotonic() - stopped_seconds()
-    timing.rehearse = in_turn(timing.rehearse, False)
     tune = in_turn(benchmarker.benchmark_gpu, False)
 
     def loaded_then_tuned(kernel: Callable[[], Any], **options: Any) -> Any:
@@ -144,7 +140,12 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
         return tune(kernel, **options)
 
     benchmarker.benchmark_gpu = loaded_then_tuned
-    if flash_stand_in:
+    if kind == "engine":
+        from benchmarks import engine
+
+        engine.main(own, *arguments)
+        return
+    if kind == "flash":
         from benchmarks.flash_stand_in import install
 
         install(own / "site")
@@ -155,4 +156,4 @@ def _work(own: Path, flash_stand_in: bool, arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _work(Path(sys.argv[1]), bool(sys.argv[2]), sys.argv[3:])
+    _work(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -45,3 +45,11 @@ def without_cpp(monkeypatch):
         from tests.support.graphs import run_node_by_node
 
         monkeypatch.setattr("fusewright.compat.inductor.compile_graph", run_node_by_node)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """How many CUDA graphs were captured, are alive, and were replayed. A CPU simulates them."""
+    from tests.support.cuda_graphs import count_graphs
+
+    return count_graphs(monkeypatch)

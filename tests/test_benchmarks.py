@@ -3,12 +3,14 @@
 import json
 import sys
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from benchmarks import chart, headline, publish, side_by_side, tables
+from benchmarks import chart, engine, engines, headline, publish, side_by_side, tables
 from benchmarks.side_by_side import Case, run_cases
+from tests.support.models import tiny_model
 
 CASES = publish.stored_cases(tables.RESULTS)
 DECLARED = {case.name: case for cases in headline.PARTS.values() for case in cases}
@@ -95,3 +97,41 @@ def test_cases_share_the_card_if_they_fit_and_none_times_compiling(monkeypatch, 
 def test_cases_that_do_not_end_in_time_are_named():
     cases = [Case("running", "kernels", 1), Case("waiting", "kernels", 1)]
     assert list(run_cases(cases, 1, 0.1)) == [(case, {"error": "time ran out"}) for case in cases]
+
+
+def test_an_engine_is_timed_on_new_prompts_of_the_workload_s_lengths():
+    stock, calls = tiny_model(num_hidden_layers=1), []
+    generate = engine._transformers(stock, lambda batch, length: {})
+    row = engine.measure(lambda prompts, new: (calls.append(prompts), generate(prompts, new)), "padded", 96)
+    assert row.keys() == {"workload", "first_token_ms"}
+    assert {tuple(map(len, prompts)) for prompts in calls} == {(64, 128, 192, 256)}
+    assert len({str(prompts) for prompts in calls}) == len(calls)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_engines_are_stored_and_drawn_only_if_all_have_run(fails, tmp_path, monkeypatch):
+    def run_cases(cases, *_):
+        for place, case in enumerate(cases, 1):
+            rows = [{"workload": "512", "first_token_ms": 10 * place, "step_ms": place}]
+            yield case, {"error": "it failed"} if fails and place == 2 else {"rows": rows}
+
+    output, drawn = tmp_path / "engines.json", tmp_path / "engines.svg"
+    monkeypatch.setattr(engines, "run_cases", run_cases)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36, name="GPU")
+    )
+    monkeypatch.setattr(sys, "argv", ["engines", "14b", "--output", str(output), "--chart", str(drawn)])
+    if fails:
+        with pytest.raises(SystemExit, match="14b-vllm: it failed"):
+            engines.main()
+        assert list(tmp_path.iterdir()) == []
+        return
+    engines.main()
+    assert [run["engine"] for run in json.loads(output.read_text())["runs"]] == [
+        "fusewright",
+        "vllm",
+        "stock",
+    ]
+    widths = [bar.get("width") for bar in ElementTree.parse(drawn).iterfind("{*}rect[@x]")]
+    assert widths == ["67", "67", "133", "133", "200", "200"]

@@ -141,7 +141,7 @@ def out_of_memory(*args, **kwargs):
     ("where", "message"),
     [
         ("transformers.AutoModelForCausalLM.from_pretrained", "does not fit in memory"),
-        ("fusewright.models.running.generate.GrowingCache", "out of memory"),
+        ("fusewright.models.running.generate.ModelRunner", "out of memory"),
     ],
 )
 def test_too_little_memory(fusewright, folder, monkeypatch, where, message):

@@ -106,7 +106,7 @@ def test_the_host_lists_the_pages_of_a_mixed_step_and_not_its_keys():
 
 @paged
 def test_on_an_accelerator_the_server_warms_up_with_the_threads_that_it_serves_with(monkeypatch, request):
-    from fusewright.integrations import serve
+    from fusewright.integrations.serve import server as serve
 
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)

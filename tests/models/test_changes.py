@@ -21,7 +21,7 @@ from tests.support.models import generated_logits, left_padded, tiny_model, toke
 from tests.support.numerics import relative_error
 from tests.support.reports import notes
 
-pytestmark = pytest.mark.usefixtures("without_cpp")
+pytestmark = pytest.mark.usefixtures("without_cpp", "graphs")
 STEPS = 6
 
 
@@ -31,7 +31,7 @@ def pair(family="llama", **changes):
 
 
 def run(model, inputs=None):
-    """With no processor of ours, so that on a GPU its steady steps skip the guards."""
+    """With no processor of ours, so that its steps are replayed without the guards."""
     settings = {"max_new_tokens": STEPS, "return_dict_in_generate": True, "output_logits": True}
     return torch.stack(model.generate(**inputs or {"input_ids": tokens()}, **settings).logits)
 

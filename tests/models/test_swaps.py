@@ -12,8 +12,9 @@ from transformers import (
 from transformers.integrations.finegrained_fp8 import FP8GroupedLinear, FP8Linear
 
 import fusewright as fw
+from fusewright.models.record import record_of
 from fusewright.models.running import attention
-from fusewright.models.running.cache import GrowingCache
+from fusewright.models.running.cache import RunnerCache
 from fusewright.models.weights.fp8_linear import Fp8Linear
 from tests.support.architectures import tiny_architecture
 from tests.support.environment import DEVICE
@@ -122,18 +123,17 @@ def raising(monkeypatch):
 
 
 def lost_lone_mask(monkeypatch):
-    monkeypatch.setattr(GrowingCache, "is_compileable", property(lambda _: False, lambda *_: None))
+    monkeypatch.setattr(RunnerCache, "is_compileable", False)
 
 
 def lost_on_growing(monkeypatch):
-    right = GrowingCache.make_room
+    right = RunnerCache.grow
 
-    def make_room(cache, needed, at_most):
-        if needed > cache.extent[1]:
-            cache.layers[1].values.zero_()
-        right(cache, needed, at_most)
+    def grow(cache, capacity):
+        cache.layers[1].values.zero_()
+        right(cache, capacity)
 
-    monkeypatch.setattr(GrowingCache, "make_room", make_room)
+    monkeypatch.setattr(RunnerCache, "grow", grow)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -156,11 +156,22 @@ def test_the_check_catches_a_planted_fault(fault, undone, dtype, monkeypatch):
         assert agrees(model, tiny_model("qwen3_moe", dtype), left_padded())
 
 
+def test_a_model_whose_tokens_see_later_ones_is_neither_padded_nor_split(graphs):
+    def build():
+        return tiny_model("llama", torch.float32, is_causal=False)
+
+    model = fw.optimize(build())
+    assert agrees(model, build(), {"input_ids": tokens(1, 11)})
+    assert notes(model).startswith(
+        "prefill runs in one step, without CUDA graphs: on the start of a prompt alone"
+    )
+
+
 def test_a_swap_that_cannot_be_checked_is_not_used(monkeypatch):
     def no_memory(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("fusewright.models.running.cache._zeros_like", no_memory)
+    monkeypatch.setattr("fusewright.models.running.cache.KVLayer.allocate", no_memory)
     with pytest.warns(fw.FusionWarning, match="Transformers' loop.*out of memory"):
         model = fw.optimize(tiny_model("llama", torch.float32), FAST_KERNELS)
     assert [note.code for note in fw.report(model).notes] == ["unchecked"]
@@ -208,7 +219,8 @@ def test_the_check_leaves_no_trace():
     before = states()
     fw.optimize(model, FAST_KERNELS, "fp8")
     assert all(map(torch.equal, before, states()))
-    assert (calls, notes(model), all(module.training for module in model.modules())) == ([], "", True)
+    assert (calls, all(module.training for module in model.modules())) == ([], True)
+    assert list(record_of(model).verdicts) == ["prefill"]  # padding would change its draws
 
 
 def test_a_model_that_does_not_generate_is_checked_too(monkeypatch):
@@ -339,6 +351,7 @@ def test_long_rope(family):
         for _ in range(2)
     )
     fw.optimize(model)
+    assert "prefill runs in one step" in notes(model)
     for length, steps in ((12, 24), (6, 10)):
         results = [generated_logits(own, {"input_ids": tokens(1, length)}, steps) for own in (model, stock)]
         assert relative_error(*results) < 1e-4

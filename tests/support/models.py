@@ -5,6 +5,7 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fusewright.models.probe import generate_options
 from tests.support.environment import DEVICE
 
 COMMON = {
@@ -86,14 +87,8 @@ def left_padded(batch=2, length=7):
 
 def generated_logits(model, inputs, steps=3, **options):
     """The logits of prefill and of each decode step, along fixed tokens."""
-
-    def force(ids, scores):
-        return torch.full_like(scores, -1e9).index_fill(
-            1, torch.tensor([ids.shape[1] % 90 + 2], device=DEVICE), 0
-        )
-
     settings = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-    output = model.generate(**inputs, max_new_tokens=steps, logits_processor=[force], **settings, **options)
+    output = model.generate(**inputs, **generate_options(steps), **settings, **options)
     return torch.stack(output.logits, 1)
 
 

@@ -1,6 +1,7 @@
 """Transformers' continuous batching, at its stock settings and with the model optimised."""
 
 import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -87,7 +88,7 @@ def run(
 @torch.no_grad()
 def _measure(model: Any, load: Load, settings: dict[str, Any], *, is_stock: bool) -> dict[str, Any]:
     requests = load.drawn(model.config.get_text_config().vocab_size)
-    began = timing.now()
+    began = time.monotonic()
     manager = model.init_continuous_batching(
         GenerationConfig(do_sample=False, eos_token_id=-1),
         ContinuousBatchingConfig(**load.engine_settings() | settings),
@@ -98,10 +99,9 @@ def _measure(model: Any, load: Load, settings: dict[str, Any], *, is_stock: bool
         else:
             manager.warmup()
         manager.start()
-        warm_up, attention = timing.now() - began, attention_implementation(model)
+        warm_up, attention = time.monotonic() - began, attention_implementation(model)
         one_pass = partial(_serve, manager, requests, load.concurrency)
-        timing.rehearse(one_pass)
-        passes = [timing.wall_seconds(one_pass) for _ in range(load.passes)]
+        _, *passes = (timing.wall_seconds(one_pass) for _ in range(1 + load.passes))  # the first compiles
     finally:
         manager.stop()
         manager.destroy()

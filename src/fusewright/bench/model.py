@@ -1,6 +1,7 @@
 """A whole model: eager, stock `torch.compile`, Fusewright and the memory floor."""
 
 import gc
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,11 +14,10 @@ from fusewright.bench.peers import peers_for
 from fusewright.bench.workloads import Generate, Runner, Started, Workload
 from fusewright.config import Config
 from fusewright.errors import BenchmarkError
-from fusewright.kernels import timing
 from fusewright.models.experts.adapters import expert_modules
 from fusewright.models.optimize import optimize, report
 from fusewright.models.record import record_of
-from fusewright.models.running.cache import UnsupportedCache, layer_templates
+from fusewright.models.running.cache import UnsupportedCache, cache_layout
 
 
 def run(
@@ -101,10 +101,10 @@ def measure(name: str, model: Any, work: Workload, runner: Runner, truth: Truth)
     """An optimised model's row has the report of the timed run."""
     release()
     torch.cuda.reset_peak_memory_stats()
-    began = timing.now()
+    began = time.monotonic()
     started = work.start(model, runner)
     torch.cuda.synchronize()
-    first_run = timing.now() - began
+    first_run = time.monotonic() - began
     peak_with_compile = torch.cuda.max_memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     row: dict[str, Any] = {"name": name, **_rates(started.time(), model, work)}
@@ -144,11 +144,11 @@ def _floor_bytes(model: Any, work: Workload, hit: dict[str, float]) -> int | Non
         if id(weight) not in tables
     )
     try:
-        templates = layer_templates(model)
+        layout = cache_layout(model)
     except UnsupportedCache:
         return None
     if len(hit) != len(expert_modules(model)):
         return None
-    per_token = sum(t.shape[1] * t.shape[3] * t.itemsize for pair in templates for t in pair)
+    per_token = sum(t.shape[1] * t.shape[3] * t.itemsize for _, own in layout for t in (own.keys, own.values))
     head = model.get_output_embeddings().weight.nbytes if isinstance(work, Generate) else 0
     return int(weights + head + per_token * work.cached_tokens)

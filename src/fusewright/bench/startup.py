@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -12,7 +13,6 @@ import torch
 from fusewright.bench.model import quantise_with_torchao
 from fusewright.config import Config
 from fusewright.errors import BenchmarkError
-from fusewright.kernels import timing
 from fusewright.models.optimize import optimize
 
 _PROMPT, _NEW_TOKENS = 512, 4  # both sides have captured their CUDA graph by the fourth
@@ -35,9 +35,9 @@ def _seconds(name: str, *arguments: Any) -> float:
     theirs.close()
     try:
         ours.recv()
-        began = timing.now()
+        began = time.monotonic()
         ours.recv()
-        return timing.now() - began
+        return time.monotonic() - began
     except EOFError:
         raise BenchmarkError(f"the process that started {name} failed; its error is above") from None
     finally:

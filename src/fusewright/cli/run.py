@@ -73,7 +73,8 @@ def _answer(
         _share_seed()
     with stage(f"Compiling for {model.device}"):
         optimize(model, config, quantize and quantize.value)
-        model.generate(**inputs, **options, eos_token_id=None, stopping_criteria=[_after(length + 4)])
+        for _ in range(2):  # a step is captured when it runs again
+            model.generate(**inputs, **options, eos_token_id=None, stopping_criteria=[_after(length + 4)])
     began = time.perf_counter()
     output = model.generate(
         **inputs, **options, streamer=TextStreamer(tokenizer, True, skip_special_tokens=True)

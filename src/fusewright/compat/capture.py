@@ -6,7 +6,7 @@ import functools
 import gc
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,9 +31,17 @@ def _call(name: str, *args: Any) -> None:
         raise RuntimeError(f"{name} failed with CUDA error {status}")
 
 
-def stream_id(device: torch.device) -> int:
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def stream_id(device: torch.device) -> int | None:
     """The current stream's address. `torch.cuda.current_stream` is too slow for each decode step."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else None
 
 
 class DriverGraph:
@@ -79,10 +87,6 @@ def _release(executable: ctypes.c_void_p, device: int, pool: Any) -> None:
 Graph = torch.cuda.CUDAGraph | DriverGraph
 
 
-def new_graph(device: torch.device) -> Graph:
-    return DriverGraph(device) if _USES_DRIVER else torch.cuda.CUDAGraph()
-
-
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
     """Destroying a graph spoils a capture under way, and a dropped model holds its graphs in a cycle."""
@@ -95,20 +99,37 @@ def without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-@contextlib.contextmanager
-def capturing(graph: Graph, stream: torch.cuda.Stream, pool: Any = None) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this lets other threads work on, and a failure leaves the card usable."""
-    pool = pool or torch.cuda.graph_pool_handle()
-    with _CAPTURING, without_collecting(), torch.cuda.stream(stream):
-        try:
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            yield
-        finally:
+class GraphPool:
+    """Captures graphs that share their memory, and so must not run at the same time."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Streams are handed out in turn from a few for each priority, and users' have the default one.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._first: Graph | None = None  # torch cannot use a pool again once all its graphs are gone
+
+    def renew(self) -> None:
+        """Later graphs get new memory. The old is freed with the last graph that uses it."""
+        self._first = None
+
+    def capture(self, code: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[[], None], list[Any]]:
+        """The replay, and its outputs. Other threads may work on, and a failure leaves the GPU usable."""
+        device = self._stream.device
+        graph = DriverGraph(device) if _USES_DRIVER else torch.cuda.CUDAGraph()
+        pool = self._first.pool() if self._first else torch.cuda.graph_pool_handle()
+        with _CAPTURING, without_collecting(), torch.cuda.stream(self._stream):
+            if not self._first:  # the allocator frees nothing during a capture
+                torch.cuda.empty_cache()
             try:
-                graph.capture_end()
-            except RuntimeError:
-                _recover(graph, stream.device, pool)
-                raise
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                outputs = list(code(*args))
+            finally:
+                try:
+                    graph.capture_end()
+                except RuntimeError:
+                    _recover(graph, device, pool)
+                    raise
+        self._first = self._first or graph
+        return graph.replay, outputs
 
 
 def _recover(spoilt: Graph, device: torch.device, pool: Any) -> None:

@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = ["TorchDispatchMode", "argument_schema", "call_kernel", "tree_leaves", "tree_map"]
+__all__ = [
+    "TorchDispatchMode",
+    "argument_schema",
+    "call_kernel",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+]
 
 
 FUNCTIONALIZED = auto_functionalized

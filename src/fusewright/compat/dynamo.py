@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -82,6 +83,15 @@ def mark_varying(tensor: torch.Tensor, dims: Iterable[int]) -> None:
     """Compile for any size of these dimensions at once, unless the code itself fixes them."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def layout_guard(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """A fast test that its arguments have these tensors' types, dtypes, devices, sizes and strides."""
+    if any(
+        type(tensor) is not torch.nn.Parameter for tensor in tensors
+    ):  # a subclass may keep them in Python
+        return lambda *_: False
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def private_caller(label: str) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 _HOOKING_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "compressed_tensors", "fusewright")
+_PURE_LIBRARIES = ("torch", "transformers", "peft", "kernels", "fusewright")  # `kernels` wraps layers
 GLOBAL_HOOKS = (_global_forward_pre_hooks, _global_forward_hooks)
 
 
@@ -99,16 +100,15 @@ def origin(code: Any) -> tuple[str, str]:
     return kind.__module__, kind.__qualname__
 
 
-def forward_code(model: nn.Module) -> Iterator[Any]:
-    """The classes, `forward` functions and hooks that a call of `model` may run."""
-    yield from (*_global_forward_pre_hooks.values(), *_global_forward_hooks.values())
-    modules = list(model.modules())
-    for kind in dict.fromkeys(type(module) for module in modules):
-        yield from (kind, kind.forward)
-    for module in modules:
-        yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if forward := vars(module).get("forward"):
-            yield getattr(forward, "__uncompiled__", forward)
+def foreign_code(objects: Iterable[Any]) -> str | None:
+    """The name of one that may have side effects on a model, or that holds a function that may."""
+    for item in objects:
+        held = () if isinstance(item, type) else getattr(item, "__dict__", {}).values()
+        for code in (item, *(x for x in held if inspect.isroutine(x) or isinstance(x, functools.partial))):
+            module, name = origin(code)
+            if module.partition(".")[0] not in _PURE_LIBRARIES:
+                return f"{module}.{name}"
+    return None
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

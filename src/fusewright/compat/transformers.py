@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -10,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers.cache_utils import StaticLayer
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.generation import GenerationMixin
@@ -99,13 +100,11 @@ def block_scales_kept(device: torch.device) -> Iterator[None]:
         yield
 
 
-def is_plain_layer(layer: Any) -> bool:
-    """A cache layer that holds keys and values, and nothing else."""
-    is_filled = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.is_initialized
-    return bool(is_filled and layer.keys.dim() == layer.values.dim() == 4)
+def max_positions(model: PreTrainedModel) -> float:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
 
 
-def static_length(cache: Cache) -> int | None:
+def static_length(cache: Cache | None) -> int | None:
     """The length of a cache whose tensors never move."""
     layers = getattr(cache, "layers", None)
     if not layers or getattr(cache, "offloading", False):
@@ -113,24 +112,6 @@ def static_length(cache: Cache) -> int | None:
     if not all(isinstance(layer, StaticLayer) and layer.is_initialized for layer in layers):
         return None
     return max(int(layer.max_cache_len) for layer in layers)
-
-
-class FixedLayer(StaticLayer):
-    """A static layer that a compiled graph can use at any batch size and length."""
-
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        super().__init__(keys.shape[2])
-        self.keys, self.values, self.device, self.is_initialized = keys, values, keys.device, True
-        self.cumulative_length = torch.zeros((), dtype=torch.int64, device=keys.device)
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Under autocast, a layer may store a wider type than it is given."""
-        stored: tuple[Tensor, Tensor]
-        stored = super().update(keys.to(self.keys.dtype), values.to(self.values.dtype), *args, **kwargs)
-        return stored
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.keys.shape[2], 0
 
 
 class Generation:

@@ -23,16 +23,6 @@ def captured(work: Callable[[], object]) -> Callable[[], None]:
     return replay
 
 
-def now() -> float:
-    """The clock for work on the host, which need not have the card to itself."""
-    return time.monotonic()
-
-
-def rehearse(work: Callable[[], object]) -> None:
-    """Untimed work that fills the card, so that nothing else can be measured beside it."""
-    work()
-
-
 def wall_seconds(work: Callable[[], object]) -> float:
     """`work` waits for its own results."""
     began = time.perf_counter()

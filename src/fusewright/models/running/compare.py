@@ -6,6 +6,7 @@ depth or flip a router's choice, and one tight bound serves every model.
 
 import contextlib
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.compat.modules import own_tensors
-from fusewright.compat.transformers import configs_of
+from fusewright.compat.transformers import configs_of, max_positions
 from fusewright.errors import first_line, is_out_of_memory
 from fusewright.models.probe import can_generate, generate_options, probe_tokens, probing, replica
 from fusewright.models.weights.shards import agreed, summing_groups
@@ -23,6 +24,7 @@ from fusewright.reporting.site import Code, Reason
 
 _TOLERANCE = {2: 2**-5, 4: 2**-8, 8: 2**-8}  # of each token's values, by the bytes of the narrowest float
 _SHORT, _LONG = 7, 131  # tokens; some models compress their keys only from 128 on
+PREFIX = 4
 _WINDOWS, _SMALL_WINDOW = ("sliding_window", "attention_chunk_size"), 4
 
 
@@ -40,8 +42,7 @@ class Probe:
 
 def probes_for(model: Any, example_inputs: Sequence[Any] | None) -> list[Probe]:
     found = [] if example_inputs is None else [Probe("example_inputs", example_inputs, {})]
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    if (tokens := probe_tokens(model, 2, _LONG if not 0 < positions < _LONG + 8 else _SHORT)) is None:
+    if (tokens := probe_tokens(model, 2, _LONG if max_positions(model) >= _LONG + 8 else _SHORT)) is None:
         return found
     mask = torch.ones_like(tokens)
     mask[1, :3] = 0
@@ -61,6 +62,17 @@ def probes_for(model: Any, example_inputs: Sequence[Any] | None) -> list[Probe]:
         generating("a prompt in chunks", short, torch.ones_like(short), 1, prefill_chunk_size=4),
         generating("a padded batch", tokens, mask, 2),
     ]
+
+
+def prefix_probes(model: Any) -> list[Probe]:
+    """Whether the first `PREFIX` tokens need the rest. Those lie far on, where RoPE may scale."""
+    if (tokens := probe_tokens(model, 1, _SHORT)) is None:
+        return []
+    positions = torch.arange(_SHORT, device=tokens.device)[None]
+    if _SHORT < (limit := max_positions(model)) < math.inf:
+        positions[:, PREFIX:] += int(limit) - _SHORT
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "position_ids": positions}
+    return [Probe("the start of a prompt alone", (), inputs)]
 
 
 def compare(
@@ -124,7 +136,12 @@ class _Tape:
         for name, module in model.named_modules():
             if name and own_tensors(module):
                 module.register_forward_pre_hook(functools.partial(self._on_input, f"the input of {name}"))
+        model.register_forward_pre_hook(self._on_call, with_kwargs=True)
         model.register_forward_hook(self._on_output)
+        self._tokens: int | None = None  # of each sequence, in the running call
+
+    def _on_call(self, _: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        self._tokens = None if kwargs.get("input_ids") is None else kwargs["input_ids"].shape[-1]
 
     def _on_input(self, place: str, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return (self._see(place, args[0]), *args[1:]) if args and _is_hidden(args[0]) else args
@@ -152,8 +169,15 @@ class _Tape:
 
         def hold_to(place: str, value: Tensor) -> Tensor:
             expected = next(waiting.get(place, iter(())), None)
-            if expected is None or expected.shape != value.shape:  # such as all that a cache holds
+            if expected is None or expected.shape[::2] != value.shape[::2]:
                 return value
+            if expected.shape == value.shape:
+                return force(place, value, expected)
+            if (count := min(expected.shape[1], value.shape[1])) != self._tokens:  # all that a cache holds
+                return value
+            return torch.cat([force(place, value[:, :count], expected[:, :count]), value[:, count:]], 1)
+
+        def force(place: str, value: Tensor, expected: Tensor) -> Tensor:
             if mask is not None and value.shape[:2] == mask.shape:
                 is_token = mask.to(value.device, torch.bool)[:, :, None]
                 errors.append((place, _error(value.where(is_token, 0), expected.where(is_token, 0))))

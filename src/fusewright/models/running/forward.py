@@ -1,32 +1,31 @@
 """The compiled `forward` of an optimised model."""
 
 import contextlib
-import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from fusewright.comm.communicator import Communicator, communicators
-from fusewright.compat import dynamo
+from fusewright.compat import capture, dynamo
 from fusewright.compat.batching import is_engine_call
+from fusewright.compat.dispatch import tree_leaves
 from fusewright.compat.distributed import can_be_captured
-from fusewright.compat.modules import is_users_hook
-from fusewright.compat.transformers import CACHE_ARGUMENT, attention_implementation
+from fusewright.compat.modules import foreign_code, is_users_hook
+from fusewright.compat.transformers import attention_implementation, static_length
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config
 from fusewright.models.record import Record, record_of
 from fusewright.models.running import attention, paged
-from fusewright.models.running.cache import GrowingCache
-from fusewright.models.running.calls import ShapedForward, Variant
+from fusewright.models.running.calls import ShapedForward, Variant, cache_of, tokens_of
+from fusewright.models.running.cuda_graphs import Launch, StepGraphs
 from fusewright.models.running.outline import Outline, Outlined
-from fusewright.models.running.replay import Capture, Replayed, only_card
-from fusewright.models.running.shortcut import Shortcut
+from fusewright.models.running.shapes import StepShape
 from fusewright.models.running.swaps import check_again
 from fusewright.models.weights.fp8_linear import require_scaled
 from fusewright.models.weights.shards import summing_groups
@@ -40,7 +39,7 @@ _INDUCTOR_SETTINGS = {
     "shape_padding": False,
 }
 # The few small kernels that are left, such as each layer's cache counter, then share launches.
-_ON_A_CARD = {"aggressive_fusion": True, "combo_kernels": True}
+_ON_A_GPU = {"aggressive_fusion": True, "combo_kernels": True}
 _MOST_OUTLINES = 4  # whose compiled code is kept, as for a hook that comes and goes
 _UNTRACEABLE_HOOK = Reason(
     Code.SLOW_PATH, "a call ran uncompiled, since a hook has a mutable default argument; use a closure"
@@ -59,9 +58,10 @@ class CompiledForward(ShapedForward):
         self._generates_code = generate_code
         self._outline = Outline(model, require_scaled)
         self._checked: Hashable = None  # the layers and the attention that the swaps were checked with
-        self._callers: OrderedDict[Hashable, dict[Variant, Callable[..., Any]]] = OrderedDict()  # by outline
-        self._shortcuts: dict[int, Shortcut] = {}  # by the id of each running loop's cache
-        self._lock = threading.RLock()  # staged inputs and captured graphs are shared between threads
+        self._callers: list[tuple[Outlined, dict[Variant, Callable[..., Any]]]] = []  # the latest last
+        self._static_caches: WeakKeyDictionary[Cache, dict[Hashable, StepGraphs]] = WeakKeyDictionary()
+        self._launch: Launch | None = None  # of the running step
+        self._lock = threading.RLock()
         self._compiles = True
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -80,11 +80,27 @@ class CompiledForward(ShapedForward):
         with self._lock:
             return super().__call__(*args, **kwargs)
 
-    def _step(self, variant: Variant, named: dict[str, Any]) -> Any:
-        run = functools.partial(super()._step, variant, named)
-        if not variant.replayed or not (shortcut := self._shortcuts.get(id(named.get(CACHE_ARGUMENT)))):
-            return run()
-        return shortcut.step(named, (variant, named[CACHE_ARGUMENT].extent, self._communicators()), run)
+    def _callers_step(self, inputs: dict[str, Any]) -> Any:
+        """Decode on a `StaticCache` gets CUDA graphs too. Between its steps, anything may change."""
+        tokens, cache = tokens_of(inputs), cache_of(inputs)
+        capacity = static_length(cache) if tokens.shape[1] == 1 else None
+        if (
+            not capacity
+            or not capture.can_capture(tokens.device)
+            or torch.is_grad_enabled()
+            or capture.is_capturing()
+        ):
+            return self.step(inputs)
+        by_placement = self._static_caches.setdefault(cache, {})
+        if (where := placement(tokens.device)) not in by_placement:
+            by_placement[where] = self.new_graphs(tokens.device)
+        others = {name: item for name, item in inputs.items() if item is not cache}
+        return by_placement[where].run(
+            StepShape(len(tokens), 1, capacity),
+            others,
+            lambda buffers, launch: self.step(inputs | buffers, launch),
+            pure=False,
+        )
 
     def refresh(self, check: Callable[[Any, Record], None] = check_again) -> Outlined:
         """The model's outline now. If its layers have changed, its swaps go through `check` first."""
@@ -94,28 +110,20 @@ class CompiledForward(ShapedForward):
                 if self._checked != (outline.layers, attention_implementation(self._model)):
                     check(self._model, record)
                 self._checked = (outline.layers, attention_implementation(self._model))
+            self._latest = outline
             return outline
 
-    @contextlib.contextmanager
-    def looping(self, cache: GrowingCache, callbacks: list[Any]) -> Iterator[None]:
-        def guarded(why: str) -> None:
-            message = f"generate() checks the model again at every step, since {why}"
-            self.backend.journal.add_note(Reason(Code.SLOW_PATH, message))
+    def new_graphs(self, device: torch.device) -> StepGraphs:
+        return StepGraphs(device, self.note_slow_path, self._communicators)
 
-        with self._lock:
-            self._shortcuts[id(cache)] = Shortcut(self._model, callbacks, guarded)
-        try:
-            yield
-        finally:
-            with self._lock:
-                del self._shortcuts[id(cache)]
+    def foreign_code(self) -> str | None:
+        return foreign_code(self._outline.code())
+
+    def note_slow_path(self, why: str) -> None:
+        self.backend.journal.add_note(Reason(Code.SLOW_PATH, why))
 
     def has_users_hooks(self) -> bool:
         return any(map(is_users_hook, self._outline.hooks()))
-
-    def _saw_replay(self, capture: Capture, results: list[torch.Tensor], inputs: Sequence[Any]) -> None:
-        for shortcut in self._shortcuts.values():
-            shortcut.saw_replay(capture, results, inputs)
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -135,20 +143,35 @@ class CompiledForward(ShapedForward):
             return paged.run_step(self.__uncompiled__, kwargs, self._run)
 
     def _run(
-        self, variant: Variant, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        variant: Variant,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        launch: Launch | None = None,
+        may_have_changed: bool = True,
     ) -> Any:
         if not self._compiles:
             return function(*args, **kwargs)
-        outline = self._outline.read() if variant.phase.startswith("paged") else self.refresh()
+        if variant.phase.startswith("paged"):
+            outline = self._outline.read()
+        else:
+            outline = self.refresh() if may_have_changed else self._latest
         if any(map(dynamo.loses_side_effects, self._outline.hooks())):
             self.backend.journal.add_note(_UNTRACEABLE_HOOK)
             return function(*args, **kwargs)
-        callers = self._callers[outline] = self._callers.pop(outline, {})
-        if len(self._callers) > _MOST_OUTLINES:
-            self._callers.popitem(last=False)
+        callers: dict[Variant, Any] = next(
+            (own for known, own in reversed(self._callers) if known == outline), {}
+        )
+        others = [entry for entry in self._callers if entry[1] is not callers]
+        self._callers = [*others[1 - _MOST_OUTLINES :], (outline, callers)]
         if variant not in callers:
-            callers[variant] = self._new_caller(variant)
-        was_compiled, result = callers[variant](function, args, kwargs)
+            callers[variant] = self._new_caller(variant.phase)
+        self._launch = launch
+        try:
+            was_compiled, result = callers[variant](function, args, kwargs)
+        finally:
+            self._launch = None
         # Decode must not wait for the card, so there a lost rank gives NaN now and the error a step later.
         self.check_ranks(wait=not variant.phase.endswith("decode"))
         if not was_compiled:
@@ -163,33 +186,44 @@ class CompiledForward(ShapedForward):
     def _communicators(self) -> tuple[Communicator, ...]:
         return tuple(communicators(self.backend.groups)) if self.backend.groups else ()
 
-    def _new_caller(self, variant: Variant) -> Callable[..., Any]:
-        def without_graphs(why: str) -> None:
-            self.backend.journal.add_note(Reason(Code.SLOW_PATH, f"decode runs without CUDA graphs: {why}"))
-
+    def _new_caller(self, phase: str) -> Callable[..., Any]:
         def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            card = only_card(module)
-            on_card = card is not None
-            settings = _INDUCTOR_SETTINGS | (_ON_A_CARD if on_card else {})
+            devices = _devices(module)
+            on_gpu = len(devices) == 1 and next(iter(devices)).type == "cuda"
+            settings = _INDUCTOR_SETTINGS | (_ON_A_GPU if on_gpu else {})
             in_pieces = _compiles_in_pieces(self.backend.config, inputs)
-            compiled = self.backend.compile(variant.phase, module, inputs, settings, in_pieces=in_pieces)
-            if variant.phase != "decode" or not self._generates_code:
-                return compiled
-            if on_card and not all(
-                map(can_be_captured, self.backend.groups | set(summing_groups(self._model)))
-            ):
-                without_graphs("its collectives run on the host; use the nccl backend")
-            elif variant.replayed and card is not None:
-                on_replay = self._saw_replay if dynamo.is_whole_call(module, caller) else None
-                return Replayed(compiled, card, without_graphs, self._communicators, on_replay)
-            elif variant.replayed or on_card:
-                without_graphs(
-                    "it also works on the host" if variant.replayed else "it needs a StaticCache and no_grad"
-                )
-            return compiled
+            code = self.backend.compile(phase, module, inputs, settings, in_pieces=in_pieces)
+            if not self._generates_code or phase not in ("prefill", "decode"):
+                return code
+            if why := self._why_not_captured(devices, dynamo.is_whole_call(module, caller)):
+                if self._launch:
+                    self.note_slow_path(f"{phase} runs without CUDA graphs: {why}")
+                return code
+            if phase == "decode" and on_gpu and not (self._launch or capture.is_capturing()):
+                self.note_slow_path("decode runs without CUDA graphs: it needs a StaticCache and no_grad")
+            return lambda *args: self._launch(code, args) if self._launch else code(*args)
 
-        caller = dynamo.private_caller(variant.phase)
+        caller = dynamo.private_caller(phase)
         return torch.compile(caller, backend=compile_graph)
+
+    def _why_not_captured(self, devices: set[torch.device], is_whole: bool) -> str | None:
+        if not is_whole:
+            return "a graph break splits the step"
+        if len(devices) != 1:
+            return "it also works on the host, or on a second GPU"
+        if not all(map(can_be_captured, self.backend.groups | set(summing_groups(self._model)))):
+            return "its collectives run on the host; use the nccl backend"
+        return None
+
+
+def placement(device: torch.device) -> Hashable:
+    """Buffers serve one stream, whose queued work may still use them, and one kind of tensor."""
+    return capture.stream_id(device), torch.is_inference_mode_enabled()
+
+
+def _devices(module: GraphModule) -> set[torch.device]:
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
 def _compiles_in_pieces(config: Config, inputs: Sequence[Any]) -> bool:

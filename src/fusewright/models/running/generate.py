@@ -1,21 +1,22 @@
 """The `generate` of an optimised model. Transformers still prepares every call."""
 
+import contextlib
 import copy
 import inspect
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
-from fusewright.compat.capture import stream_id
+from fusewright.compat import capture
 from fusewright.compat.dispatch import autocast_dtype, tree_leaves
 from fusewright.compat.transformers import Generation
 from fusewright.models.record import record_of
-from fusewright.models.running.cache import GrowingCache, Templates, UnsupportedCache, layer_templates
-from fusewright.models.running.forward import CompiledForward
+from fusewright.models.running.cache import CacheLayout, UnsupportedCache, cache_layout
+from fusewright.models.running.forward import CompiledForward, placement
+from fusewright.models.running.runner import ModelRunner
 from fusewright.models.running.sampling import generate_with
 from fusewright.models.running.swaps import OWN_LOOP, check_inputs
 from fusewright.reporting.site import Code, Reason
@@ -24,6 +25,7 @@ _OWN_LOOP_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus", "pas
 _OWN_LOOP_SETTINGS = ("output_attentions", "output_hidden_states", "token_healing", "is_assistant")
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
 _PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window", "hybrid_chunked")
+_Held = tuple[Hashable, ModelRunner]  # a runner, and all that it was built for
 
 
 class FastGenerate:
@@ -32,9 +34,9 @@ class FastGenerate:
         self._model, self.replaced = model, replaced
         self._original = replaced or types.MethodType(type(model).generate, model)
         self.__signature__ = inspect.signature(self._original)
-        self._templates: tuple[Hashable, Templates] = (None, [])
+        self._layout: tuple[Hashable, CacheLayout] = (None, [])  # with the outline that it is for
         self._checked: set[Hashable] = set()  # the layers and the names of inputs
-        self._spare: list[tuple[Any, GrowingCache]] = []  # the last call's cache, with its CUDA graphs
+        self._idle: list[_Held] = []  # at most one; calls that overlap make their own
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._model, self.replaced
@@ -52,12 +54,11 @@ class FastGenerate:
         extra = {key: item for key, item in kwargs.items() if key not in self.__signature__.parameters}
         config, for_model = Generation(self._model).settings(kwargs.get("generation_config"), extra)
         outline, cast = self._model.forward.refresh(), autocast_dtype(self._model.device)
-        layout = (outline.layers, outline.layouts, cast)
         unchecked = self._check_inputs(kwargs, for_model, outline.layers)
         if obstacle := self._obstacle(config, kwargs) or unchecked:
             message = f"generate() used Transformers' own loop and cache, because of {obstacle}"
-            self._model.forward.backend.journal.add_note(Reason(Code.SLOW_PATH, message))
-        if obstacle or (templates := self._templates_for(layout)) is None:
+            self._model.forward.note_slow_path(message)
+        if obstacle or (held := self._take_runner((outline.layers, outline.layouts, cast))) is None:
             result = self._original(**kwargs)
             self._model.forward.check_ranks(wait=True)
             return result
@@ -67,7 +68,9 @@ class FastGenerate:
                 [*(kwargs.get("stopping_criteria") or ()), stop]
             )
             _set(kwargs, "stop_strings", None)
-        return self._sample(kwargs, layout, templates)
+        result = generate_with(self._original, kwargs, held[1])
+        self._idle = [held]
+        return result
 
     def _wrapped(self, *args: Any, **kwargs: Any) -> Any:
         if record := record_of(self._model):
@@ -110,45 +113,26 @@ class FastGenerate:
             return given[0]
         return "a generate that was set on the model" if self.replaced else None
 
-    def _templates_for(self, layout: Hashable) -> Templates | None:
+    def _take_runner(self, outline: Hashable) -> _Held | None:
         """`None` if the model cannot use our cache, and then the report says why."""
-        record, (known, templates) = record_of(self._model), self._templates
+        model, record = self._model, record_of(self._model)
         if record is None or "generate" in record.verdicts:
             return None
-        if known != layout:
+        if self._layout[0] != outline:
             try:
-                templates = layer_templates(self._model)
+                self._layout = outline, cache_layout(model)
             except UnsupportedCache as error:
                 record.set_verdict("generate", Reason(Code.UNSUPPORTED, str(error)), OWN_LOOP)
                 return None
-            self._templates = layout, templates
-        return templates
-
-    def _sample(self, kwargs: dict[str, Any], layout: Hashable, templates: Templates) -> Any:
-        used: list[tuple[Any, GrowingCache]] = []
-        device = self._model.device
-        # Work that is still queued on one stream may use its cache.
-        stream = stream_id(device) if device.type == "cuda" else None
-        placement = (layout, stream, torch.is_inference_mode_enabled())
-
-        def new_cache(batch: int, capacity: int) -> GrowingCache:
-            cache = self._take_spare(placement, batch, capacity) or GrowingCache(templates, batch, capacity)
-            used.append((placement, cache))
-            return cache
-
-        result = generate_with(self._original, kwargs, new_cache)
-        self._spare = used
-        return result
-
-    def _take_spare(self, placement: Any, batch: int, capacity: int) -> GrowingCache | None:
-        try:
-            where, cache = self._spare.pop()
-        except IndexError:
-            return None
-        if where != placement or cache.extent[0] != batch or not capacity <= cache.extent[1] <= 4 * capacity:
-            return None
-        cache.clear()
-        return cache
+        splits = "prefill" not in record.verdicts
+        key = (outline, placement(model.device), splits)
+        with contextlib.suppress(IndexError):
+            if (held := self._idle.pop())[0] == key:
+                return held
+            del held  # its memory is needed for the next
+        graphed = capture.can_capture(model.device)
+        graphs = model.forward.new_graphs(model.device) if graphed else None
+        return key, ModelRunner(model, self._layout[1], graphs, chunks=splits, pads=splits and graphed)
 
 
 def _set(kwargs: dict[str, Any], name: str, value: Any) -> None:

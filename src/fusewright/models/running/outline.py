@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from fusewright.compat.dynamo import layout_guard
 from fusewright.compat.modules import GLOBAL_HOOKS, hook_tables, module_tables
 
 _DTYPE = operator.attrgetter("dtype")
@@ -32,6 +33,7 @@ class Outline:
         """`on_new_weights` is given the modules whenever a parameter is not the one that was last seen."""
         self._model, self._on_new_weights = model, on_new_weights
         self._weight_ids: list[int] | None = None
+        self._same_layouts: Callable[..., bool] | None = None
         self._modules: list[nn.Module] = []
         self._children: list[dict[str, Any]] = []
         self._child_ids: list[int] | None = None
@@ -44,12 +46,14 @@ class Outline:
         weights = [weight for weight in _values(self._parameters) if weight is not None]
         if (identities := list(map(id, weights))) != self._weight_ids:
             self._on_new_weights(self._modules)
-            self._weight_ids = identities
-        return Outlined(
-            (tuple(map(type, self._modules)), tuple(map(_DTYPE, weights)), self._sizes()),
-            (tuple(map(_LAYOUT, weights)), tuple(map(Tensor.stride, weights))),
-            tuple(map(len, self._hooks)),
-        )
+            self._same_layouts, self._weight_ids = None, identities
+        if not (self._same_layouts and self._same_layouts(*weights)):
+            self._same_layouts = None
+            self._dtypes = tuple(map(_DTYPE, weights))
+            self._layouts = (tuple(map(_LAYOUT, weights)), tuple(map(Tensor.stride, weights)))
+            self._same_layouts = layout_guard(weights)
+        layers = (tuple(map(type, self._modules)), self._dtypes, self._sizes())
+        return Outlined(layers, self._layouts, tuple(map(len, self._hooks)))
 
     def _sizes(self) -> tuple[int, ...]:
         """Such as the depth and the window, from which Transformers builds the cache."""
@@ -64,6 +68,13 @@ class Outline:
     def hooks(self) -> list[Any]:
         """Of the modules that the last reading found."""
         return list(_values([*hook_tables(self._model), *self._hooks]))
+
+    def code(self) -> list[Any]:
+        """The classes, `forward` functions and hooks that a call may run, by the last reading."""
+        kinds: dict[Any, None] = dict.fromkeys(map(type, self._modules))
+        own = [state["forward"] for state in map(vars, self._modules) if "forward" in state]
+        forwards = [*(kind.forward for kind in kinds), *(getattr(f, "__uncompiled__", f) for f in own)]
+        return [*kinds, *forwards, *self.hooks()]
 
     def _walk(self) -> None:
         self._modules = list(self._model.modules())

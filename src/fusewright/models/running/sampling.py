@@ -4,6 +4,7 @@ Transformers' loop reads each token before it starts the next step. This one sta
 that last `forward` can be in vain: processors, criteria and streamers see exactly the calls they did before.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +14,14 @@ from transformers import PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from fusewright.compat.capture import DRAWING
-from fusewright.compat.transformers import CACHE_ARGUMENT, Generation
-from fusewright.models.running.cache import GrowingCache, first_capacity
+from fusewright.compat.transformers import CACHE_ARGUMENT, Generation, max_positions
+from fusewright.models.running.runner import ModelRunner
 
 _Kept = tuple[Tensor, ...] | None  # one for each step, if the caller wants them
 
 
-def generate_with(
-    generate: Callable[..., Any], kwargs: dict[str, Any], new_cache: Callable[[int, int], GrowingCache]
-) -> Any:
-    """Transformers' `generate` prepares the call. `new_cache` takes a batch size and a capacity."""
+def generate_with(generate: Callable[..., Any], kwargs: dict[str, Any], runner: ModelRunner) -> Any:
+    """Transformers' `generate` prepares the call."""
 
     def loop(
         model: Any,
@@ -33,7 +32,7 @@ def generate_with(
         **model_kwargs: Any,
     ) -> Any:
         callbacks = (logits_processor, stopping_criteria, kwargs.get("streamer"))
-        return _sample(model, input_ids, *callbacks, generation_config, new_cache, model_kwargs)
+        return _sample(model, input_ids, *callbacks, generation_config, runner, model_kwargs)
 
     return generate(**kwargs | {"custom_generate": loop})
 
@@ -45,7 +44,7 @@ def _sample(
     criteria: Any,
     streamer: Any,
     config: Any,
-    new_cache: Callable[[int, int], GrowingCache],
+    runner: ModelRunner,
     model_kwargs: dict[str, Any],
 ) -> Any:
     """`model.forward` is a `ShapedForward`."""
@@ -53,27 +52,26 @@ def _sample(
     embeds = model_kwargs.get("inputs_embeds")
     length = (input_ids if embeds is None else embeds).shape[1]  # of all tokens so far
     longest = length + config.max_length - input_ids.shape[1]
-    cache = model_kwargs[CACHE_ARGUMENT] = new_cache(batch, first_capacity(length, longest - length))
+    cache = model_kwargs[CACHE_ARGUMENT] = runner.cache
     if model_kwargs.get("attention_mask") is None:
         model_kwargs["attention_mask"] = input_ids.new_ones(batch, length)
     pad = steps.pad_token(config) if any(hasattr(item, "eos_token_id") for item in criteria) else None
     # A step past a table of positions would fail, where stopping first would not have.
-    safe = min(longest, getattr(model.config.get_text_config(), "max_position_embeddings", None) or longest)
+    safe = min(longest, max_positions(model))
     running = torch.ones(batch, dtype=torch.bool, device=device)
     scores: _Kept = () if config.return_dict_in_generate and config.output_scores else None
     logits: _Kept = () if config.return_dict_in_generate and config.output_logits else None
 
     def forward() -> Any:
-        cache.make_room(length, longest)
         inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **model_kwargs)
         return model(**inputs, return_dict=True)
 
-    outputs = steps.prefill(input_ids, config, model_kwargs)
-    runs_ahead = (
-        input_ids.is_cuda and not model.forward.has_users_hooks()
-    )  # a hook would see the step in vain
+    # A hook would see the step that is run in vain.
+    runs_ahead = input_ids.is_cuda and not model.forward.has_users_hooks()
     callbacks = [*processors, *criteria, *([] if streamer is None else [streamer])]
-    with steps.decoding(), model.forward.looping(cache, callbacks):
+    with runner.serving(batch, length, longest, callbacks), contextlib.ExitStack() as modes:
+        outputs = steps.prefill(input_ids, config, model_kwargs)
+        modes.enter_context(steps.decoding())
         while True:
             model_kwargs = steps.advance(outputs, model_kwargs)
             raw = outputs.logits[:, -1].to(device, torch.float32, copy=True)
@@ -99,7 +97,7 @@ def _sample(
     if not config.return_dict_in_generate:
         return input_ids
     final = model_kwargs[CACHE_ARGUMENT]
-    returned = {CACHE_ARGUMENT: cache.as_dynamic(model.config, length - 1) if final is cache else final}
+    returned = {CACHE_ARGUMENT: cache.export(model.config, length - 1) if final is cache else final}
     return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=logits, **returned)
 
 

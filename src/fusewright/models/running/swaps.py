@@ -1,6 +1,5 @@
 """Swaps a model's attention and its generate loop for ours, each only if the model then computes the same."""
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,13 +12,16 @@ from fusewright.compat.transformers import attention_implementation, configs_of,
 from fusewright.models.probe import can_generate, generate_options
 from fusewright.models.record import Record
 from fusewright.models.running import attention
-from fusewright.models.running.cache import GrowingCache, UnsupportedCache, layer_templates
+from fusewright.models.running.cache import UnsupportedCache, cache_layout
 from fusewright.models.running.calls import ShapedForward
-from fusewright.models.running.compare import Probe, compare, probes_for
+from fusewright.models.running.compare import PREFIX, Probe, compare, prefix_probes, probes_for
+from fusewright.models.running.runner import ModelRunner
 from fusewright.models.running.sampling import generate_with
+from fusewright.models.running.shapes import first_capacity
 from fusewright.reporting.site import Code, Reason
 
 OWN_LOOP = "generate() uses Transformers' loop and cache, without CUDA graphs"
+_WHOLE_PROMPTS = "prefill runs in one step, without CUDA graphs"
 _PACKED = Reason(Code.UNCHECKED, "its library expands its weights at the first call")
 # The check's cache outgrows each size in the configuration whose name has one of these words, up to a limit.
 _LENGTHS = {"window": 2**16, "chunk": 2**16, "position": 2**13}
@@ -41,9 +43,10 @@ def check_loop(model: PreTrainedModel, record: Record) -> None:
     """Our loop on a static cache, against Transformers' loop on the model's own cache."""
     if not can_generate(model):
         return
+    record.verdicts.pop("prefill", None)
     fault = _unsupported_kind(model)
     if not (fault or record.weightless):
-        fault = _loop_fault(model, [probe for probe in probes_for(model, None) if probe.generates])
+        fault = _loop_fault(model, record, [probe for probe in probes_for(model, None) if probe.generates])
     record.set_verdict("generate", fault, OWN_LOOP)
 
 
@@ -66,7 +69,7 @@ def check_inputs(model: PreTrainedModel, record: Record, inputs: dict[str, Any])
         if fault.code == Code.UNCHECKED:
             return False
         _use_attention(model, record, fault)
-    if "generate" not in record.verdicts and (fault := _loop_fault(model, probes)):
+    if "generate" not in record.verdicts and (fault := _loop_fault(model, record, probes)):
         if fault.code == Code.UNCHECKED:
             return False
         record.set_verdict("generate", fault, OWN_LOOP)
@@ -111,21 +114,33 @@ def _unsupported_kind(model: PreTrainedModel) -> Reason | None:
     return _PACKED if expands_on_first_call(model) else None
 
 
-def _loop_fault(model: PreTrainedModel, probes: Sequence[Probe]) -> Reason | None:
+def _loop_fault(model: PreTrainedModel, record: Record, probes: Sequence[Probe]) -> Reason | None:
+    """A model that fails with its prompts padded and split may still pass with them whole."""
+    fault = _runner_fault(model, [*prefix_probes(model), *probes], splits=True)
+    whole = fault and _runner_fault(model, probes, splits=False)
+    if fault and not whole:
+        record.set_verdict("prefill", Reason(Code.UNSUPPORTED, fault.message), _WHOLE_PROMPTS)
+    return whole
+
+
+def _runner_fault(model: PreTrainedModel, probes: Sequence[Probe], *, splits: bool) -> Reason | None:
     """The last probe's cache is larger than any window, and that of the others has to grow."""
 
     def swap(twin: Any) -> Callable[[Probe], Any]:
-        templates = layer_templates(twin, whole=False)
+        layout = cache_layout(twin, whole=False)
         _shape_calls(twin)
 
-        def new_cache(probe: Probe, batch: int, capacity: int) -> GrowingCache:
-            if probe is probes[-1]:
-                return GrowingCache(templates, batch, max(capacity, _longest_length(twin) + 1))
-            return GrowingCache(templates, batch, probe.kwargs["input_ids"].shape[1] + 1)
+        def run(probe: Probe) -> Any:
+            def capacity(prompt_len: int, new_tokens: int) -> int:
+                roomy = max(first_capacity(prompt_len, new_tokens), _longest_length(twin) + 1)
+                return roomy if probe is probes[-1] else prompt_len + 1
 
-        return lambda probe: generate_with(
-            twin.generate, dict(probe.kwargs), functools.partial(new_cache, probe)
-        )
+            if not probe.generates:
+                return twin(**{name: item[:, :PREFIX] for name, item in probe.kwargs.items()})
+            runner = ModelRunner(twin, layout, None, chunks=splits, pads=splits, capacity_for=capacity)
+            return generate_with(twin.generate, dict(probe.kwargs), runner)
+
+        return run
 
     try:
         return compare(model, probes, lambda _: None, swap)

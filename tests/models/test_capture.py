@@ -7,10 +7,21 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch
 
-from fusewright.compat.capture import without_collecting
+from fusewright.compat.capture import is_capturing, without_collecting
 from fusewright.kernels import timing
-from fusewright.models.running.replay import Replayed, is_capturing
+from fusewright.models.running.cuda_graphs import StepGraphs
+from fusewright.models.running.shapes import StepShape
 from tests.support.environment import DEVICE
+
+
+def three_steps(code, x, reasons):
+    """Their sums. The second is captured, and the third replayed."""
+    graphs = StepGraphs(DEVICE, reasons.append)
+
+    def step(inputs, launch):
+        return launch(code, [inputs["x"]])[0].sum().item()
+
+    return [graphs.run(StepShape(1, 1, 1), {"x": x}, step, pure=False) for _ in range(3)]
 
 
 def drop_in_a_cycle(held):
@@ -49,8 +60,7 @@ def test_an_old_graph_that_is_dropped_does_not_spoil_a_capture():
 
     double(x)
     old = [timing.captured(x.clone)]
-    replayed = Replayed(double, DEVICE, reasons.append)
-    assert [replayed(x)[0].sum().item() for _ in range(3)] == [8, 8, 8]
+    assert three_steps(double, x, reasons) == [8, 8, 8]
     assert (old, reasons) == ([], [])
 
 
@@ -65,22 +75,19 @@ def test_another_thread_can_draw_during_a_capture():
         return [x * 2]
 
     with ThreadPoolExecutor(1) as other:
-        replayed = Replayed(double, DEVICE, reasons.append)
-        assert [replayed(scores)[0].sum().item() for _ in range(3)] == [2000] * 3
+        assert three_steps(double, scores, reasons) == [2000] * 3
     assert ([future.result().item() for future in draws], reasons) == ([1], [])
 
 
 @pytest.mark.gpu
 def test_a_spoilt_capture_is_reported_and_leaves_the_card_usable():
     x, reasons = torch.ones(4, device=DEVICE), []
-    replayed = Replayed(lambda x: [x * x.sum().item()], DEVICE, reasons.append)
-    assert [replayed(x)[0].sum().item() for _ in range(3)] == [16, 16, 16]
-    assert [reason.startswith("capturing raised") for reason in reasons] == [True]
+    assert three_steps(lambda x: [x * x.sum().item()], x, reasons) == [16, 16, 16]
+    assert ["capturing raised" in reason for reason in reasons] == [True]
     assert 0 <= torch.rand(1, device=DEVICE).item() < 1
     block = torch.empty(2**30, dtype=torch.uint8, device=DEVICE)
     reserved = torch.cuda.memory_reserved()
     del block
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved - 2**30
-    sound = Replayed(lambda x: [x * 2], DEVICE, reasons.append)
-    assert ([sound(x)[0].sum().item() for _ in range(3)], len(reasons)) == ([8, 8, 8], 1)
+    assert (three_steps(lambda x: [x * 2], x, reasons), len(reasons)) == ([8, 8, 8], 1)

@@ -1,0 +1,163 @@
+"""Times one engine on one model, for `benchmarks.engines`. Random weights and greedy decoding."""
+
+import functools
+import importlib.metadata
+import json
+import os
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CompileConfig, StaticCache
+
+import fusewright as fw
+from fusewright.bench.model import quantise_with_torchao
+from fusewright.bench.peers import PEER_OPTIONS
+from fusewright.compat.transformers import CACHE_ARGUMENT
+from fusewright.files import write_atomically
+from fusewright.kernels import timing
+from fusewright.models.loading import load_config, random_model
+
+Generate = Callable[[list[list[int]], int], None]  # gives each prompt so many new tokens
+
+# The prompts' lengths, and the new tokens over which a decode step is timed.
+WORKLOADS = {
+    "64": ([64], 1),
+    "512": ([512], 256),
+    "8192": ([8192], 64),
+    "32x512": ([512] * 32, 64),
+    "padded": ([64, 128, 192, 256], 1),
+}
+_REPEATS, _WARM_UPS = 5, 3
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_VLLM_FP8 = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "ignore": ["lm_head", "re:.*mlp.gate$"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": _FP8 | {"strategy": "channel", "dynamic": False},
+            "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
+        }
+    },
+}
+_VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # greedy decoding does not use it
+    "FUSEWRIGHT_VLLM": "0",
+}
+
+
+def _transformers(model: Any, options: Callable[[int, int], dict[str, Any]]) -> Generate:
+    model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
+
+    def generate(prompts: list[list[int]], new: int) -> None:
+        longest = max(map(len, prompts))
+        ids = torch.tensor(
+            [[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=model.device
+        )
+        settings = {"max_new_tokens": new, "do_sample": False, **options(len(prompts), longest)}
+        assert (
+            model.generate(ids, attention_mask=(ids > 0).long(), **settings).cpu().shape[1] == longest + new
+        )
+
+    return generate
+
+
+def _fusewright(config: Any, fp8: bool, folder: Path) -> Generate:
+    model = fw.optimize(random_model(config, torch.device("cuda")), quantize="fp8" if fp8 else None)
+    return _transformers(model, lambda batch, length: {})
+
+
+def _stock(config: Any, fp8: bool, folder: Path) -> Generate:
+    """Decode is compiled, tuned and under CUDA graphs. Transformers leaves prefill eager."""
+    model = random_model(config, torch.device("cuda"))
+    if fp8:
+        quantise_with_torchao(model)
+    compiling = CompileConfig(
+        mode=None, dynamic=False, options=PEER_OPTIONS["tuned"] | {"triton.cudagraphs": True}
+    )
+    cache_for = functools.lru_cache(1)(lambda batch, length: StaticCache(model.config, length + 256))
+
+    def options(batch: int, length: int) -> dict[str, Any]:
+        cache_for(batch, length).reset()
+        return {CACHE_ARGUMENT: cache_for(batch, length), "compile_config": compiling}
+
+    return _transformers(model, options)
+
+
+def _vllm(config: Any, fp8: bool, folder: Path) -> Generate:
+    os.environ.update(_VLLM_ENVIRONMENT)
+    from vllm import LLM, SamplingParams
+
+    config.architectures = [type(random_model(config, torch.device("meta"))).__name__]
+    if fp8:
+        config.quantization_config = _VLLM_FP8
+    config.save_pretrained(folder)
+    # Without prefix caching, since every prompt is new. The cache's size is given, since the GPU is shared.
+    engine = LLM(
+        str(folder),
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        max_model_len=9216,
+        max_num_seqs=64,
+        max_num_batched_tokens=16384,
+        enable_prefix_caching=False,
+        gpu_memory_utilization=0.05,
+        kv_cache_memory_bytes=4 * 2**30,
+    )
+
+    def generate(prompts: list[list[int]], new: int) -> None:
+        settings = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+        answers = engine.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False)
+        assert all(len(answer.outputs[0].token_ids) == new for answer in answers)
+
+    return generate
+
+
+ENGINES = {"fusewright": _fusewright, "vllm": _vllm, "stock": _stock}
+
+
+def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any]:
+    """Medians. A step is the whole call less the first token, over the tokens that follow."""
+    (lengths, new), chance, row = WORKLOADS[workload], random.Random(0), dict[str, Any](workload=workload)
+
+    def call(count: int) -> float:
+        prompts, began = [chance.choices(range(3, vocabulary), k=n) for n in lengths], time.perf_counter()
+        generate(prompts, count)
+        return (time.perf_counter() - began) * 1e3
+
+    def timed() -> None:
+        row["first_token_ms"] = statistics.median(call(1) for _ in range(_REPEATS))
+        if new > 1:
+            whole = statistics.median(call(new) for _ in range(3))
+            row["step_ms"] = (whole - row["first_token_ms"]) / (new - 1)
+
+    for _ in range(_WARM_UPS):
+        call(min(new, 4))
+    timing.wall_seconds(timed)
+    return row
+
+
+@torch.no_grad()
+def main(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
+    config, rows = load_config(shape), []
+    generate = ENGINES[engine](config, precision == "fp8", folder)
+    torch.cuda.empty_cache()
+    (folder / "loaded").touch()
+    packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine])]
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    for workload in workloads:
+        rows.append(measure(generate, workload, config.vocab_size))
+        print(rows[-1], file=sys.stderr, flush=True)
+        write_atomically(folder / "result.json", json.dumps({"versions": versions, "rows": rows}))

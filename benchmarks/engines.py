@@ -1,0 +1,84 @@
+"""Fusewright, vLLM and stock torch.compile at full depth on one GPU, and the README's chart of them.
+
+python -m benchmarks.engines [MODEL ...] [--engine NAME ...] [--workload NAME ...]
+
+Engines start side by side as memory allows, and all others are stopped while one is timed.
+A run replaces the whole output file, so that its figures come from one machine.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.chart import engines_chart
+from benchmarks.engine import ENGINES, WORKLOADS
+from benchmarks.side_by_side import Case, run_cases
+from fusewright.files import write_atomically
+
+FORMAT = 1
+RESULTS = Path(__file__).with_name("engines.json")
+CHART = Path(__file__).parents[1] / "docs" / "engines.svg"
+
+
+class Model(NamedTuple):
+    label: str
+    shape: str
+    precision: str
+    gib: int  # while it runs
+    bf16_gib: int  # its weights before they are quantized
+
+
+MODELS = {
+    "30b": Model("Qwen3-30B-A3B FP8", "qwen3-30b-a3b", "fp8", 38, 60),
+    "14b": Model("Qwen3-14B FP8", "qwen3-14b", "fp8", 26, 30),
+    "0.6b": Model("Qwen3-0.6B bf16", "qwen3-0.6b", "bf16", 8, 2),
+}
+
+
+def case_for(name: str, engine: str, workloads: Sequence[str]) -> Case:
+    model, arguments = MODELS[name], " ".join(workloads)
+    gib = model.bf16_gib + 8 if engine == "stock" else model.gib  # torchao leaves experts in bf16
+    command = f"{engine} benchmarks/shapes/{model.shape}.json {model.precision} {arguments}"
+    loading = 0 if engine == "vllm" else model.bf16_gib
+    return Case(f"{name}-{engine}", command, gib, compilers=4, is_engine=True, loading_gib=loading)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("--engine", action="append", choices=ENGINES)
+    parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    parser.add_argument("--output", type=Path, default=RESULTS)
+    parser.add_argument("--chart", type=Path, default=CHART)
+    parser.add_argument("--seconds", type=float, default=3600, help="Give up after so long.")
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(MODELS):
+        parser.error(f"unknown model {min(unknown)!r}; choose from {', '.join(MODELS)}")
+    if not torch.cuda.is_available():
+        parser.error("measuring needs a GPU, and torch sees none")
+    cases = {
+        case_for(name, engine, options.workload or list(WORKLOADS)): (MODELS[name].label, engine)
+        for engine in options.engine or ENGINES
+        for name in options.models or MODELS
+    }
+    gpu = torch.cuda.get_device_properties(0)
+    runs, failures = [], []
+    for case, result in run_cases(list(cases), gpu.total_memory // 2**30, options.seconds):
+        if "error" in result:
+            failures.append(f"{case.name}: {result['error']}")
+        else:
+            runs.append(dict(zip(("model", "engine"), cases[case], strict=True)) | result)
+    if failures:
+        sys.exit("\n".join([*failures, f"{options.output} is unchanged"]))
+    stored = {"format": FORMAT, "gpu": gpu.name, "runs": runs}
+    write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
+    write_atomically(options.chart, engines_chart(stored))
+
+
+if __name__ == "__main__":
+    main()

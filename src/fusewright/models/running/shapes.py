@@ -1,0 +1,38 @@
+"""The sizes that steps and caches are rounded up to, so that few CUDA graphs serve all calls."""
+
+from typing import NamedTuple
+
+MAX_STEP_TOKENS = 2**14  # over the whole batch; a longer prompt goes in chunks
+_CAPACITY_STEP = 256
+_FIRST_NEW_TOKENS = 512  # allocated for at first, since `max_length` is often far above the need
+
+
+class StepShape(NamedTuple):
+    """What a CUDA graph is captured for. Decode and prefill differ only in `query_len`."""
+
+    batch: int
+    query_len: int
+    capacity: int
+    causal: bool = False  # the step starts its sequences and none is padded, so attention needs no mask
+
+
+def query_bucket(tokens: int) -> int:
+    """Powers of two while GEMMs are bound by memory, and then eight sizes to each doubling."""
+    return 1 << (tokens - 1).bit_length() if tokens <= 256 else _round_up(tokens, 128)
+
+
+def chunk_size(batch: int) -> int:
+    return 1 << max(MAX_STEP_TOKENS // batch, 16).bit_length() - 1
+
+
+def first_capacity(prompt_len: int, new_tokens: int) -> int:
+    return _round_up(query_bucket(prompt_len) + min(new_tokens, _FIRST_NEW_TOKENS), _CAPACITY_STEP)
+
+
+def grown_capacity(capacity: int, needed: int, max_length: int) -> int:
+    return _round_up(max(needed, min(2 * capacity, max_length)), _CAPACITY_STEP)
+
+
+def _round_up(size: int, min_step: int) -> int:
+    step = max(min_step, 1 << max((size - 1).bit_length() - 4, 0))
+    return -(-size // step) * step
