@@ -20,10 +20,10 @@ import torch.nn.functional as F
 from transformers import StaticCache
 
 import fusewright as fw
-from fusewright.bench.model import quantise_with_torchao
 from fusewright.compat.transformers import CACHE_ARGUMENT
-from fusewright.definitions.base import relative_error
-from fusewright.models.loading import load_model, load_tokenizer
+from fusewright.dtypes import relative_error
+from fusewright.hf.loading import load_model, load_tokenizer
+from fusewright.tools.bench.model import quantise_with_torchao
 
 
 def logits_of(model: Any, windows: torch.Tensor, step: int) -> torch.Tensor:

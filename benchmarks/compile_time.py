@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 import fusewright as fw
-from fusewright.models.loading import load_config, random_model, resized
+from fusewright.hf.loading import load_config, random_model, resized
 from fusewright.target import default_device
 
 

@@ -14,7 +14,7 @@ from transformers import StaticCache
 
 import fusewright as fw
 from fusewright.compat.transformers import CACHE_ARGUMENT
-from fusewright.models.loading import load_config, random_model, resized
+from fusewright.hf.loading import load_config, random_model, resized
 
 CONTEXT = 128
 

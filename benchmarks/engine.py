@@ -16,12 +16,12 @@ import torch
 from transformers import CompileConfig, StaticCache
 
 import fusewright as fw
-from fusewright.bench.model import quantise_with_torchao
-from fusewright.bench.peers import PEER_OPTIONS
+from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.files import write_atomically
-from fusewright.kernels import timing
-from fusewright.models.loading import load_config, random_model
+from fusewright.hf.loading import load_config, random_model
+from fusewright.tools.bench.model import quantise_with_torchao
+from fusewright.tools.bench.peers import PEER_OPTIONS
 
 Generate = Callable[[list[list[int]], int], None]  # gives each prompt so many new tokens
 

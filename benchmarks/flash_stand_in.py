@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.definitions.paged import PagedAttentionSpec
-from fusewright.kernels.attention import run_paged_attention
+from fusewright.ops.paged_attn.launch import run_paged_attention
+from fusewright.ops.paged_attn.spec import PagedAttentionSpec
 from fusewright.target import detect_target
 
 

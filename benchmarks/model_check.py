@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 import fusewright as fw
-from fusewright.models.loading import load_config, random_model
-from fusewright.models.running import swaps
+from fusewright.hf import swaps
+from fusewright.hf.loading import load_config, random_model
 from fusewright.target import default_device
 
 
@@ -33,6 +33,8 @@ def main(name: str, quantize: str | None = None) -> None:
     print(
         f"optimize took {now() - began:.2f} s, of which the checks {parts}; notes: {fw.report(model).notes}"
     )
+    if torch.cuda.is_available():
+        print(f"peak memory: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":

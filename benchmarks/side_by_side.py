@@ -114,7 +114,7 @@ def _work(own: Path, kind: str, arguments: list[str]) -> None:
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    from fusewright.kernels import timing
+    from fusewright import timing
 
     AsyncCompile.use_process_pool()  # starts it; until it is up, a matmul's candidates compile in one process
     lock = FileLock(own.parent / "lock", thread_local=False)  # an engine tunes in a thread of its own

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from fusewright.compiler.fusion_pass import FusionPass
     from fusewright.config import Config
     from fusewright.errors import CollectiveError, FusionError, FusionWarning
-    from fusewright.models.optimize import optimize, report
-    from fusewright.models.planning.explain import explain, explain_model
-    from fusewright.models.prepare import prepare
+    from fusewright.hf.optimize import optimize, report
+    from fusewright.hf.prepare import prepare
     from fusewright.providers.base import Provider
     from fusewright.reporting.report import Report
-    from fusewright.testing import assert_fusions
+    from fusewright.tools.explain.explain import explain, explain_model
+    from fusewright.tools.explain.gate import assert_fusions
 
 __all__ = [
     "Backend",
@@ -46,12 +46,12 @@ _HOMES = {
     "FusionWarning": "errors",
     "Provider": "providers.base",
     "Report": "reporting.report",
-    "assert_fusions": "testing",
-    "explain": "models.planning.explain",
-    "explain_model": "models.planning.explain",
-    "optimize": "models.optimize",
-    "prepare": "models.prepare",
-    "report": "models.optimize",
+    "assert_fusions": "tools.explain.gate",
+    "explain": "tools.explain.explain",
+    "explain_model": "tools.explain.explain",
+    "optimize": "hf.optimize",
+    "prepare": "hf.prepare",
+    "report": "hf.optimize",
 }
 
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from fusewright.config_text import read_settings
 from fusewright.errors import ConfigError, unknown_name
-from fusewright.reporting.site import PARTS
 from fusewright.target import named_target
 
 BUILT_IN_PROVIDERS = ("aiter", "triton", "reference")
@@ -129,3 +128,21 @@ def _as_tuple(name: str, value: object) -> tuple[Any, ...]:
     if isinstance(value, list | tuple):
         return tuple(value)
     raise ConfigError(f"{name} must be a name or a list, not {value!r}")
+
+
+# What can be required. "merge" and "fp8", the steps of `prepare`, skip some layers on purpose.
+PARTS = (
+    "all_reduce",
+    "add",
+    "rms_norm",
+    "swiglu",
+    "geglu",
+    "quant",
+    "pad",
+    "linear",
+    "moe",
+    "route",
+    "rope",
+    "cache_write",
+    "attention",
+)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.kernels import moe_tuner
+from fusewright.ops.experts import tuner as moe_tuner
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
 from tests.support.models import tiny_config, tiny_model
@@ -141,7 +141,7 @@ def out_of_memory(*args, **kwargs):
     ("where", "message"),
     [
         ("transformers.AutoModelForCausalLM.from_pretrained", "does not fit in memory"),
-        ("fusewright.models.running.generate.ModelRunner", "out of memory"),
+        ("fusewright.hf.generate.ModelRunner", "out of memory"),
     ],
 )
 def test_too_little_memory(fusewright, folder, monkeypatch, where, message):
@@ -155,7 +155,7 @@ def test_too_little_memory(fusewright, folder, monkeypatch, where, message):
 def test_a_model_is_usable_after_running_out_of_memory(monkeypatch):
     model, ids = fw.optimize(one_layer(), TRITON), torch.ones(1, 3, dtype=torch.int64, device=DEVICE)
     with monkeypatch.context() as patch:
-        patch.setattr("fusewright.definitions.row.RowSpec.allocate", out_of_memory)
+        patch.setattr("fusewright.ops.row.spec.RowSpec.allocate", out_of_memory)
         with pytest.raises(RuntimeError, match="out of memory"):
             model(ids)
     torch.testing.assert_close(model(ids).logits, one_layer()(ids).logits, atol=1e-4, rtol=1e-4)
@@ -169,7 +169,7 @@ def test_benchmarks_say_that_they_need_a_gpu(fusewright):
 @pytest.mark.gpu
 def test_tune_stores_settings_that_level_3_does_not_measure_again(fusewright, tmp_path, monkeypatch):
     tiny_config("mixtral").save_pretrained(tmp_path)
-    monkeypatch.setattr("fusewright.kernels.moe_tuner.neighbours", lambda *_: ())
+    monkeypatch.setattr("fusewright.ops.experts.tuner.neighbours", lambda *_: ())
     code, out, _ = fusewright("tune", tmp_path, "--tokens", 1, "--dtype", "bfloat16")
     assert code == 0 and out.startswith("1 tokens: ")
     with mock.patch.object(moe_tuner, "tune", wraps=moe_tuner.tune) as tune:

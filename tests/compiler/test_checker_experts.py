@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from fusewright.definitions import MoeSpec, RouteSpec
 
 import fusewright as fw
-from fusewright.definitions import MoeSpec, RouteSpec
 from tests.support.environment import DEVICE
 from tests.support.experts import Layer
 from tests.support.graphs import TRITON

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from fusewright.definitions import AttentionSpec, LinearSpec, NormLinearSpec, RopeAttentionSpec, RopeCacheSpec
 
 import fusewright as fw
-from fusewright.definitions import AttentionSpec, LinearSpec, NormLinearSpec, RopeAttentionSpec, RopeCacheSpec
 from tests.support.environment import DEVICE
 from tests.support.graphs import FP8, llama_norm
 from tests.support.numerics import ones, randn
@@ -125,7 +125,7 @@ def test_an_output_head_that_is_cut_for_the_check_passes(tokens, normalises, mon
     def head(x, gain, weight):
         return F.linear(llama_norm(x, gain) if normalises else x, weight)
 
-    monkeypatch.setattr("fusewright.compiler.check.trials.linear._LARGEST_WEIGHT", 64 * 40)
+    monkeypatch.setattr("fusewright.ops.gemm.inputs._LARGEST_WEIGHT", 64 * 40)
     report = fw.explain(head, randn(1, tokens, 64), randn(64), randn(96, 64), config={"providers": "triton"})
     assert [(site.status, site.check) for site in report.sites] == [("fused", "passed")] * (1 + normalises)
     assert not any(site.rejected_providers for site in report.sites)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.compat import inductor
-from fusewright.models.running.forward import _compiles_in_pieces
+from fusewright.hf.forward import _compiles_in_pieces
 from tests.support.environment import DEVICE
 from tests.support.marks import slow
 from tests.support.models import FAMILIES, deep_model, generated_logits, in_fp32, left_padded, tokens

@@ -8,9 +8,9 @@ import torch
 import fusewright as fw
 from fusewright.compat.distributed import summed_over
 from fusewright.compat.fake_ranks import fake_ranks
-from fusewright.definitions.all_reduce import AllReduceSpec
-from fusewright.definitions.decode import RopeAttentionSpec
-from fusewright.definitions.row import RowSpec
+from fusewright.ops.all_reduce.spec import AllReduceSpec
+from fusewright.ops.attn.spec import RopeAttentionSpec
+from fusewright.ops.row.spec import RowSpec
 from tests.support.environment import DEVICE
 from tests.support.graphs import llama_norm, per_token
 from tests.support.models import tiny_model, tokens

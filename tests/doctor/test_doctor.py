@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from fusewright.cli.main import main
-from fusewright.definitions import KINDS
-from fusewright.definitions.row import Norm, RowSpec
-from fusewright.doctor.cases import Cases
-from fusewright.doctor.examine import examine
+from fusewright.ops import OPS
+from fusewright.ops.row.spec import Norm, RowSpec
 from fusewright.providers.aiter import AiterProvider
 from fusewright.providers.triton import TritonProvider
 from fusewright.reporting.site import Reason
+from fusewright.tools.doctor.examine import all_examples, examine
 from tests.support.aiter import MODULES, StandIn, forget_installation
 from tests.support.environment import DEVICE
 from tests.support.kernels import ALL_KERNELS, launched_kernels
@@ -49,9 +48,9 @@ def aiter(monkeypatch, tmp_path, without_triton):
 
 
 def only(monkeypatch, *names):
-    every = Cases.by_name
     monkeypatch.setattr(
-        Cases, "by_name", lambda self: {name: every(self)[name] for name in ("add + norm", *names)}
+        "fusewright.tools.doctor.examine.all_examples",
+        lambda *args, full: {name: all_examples(*args, full=full)[name] for name in ("add + norm", *names)},
     )
 
 
@@ -76,8 +75,8 @@ def test_every_triton_kernel_runs_and_passes(doctor):
 
 
 def test_the_cases_hold_every_op():
-    cases = Cases(torch.device("cpu"), torch.float8_e4m3fn, full=False)
-    assert {type(cases.make(name)[0]) for name in cases.by_name()} == set(KINDS)
+    cases = all_examples(torch.device("cpu"), torch.float8_e4m3fn, full=False)
+    assert {example()[0].op for example in cases.values()} == set(OPS)
 
 
 def test_a_cpu_passes_and_is_told_why_it_has_no_kernels(doctor, without_triton):
@@ -88,15 +87,14 @@ def test_a_cpu_passes_and_is_told_why_it_has_no_kernels(doctor, without_triton):
 
 
 def test_a_wrong_kernel_fails_the_command_and_the_rest_still_run(doctor, monkeypatch):
-    from fusewright.kernels.dispatch import LAUNCHERS
 
     def wrong(spec, *operands):
         return right(RowSpec(spec.dtype, Norm(1e-5)) if spec.parts == ("rms_norm",) else spec, *operands)
 
     only(monkeypatch, "norm", "route, softmax", "norm + rope")
-    right = LAUNCHERS["row"]
-    monkeypatch.setitem(LAUNCHERS, "row", wrong)
-    monkeypatch.setitem(LAUNCHERS, "route", lambda *_: 1 / 0)
+    right = OPS["row"].launch
+    monkeypatch.setitem(vars(OPS["row"]), "launch", wrong)
+    monkeypatch.setitem(vars(OPS["route"]), "launch", lambda *_: 1 / 0)
     code, out, _ = doctor()
     assert code == 1
     assert [line.split("FAILED: ")[1][:24] for line in out.splitlines() if "FAILED" in line] == [

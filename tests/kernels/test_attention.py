@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusewright.definitions.attention import AttentionSpec
-from fusewright.kernels.attention import run_attention
-from fusewright.kernels.dispatch import LAUNCHERS
+from fusewright.ops import OPS
+from fusewright.ops.attn.launch import run_attention
+from fusewright.ops.attn.spec import AttentionSpec
 from tests.support.environment import DEVICE
 from tests.support.numerics import assert_close_to_exact, randn
 
@@ -80,7 +80,7 @@ def test_causal_without_a_mask(target, length):
     q, k, v = heads(1, 40, length, group=3)
     assert_right(target, q, k, v, causal=True)
     spec = AttentionSpec(0.2, causal=True)
-    (routed,) = LAUNCHERS["attention"](spec, target, q, k, v, None, None)
+    (routed,) = OPS["attention"].launch(spec, target, q, k, v, None, None)
     assert_close_to_exact(routed, spec.reference(q.double(), k, v, None, None)[0], steps=2)
 
 

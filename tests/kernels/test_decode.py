@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from fusewright.definitions import (
     AttentionSpec,
     LinearSpec,
@@ -11,9 +10,10 @@ from fusewright.definitions import (
     RopeCacheSpec,
     RowSpec,
 )
-from fusewright.definitions.row import Gate, Norm
-from fusewright.kernels.attention import run_rope_attention
-from fusewright.kernels.linear import run_norm_linear
+
+from fusewright.ops.attn.launch import run_rope_attention
+from fusewright.ops.gemm.launch import run_norm_linear
+from fusewright.ops.row.spec import Gate, Norm
 from tests.support.environment import DEVICE
 from tests.support.numerics import assert_close_to_exact, assert_same_rounding, randn
 

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fusewright.definitions.base import relative_error
-from fusewright.definitions.linear import LinearSpec
-from fusewright.definitions.row import Gate
-from fusewright.kernels.dispatch import LAUNCHERS
-from fusewright.kernels.library import joined, library_linear
-from fusewright.kernels.linear import run_linear
+from fusewright.dtypes import relative_error
+from fusewright.ops import OPS
+from fusewright.ops.gemm.launch import run_linear
+from fusewright.ops.gemm.library import joined, library_linear
+from fusewright.ops.gemm.spec import LinearSpec
+from fusewright.ops.row.spec import Gate
 from fusewright.target import detect_target
 from tests.support.environment import DEVICE
 from tests.support.numerics import FP8_TYPES, assert_close_to_exact, randn
@@ -86,7 +86,7 @@ def test_strided_operands(target):
 def test_many_tokens(kind, together, tokens, options):
     spec, operands = problem(kind, tokens, [128, 128], 512, together=together, **options)
     assert (joined(operands[2]) is not None) == together
-    assert_right(LAUNCHERS["linear"], detect_target(DEVICE), spec, operands)
+    assert_right(OPS["linear"].launch, detect_target(DEVICE), spec, operands)
 
 
 def test_weights_in_one_block_but_out_of_order_are_not_joined():

@@ -4,9 +4,8 @@ import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.compat.capture import without_collecting
-from fusewright.definitions.moe import MoeOperands
-from fusewright.kernels import moe as launcher
-from fusewright.kernels.library import grouped_moe
+from fusewright.ops.experts import launch as launcher
+from fusewright.ops.experts.library import grouped_moe
 from tests.support.environment import DEVICE
 from tests.support.experts import FORMATS, W8A8, Layer
 from tests.support.kernels import launched_kernels
@@ -196,9 +195,9 @@ def test_offsets_past_int32(tokens, huge_storage):
 @pytest.mark.parametrize("on_input", [False, True])
 def test_the_library_form(on_input, monkeypatch):
     def through_library(spec, operands, provider):
-        return [grouped_moe(spec, MoeOperands.of(*operands)).unflatten(0, (9, 2)).sum(1)]
+        return [grouped_moe(spec, spec.unpack(*operands)).unflatten(0, (9, 2)).sum(1)]
 
-    monkeypatch.setattr("fusewright.ops.experts.dispatch", through_library)
+    monkeypatch.setattr("fusewright.ops.experts.op.dispatch", through_library)
     layer = Layer(bias=True)
     x, shares, ids = layer.inputs(9)
     ids[0], ids[1, 0] = -1, 4

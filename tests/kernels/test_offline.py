@@ -10,10 +10,10 @@ import pytest
 import torch
 import triton
 
-from fusewright.doctor.cases import Cases
-from fusewright.providers.base import Call
+from fusewright.ops.spec import Call
 from fusewright.providers.triton import TritonProvider
 from fusewright.target import describe_card, named_target
+from fusewright.tools.doctor.examine import all_examples
 from tests.support.kernels import ALL_KERNELS
 
 CARDS = ["mi300x", "mi355x", "a100", "h100", "b200"]
@@ -109,13 +109,13 @@ def test_what_doctor_launches_compiles_and_fits(card):
 
 
 def test_a_card_without_fp8_declines_it_with_the_reason():
-    cases, declined = Cases(torch.device("cpu"), torch.float8_e4m3fn, full=False), set()
-    for name in cases.by_name():
-        spec, operands = cases.make(name)
+    cases, declined = all_examples(torch.device("cpu"), torch.float8_e4m3fn, full=False), set()
+    for name in cases:
+        spec, operands = cases[name]()
         if reason := TritonProvider().declines(Call(spec, operands, named_target("a100"))):
             assert "a100 has no FP8 type" in reason.message
             declined.add(name)
-    assert declined == {name for name in cases.by_name() if "FP8" in name or "on input" in name}
+    assert declined == {name for name in cases if "FP8" in name or "on input" in name}
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.compiler.check.trials.base import Noise
-from fusewright.compiler.check.trials.pages import scattered_sequences
-from fusewright.definitions.attention import AttentionSpec
-from fusewright.definitions.paged import PagedAttentionSpec
-from fusewright.kernels.attention import run_paged_attention
-from fusewright.kernels.library import library_paged_attention
+from fusewright.ops.attn.spec import AttentionSpec
+from fusewright.ops.inputs import Noise
+from fusewright.ops.paged_attn.inputs import scattered_sequences
+from fusewright.ops.paged_attn.launch import run_paged_attention
+from fusewright.ops.paged_attn.library import library_paged_attention
+from fusewright.ops.paged_attn.spec import PagedAttentionSpec
 from tests.support.environment import DEVICE
 from tests.support.numerics import assert_close_to_exact, randn
 

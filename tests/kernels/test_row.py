@@ -142,7 +142,7 @@ def test_odd_widths(width):
 @both_providers
 @pytest.mark.parametrize("epilogue", ["plain", "token", "static", "group 64"])
 def test_zero_tokens(provider, epilogue, monkeypatch):
-    monkeypatch.setattr("fusewright.kernels.row.row_kernel", None)
+    monkeypatch.setattr("fusewright.ops.row.launch.row_kernel", None)
     empty, options = randn(0, 4096), {"provider": provider, **EPILOGUES[epilogue]}
     norm = fw.ops.rms_norm(empty, ones(4096), residual=empty, **options)
     for result in (norm, fw.ops.swiglu(empty, empty, **options), fw.ops.geglu(empty, empty, **options)):

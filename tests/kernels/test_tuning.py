@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.definitions.expert_weights import Projection
-from fusewright.definitions.moe import MoeOperands, MoeSpec
-from fusewright.definitions.row import Gate
-from fusewright.kernels import moe as launcher
-from fusewright.kernels import moe_tuner, tuning
-from fusewright.kernels.moe_tiles import Problem, Tile, Tiling, choose_tiling, neighbours
+from fusewright.ops.experts import launch as launcher
+from fusewright.ops.experts import tuner as moe_tuner
+from fusewright.ops.experts import tuning
+from fusewright.ops.experts.launch_config import Problem, Tile, Tiling, choose_tiling, neighbours
+from fusewright.ops.experts.spec import MoeOperands, MoeSpec
+from fusewright.ops.row.spec import Gate
+from fusewright.ops.weight import QuantWeight
 from fusewright.target import detect_target, named_target
 from tests.support.environment import DEVICE
 from tests.support.experts import Layer
@@ -73,7 +74,7 @@ def test_tuning_takes_the_fastest_tiling_that_is_right_and_later_calls_use_it(mo
     x, shares, ids = layer.inputs(3, 1)
     spec, call = (
         MoeSpec(x.dtype, Gate()),
-        MoeOperands(x, None, shares, ids, None, None, *map(Projection, layer.weights)),
+        MoeOperands(x, None, shares, ids, None, None, *map(QuantWeight, layer.weights)),
     )
     default = choose_tiling(launcher.problem_of(spec, call), target)
     widths = (32, 16, 8)
@@ -106,7 +107,7 @@ def test_tuning_tries_only_warp_counts_that_triton_takes(warps):
 
 
 def test_a_later_rank_s_experts_are_tuned_on_their_share_of_the_work():
-    weights, table = Projection(torch.empty(2, 2, 1)), torch.tensor([-1] * 6 + [0, 1])
+    weights, table = QuantWeight(torch.empty(2, 2, 1)), torch.tensor([-1] * 6 + [0, 1])
     given = MoeOperands(
         torch.empty(0, 1), None, torch.empty(0, 4), torch.empty(0, 4), table, None, weights, weights
     )

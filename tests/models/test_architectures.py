@@ -16,11 +16,11 @@ import transformers
 
 import fusewright as fw
 from fusewright.compat.transformers import attention_implementation
-from fusewright.models.experts.adapters import expert_modules
+from fusewright.hf.experts.adapters import expert_modules
 from fusewright.models.record import record_of
-from fusewright.models.running import attention
-from fusewright.models.weights.fp8_linear import Fp8Linear
 from fusewright.ops.dispatch import without_providers
+from fusewright.quant.linear import Fp8Linear
+from fusewright.runtime import attention
 from tests.support.architectures import ARCHITECTURES, WINDOW, tiny_architecture
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS

@@ -7,9 +7,9 @@ import torch
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
 
 import fusewright as fw
-from fusewright.bench import batching as bench
 from fusewright.compat.batching import IS_KNOWN_ENGINE
 from fusewright.errors import FusionWarning
+from fusewright.tools.bench import batching as bench
 from tests.support.graphs import TRITON
 from tests.support.marks import slow
 from tests.support.models import deep_model, sites_with, tiny_model, tokens

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch
 
+from fusewright import timing
 from fusewright.compat.capture import is_capturing, without_collecting
-from fusewright.kernels import timing
-from fusewright.models.running.cuda_graphs import StepGraphs
-from fusewright.models.running.shapes import StepShape
+from fusewright.runtime.cuda_graphs import StepGraphs
+from fusewright.runtime.shapes import StepShape
 from tests.support.environment import DEVICE
 
 

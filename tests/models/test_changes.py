@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import fusewright as fw
-from fusewright.models.experts.adapters import expert_modules
+from fusewright.hf.experts.adapters import expert_modules
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
 from tests.support.interrupts import count_lines, interrupted_at

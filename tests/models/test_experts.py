@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusewright as fw
-from fusewright.models.experts.adapters import adapted_experts, expert_modules
-from fusewright.models.loading import load_model
+from fusewright.hf.experts.adapters import adapted_experts, expert_modules
+from fusewright.hf.loading import load_model
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON

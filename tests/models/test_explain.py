@@ -15,10 +15,10 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import fusewright as fw
 from fusewright.compat.fake import Weightless
 from fusewright.errors import ModelError
-from fusewright.models.loading import load_config, load_model
-from fusewright.models.planning.repeats import _covering, skip_repeats
+from fusewright.hf.loading import load_config, load_model
 from fusewright.reporting.site import Saving, Site
 from fusewright.target import detect_target
+from fusewright.tools.explain.repeats import _covering, skip_repeats
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
 from tests.support.graphs import llama_norm

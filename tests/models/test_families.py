@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.models.experts.adapters import expert_modules
+from fusewright.hf.experts.adapters import expert_modules
 from tests.support.graphs import TRITON
 from tests.support.marks import slow
 from tests.support.models import (

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.models.loading import load_model
-from fusewright.models.weights.fp8_types import FNUZ, FP8, recoded
+from fusewright.hf.loading import load_model
+from fusewright.quant.fp8 import FNUZ, FP8, recoded
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
 from tests.support.models import sites_with, tiny_model, tokens

@@ -3,8 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fusewright as fw
-from fusewright.bench.model import quantise_with_torchao
-from fusewright.models.loading import load_model
+from fusewright.hf.loading import load_model
+from fusewright.tools.bench.model import quantise_with_torchao
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, StaticCache
 
 import fusewright as fw
 from fusewright.compat.transformers import CACHE_ARGUMENT
-from fusewright.models.running import attention
+from fusewright.runtime import attention
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
 from tests.support.models import left_padded, tiny_model, tokens
@@ -125,8 +125,8 @@ def test_the_caller_s_static_cache(models):
 
 
 def test_lengths_batch_sizes_and_a_growing_cache_do_not_recompile(monkeypatch):
-    monkeypatch.setattr("fusewright.models.running.shapes._CAPACITY_STEP", 4)
-    monkeypatch.setattr("fusewright.models.running.shapes._FIRST_NEW_TOKENS", 2)
+    monkeypatch.setattr("fusewright.runtime.shapes._CAPACITY_STEP", 4)
+    monkeypatch.setattr("fusewright.runtime.shapes._FIRST_NEW_TOKENS", 2)
     pair = one_layer(), fw.optimize(one_layer(), FAST_KERNELS)
     for batch, length in (
         (1, 7),

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import fusewright as fw
-from fusewright.kernels.library import joined
+from fusewright.ops.gemm.library import joined
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
 from tests.support.models import sites_with, tiny_config, tiny_model, tokens

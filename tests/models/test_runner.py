@@ -17,10 +17,10 @@ from transformers import (
 
 import fusewright as fw
 from fusewright.compat import dynamo
-from fusewright.compat.modules import foreign_code
 from fusewright.compat.transformers import CACHE_ARGUMENT
-from fusewright.models.running import cuda_graphs, shapes
-from fusewright.models.running.forward import CompiledForward
+from fusewright.hf.forward import CompiledForward
+from fusewright.models.modules import foreign_code
+from fusewright.runtime import cuda_graphs, shapes
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
 from tests.support.marks import slow
@@ -104,7 +104,7 @@ def test_prompts_of_one_bucket_share_a_graph(prompt, models, graphs, guarded):
     "prompt", [lambda: {"input_ids": tokens(1, 53)}, lambda: left_padded(3, 49)], ids=["one", "padded"]
 )
 def test_a_long_prompt_goes_in_chunks(prompt, models, guarded, monkeypatch):
-    monkeypatch.setattr("fusewright.models.running.runner.chunk_size", lambda batch: 16)
+    monkeypatch.setattr("fusewright.runtime.runner.chunk_size", lambda batch: 16)
     assert_same(models, **prompt())
     assert guarded[:2] == [16, 16] and max(guarded) == 16
     for _ in range(2):

@@ -13,8 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fusewright as fw
-from fusewright.models.loading import load_model
-from fusewright.models.weights.fp8_linear import Fp8Linear
+from fusewright.hf.loading import load_model
+from fusewright.quant.linear import Fp8Linear
 from tests.support.checkpoints import write_fp8, write_packed
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS

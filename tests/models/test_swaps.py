@@ -13,9 +13,9 @@ from transformers.integrations.finegrained_fp8 import FP8GroupedLinear, FP8Linea
 
 import fusewright as fw
 from fusewright.models.record import record_of
-from fusewright.models.running import attention
-from fusewright.models.running.cache import RunnerCache
-from fusewright.models.weights.fp8_linear import Fp8Linear
+from fusewright.quant.linear import Fp8Linear
+from fusewright.runtime import attention
+from fusewright.runtime.cache import RunnerCache
 from tests.support.architectures import tiny_architecture
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
@@ -171,7 +171,7 @@ def test_a_swap_that_cannot_be_checked_is_not_used(monkeypatch):
     def no_memory(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("fusewright.models.running.cache.KVLayer.allocate", no_memory)
+    monkeypatch.setattr("fusewright.runtime.cache.KVLayer.allocate", no_memory)
     with pytest.warns(fw.FusionWarning, match="Transformers' loop.*out of memory"):
         model = fw.optimize(tiny_model("llama", torch.float32), FAST_KERNELS)
     assert [note.code for note in fw.report(model).notes] == ["unchecked"]

@@ -1,7 +1,5 @@
 import pytest
 import torch
-
-import fusewright as fw
 from fusewright.definitions import (
     AttentionSpec,
     LinearSpec,
@@ -14,8 +12,10 @@ from fusewright.definitions import (
     RouteSpec,
     RowSpec,
 )
-from fusewright.definitions.row import Gate, Norm
+
+import fusewright as fw
 from fusewright.ops import Quant
+from fusewright.ops.row.spec import Gate, Norm
 from tests.support.environment import DEVICE
 from tests.support.graphs import FP8
 from tests.support.numerics import ones, randn, relative_error

@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 import fusewright as fw
-from fusewright.comm.communicator import fallback_notes
 from fusewright.compat.tensor_parallel import distributed_config
 from fusewright.compiler.check.poison import PoisonedMemory
 from fusewright.compiler.fingerprint import fingerprint
-from fusewright.definitions.all_reduce import AllReduceSpec
-from fusewright.definitions.quant import Quant
-from fusewright.definitions.row import Norm, RowSpec
+from fusewright.ops.all_reduce.communicator import fallback_notes
+from fusewright.ops.all_reduce.spec import AllReduceSpec
+from fusewright.ops.row.quant import Quant
+from fusewright.ops.row.spec import Norm, RowSpec
+from fusewright.ops.spec import Call
 from fusewright.providers.aiter import AiterProvider
-from fusewright.providers.base import Call
 from fusewright.target import named_target
 from tests.support.aiter import StandIn, all_reduce, forget_installation
 from tests.support.aiter.all_reduce import CustomAllreduce

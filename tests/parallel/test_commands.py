@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 import fusewright as fw
-from fusewright.bench import all_reduce
+from fusewright import timing
 from fusewright.cli.ranks import on_ranks as command_ranks
-from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.errors import ConfigError
-from fusewright.kernels import timing
-from fusewright.kernels.all_reduce import Peers, workspace_bytes
+from fusewright.ops.all_reduce.launch import Peers, workspace_bytes
+from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.target import detect_target
+from fusewright.tools.bench import all_reduce
 from tests.cli.test_commands import one_layer
 from tests.support.environment import DEVICE
 from tests.support.graphs import assert_matches_eager

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial
 
 import fusewright as fw
-from fusewright.definitions.all_reduce import AllReduceSpec
+from fusewright.ops.all_reduce.spec import AllReduceSpec
 from tests.support.environment import DEVICE
 from tests.support.graphs import Rewriter, llama_norm, outcomes, per_group, per_token, rewrite, unit_rms
 from tests.support.providers import Custom, run_reference

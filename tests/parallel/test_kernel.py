@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 
 import fusewright as fw
-from fusewright.comm.assembly import Assembly
-from fusewright.comm.peer_link import PeerLink
+from fusewright.comm.rendezvous import Assembly
 from fusewright.compat.capture import without_collecting
 from fusewright.compiler.check.poison import PoisonedMemory
-from fusewright.definitions.all_reduce import AllReduceSpec
-from fusewright.definitions.row import Norm, RowSpec
-from fusewright.kernels.jit import all_reduce as jit
+from fusewright.ops.all_reduce import kernel as jit
+from fusewright.ops.all_reduce.peer import PeerLink
+from fusewright.ops.all_reduce.spec import AllReduceSpec
+from fusewright.ops.row.spec import Norm, RowSpec
 from tests.support.environment import DEVICE
 from tests.support.graphs import FP8, assert_matches_eager
 from tests.support.ranks import (

@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import fusewright as fw
-from fusewright.comm.communicator import communicators
 from fusewright.compat.tensor_parallel import distributed_config
 from fusewright.errors import ModelError
-from fusewright.models.experts.adapters import expert_modules, is_adapted
-from fusewright.models.loading import check_shardable, load_model
-from fusewright.models.weights.shards import summing_groups
+from fusewright.hf.experts.adapters import expert_modules, is_adapted
+from fusewright.hf.loading import check_shardable, load_model
+from fusewright.models.shards import summing_groups
+from fusewright.ops.all_reduce.communicator import communicators
 from fusewright.providers.triton import TritonProvider
 from fusewright.reporting.site import Reason
 from tests.support.checkpoints import write_fp8

@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 
 import fusewright as fw
-from fusewright.comm import communicator, memory, trial
-from fusewright.comm.peer_link import PeerLink, rate_of
+from fusewright.comm import memory
 from fusewright.compat.distributed import symmetric_addresses, symmetric_bytes
+from fusewright.ops.all_reduce import communicator
+from fusewright.ops.all_reduce import validate as trial
+from fusewright.ops.all_reduce.peer import PeerLink, rate_of
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON, assert_matches_eager, llama_norm
 from tests.support.marks import slow

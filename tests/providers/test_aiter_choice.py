@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.compiler.fingerprint import fingerprint
-from fusewright.definitions.row import Norm, RowSpec
+from fusewright.ops.row.spec import Norm, RowSpec
 from fusewright.providers.aiter import AiterProvider, library
 from fusewright.providers.resolve import eager_providers, providers_for
 from fusewright.target import detect_target, named_target

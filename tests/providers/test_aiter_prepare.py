@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.models.experts.adapters import adapted_experts, expert_modules
-from fusewright.models.loading import load_model
+from fusewright.hf.experts.adapters import adapted_experts, expert_modules
+from fusewright.hf.loading import load_model
 from fusewright.providers.aiter import library
 from tests.support.aiter.experts import shuffle_weight
 from tests.support.checkpoints import write_fp8

@@ -2,17 +2,21 @@
 
 import contextlib
 import importlib
-import pkgutil
+from pathlib import Path
 from unittest import mock
 
 from triton.runtime.jit import KernelInterface
 
-from fusewright.kernels import jit
+import fusewright
 
+_SOURCE = Path(fusewright.__file__).parent
 ALL_KERNELS = {
     name
-    for module in pkgutil.iter_modules(jit.__path__)
-    for name in vars(importlib.import_module(f"{jit.__name__}.{module.name}"))
+    for path in _SOURCE.rglob("kernel*.py")
+    if "tools" not in path.parts
+    for name in vars(
+        importlib.import_module(".".join(path.relative_to(_SOURCE.parent).with_suffix("").parts))
+    )
     if name.endswith("_kernel")
 }
 

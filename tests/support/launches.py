@@ -5,25 +5,25 @@ from functools import partial
 import torch
 
 from fusewright.compat.dispatch import tree_leaves
-from fusewright.definitions.all_reduce import AllReduceSpec
-from fusewright.definitions.attention import AttentionSpec
-from fusewright.definitions.decode import NormLinearSpec, RopeAttentionSpec
-from fusewright.definitions.expert_weights import Projection, packing
-from fusewright.definitions.linear import LinearSpec
-from fusewright.definitions.moe import MoeOperands, MoeSpec
-from fusewright.definitions.paged import PagedAttentionSpec
-from fusewright.definitions.quant import Quant
-from fusewright.definitions.rope import RopeCacheSpec, RopeSpec
-from fusewright.definitions.route import RouteSpec
-from fusewright.definitions.row import Gate, Norm, RowSpec
-from fusewright.kernels.all_reduce import Peers, run_all_reduce
-from fusewright.kernels.attention import run_attention, run_paged_attention, run_rope_attention
-from fusewright.kernels.linear import run_linear, run_norm_linear
-from fusewright.kernels.moe import run_moe
-from fusewright.kernels.rope import run_rope
-from fusewright.kernels.route import run_route
-from fusewright.kernels.row import run_row
-from fusewright.kernels.slots import distinct_slots
+from fusewright.ops.all_reduce.launch import Peers, run_all_reduce
+from fusewright.ops.all_reduce.spec import AllReduceSpec
+from fusewright.ops.attn.launch import run_attention, run_rope_attention
+from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
+from fusewright.ops.experts.launch import run_moe
+from fusewright.ops.experts.spec import MoeOperands, MoeSpec
+from fusewright.ops.gemm.launch import run_linear, run_norm_linear
+from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
+from fusewright.ops.paged_attn.launch import run_paged_attention
+from fusewright.ops.paged_attn.spec import PagedAttentionSpec
+from fusewright.ops.rotary.launch import run_rope
+from fusewright.ops.rotary.spec import RopeCacheSpec, RopeSpec
+from fusewright.ops.router.launch import run_route
+from fusewright.ops.router.spec import RouteSpec
+from fusewright.ops.row.launch import run_row
+from fusewright.ops.row.quant import Quant
+from fusewright.ops.row.spec import Gate, Norm, RowSpec
+from fusewright.ops.weight import FORMATS, QuantWeight
+from fusewright.providers.aiter.slots import distinct_slots
 
 BF16 = torch.bfloat16
 
@@ -188,8 +188,8 @@ def expert_launches(target, fp8):
                 64, *scale(rows, depth), dtype=dtype if stored == "mxfp4" else torch.float32
             )
             zeros = empty(*scales.shape, dtype=dtype) if stored == "int4" else None
-            weight = empty(64, rows, depth // packing(stored), dtype=dtype)
-            return Projection(weight, scales, zeros, empty(64, rows) if bias else None)
+            weight = empty(64, rows, depth // FORMATS[stored].packing, dtype=dtype)
+            return QuantWeight(weight, scales, zeros, empty(64, rows) if bias else None).tensors
 
         routing = empty(tokens, k), empty(tokens, k, dtype=torch.int64), empty(128, dtype=torch.int32)
         weights = *projection(2 * inner, hidden), *projection(hidden, inner)
@@ -198,7 +198,7 @@ def expert_launches(target, fp8):
 
     def slots():
         routing = empty(32, 8), empty(32, 8, dtype=torch.int64), empty(256, dtype=torch.int32)
-        weights = Projection(empty(128, 1, 1))
+        weights = QuantWeight(empty(128, 1, 1))
         distinct_slots(target, MoeOperands(empty(32, 1), None, *routing, None, weights, weights))
 
     def groups(size):

@@ -1,6 +1,6 @@
 import torch
 
-from fusewright.definitions.base import dtype_name
+from fusewright.dtypes import dtype_name
 from fusewright.target import detect_target
 from tests.support.environment import DEVICE
 

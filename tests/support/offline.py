@@ -79,15 +79,15 @@ def without_nvidia_s_extras():
 
 
 def doctor_launches(target):
-    from fusewright.doctor.cases import Cases
-    from fusewright.kernels.all_reduce import Peers, run_all_reduce
-    from fusewright.kernels.dispatch import LAUNCHERS
-    from fusewright.providers.base import Call
+    from fusewright.ops import OPS
+    from fusewright.ops.all_reduce.launch import Peers, run_all_reduce
+    from fusewright.ops.spec import Call
     from fusewright.providers.triton import TritonProvider
+    from fusewright.tools.doctor.examine import all_examples
 
-    cases = Cases(torch.device("cpu"), getattr(torch, target.fp8_dtype or "float8_e4m3fn"), full=True)
-    for name in cases.by_name():
-        spec, operands = cases.make(name)
+    cases = all_examples(torch.device("cpu"), getattr(torch, target.fp8_dtype or "float8_e4m3fn"), full=True)
+    for name, example in cases.items():
+        spec, operands = example()
         if spec.op == "all_reduce":
             peers = Peers.at([0] * spec.ranks, 0, 1, torch.device("cpu"))
             yield (
@@ -95,7 +95,7 @@ def doctor_launches(target):
                 partial(run_all_reduce, spec, target, peers, *operands, patience=0, shots=spec.rehearsal),
             )
         elif not (TritonProvider().declines(Call(spec, operands, target)) or name.endswith("prefill")):
-            yield name, partial(LAUNCHERS[spec.op], spec, target, *operands)  # prefill is the vendor's
+            yield name, partial(OPS[spec.op].launch, spec, target, *operands)  # prefill is the vendor's
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import itertools
 
 import fusewright as fw
-from fusewright.definitions.row import RowSpec
+from fusewright.ops.row.spec import RowSpec
 from fusewright.reporting.site import Reason
 
 _numbers = itertools.count()

@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 
 import fusewright as fw
-from fusewright.comm.communicator import communicators
-from fusewright.comm.peer_link import PeerLink
 from fusewright.compat import inductor
+from fusewright.ops.all_reduce.communicator import communicators
+from fusewright.ops.all_reduce.peer import PeerLink
 from tests.support.environment import DEVICE
 from tests.support.graphs import run_node_by_node
 
@@ -34,7 +34,7 @@ _PRELOADED = [
     "tests.support.graphs",
     "tests.support.models",
     "tests.support.ranks",
-    "fusewright.models.optimize",
+    "fusewright.hf.optimize",
 ]
 _pools = {}
 _compile_graph = inductor.compile_graph

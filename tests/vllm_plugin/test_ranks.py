@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fusewright.comm.communicator import communicators
+from fusewright.ops.all_reduce.communicator import communicators
 from tests.support.aiter import StandIn, all_reduce, forget_installation
 from tests.support.graphs import assert_matches_eager
 from tests.support.ranks import (

@@ -73,7 +73,8 @@ def kernels(
     output: Output = None,
 ) -> None:
     """Time add + RMSNorm + FP8 or pad."""
-    from fusewright.bench import card, kernels
+    from fusewright.tools.bench import gpu as card
+    from fusewright.tools.bench import kernels
 
     device = card.require_gpu()
     bandwidth = card.memory_bandwidth(device)
@@ -111,7 +112,8 @@ def model(
 ) -> None:
     """Time eager, stock torch.compile and Fusewright on one model."""
     config = _for_this_card(level, settings)
-    from fusewright.bench import card, model, workloads
+    from fusewright.tools.bench import gpu as card
+    from fusewright.tools.bench import model, workloads
 
     device = card.require_gpu()
     build, case = _builder(name, device, dtype, quantize, layers, vocab)
@@ -157,7 +159,8 @@ def fusions(
 ) -> None:
     """Time a model without each of its fusions in turn."""
     config = _for_this_card(level, settings)
-    from fusewright.bench import card, fusions, workloads
+    from fusewright.tools.bench import fusions, workloads
+    from fusewright.tools.bench import gpu as card
 
     device = card.require_gpu()
     build, case = _builder(name, device, dtype, quantize, layers, vocab)
@@ -188,7 +191,8 @@ def startup(
 ) -> None:
     """Time the first generate() in a new process, with empty compile caches and with full ones."""
     config = _for_this_card(level, settings)
-    from fusewright.bench import card, startup
+    from fusewright.tools.bench import gpu as card
+    from fusewright.tools.bench import startup
 
     device = card.require_gpu()
     build, case = _builder(name, device, dtype, quantize, layers)
@@ -225,7 +229,8 @@ def batching(
 ) -> None:
     """Time Transformers' continuous batching, as it comes and with the model optimised."""
     config = _for_this_card(level, settings)
-    from fusewright.bench import batching, card
+    from fusewright.tools.bench import batching
+    from fusewright.tools.bench import gpu as card
 
     device = card.require_gpu()
     build, case = _builder(name, device, dtype, quantize, layers)
@@ -258,11 +263,11 @@ def experts(
     output: Output = None,
 ) -> None:
     """Time one layer's experts, with random weights. Only bf16 has a stock peer."""
-    from fusewright.bench import card
-    from fusewright.models import loading
+    from fusewright.hf import loading
+    from fusewright.tools.bench import gpu as card
 
     device = card.require_gpu()
-    from fusewright.bench import experts
+    from fusewright.tools.bench import experts
 
     model = loading.random_model(loading.up_to_first_experts(loading.load_config(name)), device, "bfloat16")
     bandwidth, peers = card.memory_bandwidth(device), peer.variants * (weights is Weights.bf16)
@@ -295,10 +300,10 @@ def allreduce(
 ) -> None:
     """Time all-reduce + add + RMSNorm against NCCL or RCCL and the compiled norm."""
     config = configuration(None, settings)
-    from fusewright.bench import card
+    from fusewright.tools.bench import gpu as card
 
     card.require_gpu()
-    from fusewright.bench import all_reduce
+    from fusewright.tools.bench import all_reduce
 
     columns: Columns = {
         "tokens": lambda row: str(row["tokens"]),
@@ -333,7 +338,7 @@ def _builder(
     name: str, device: Any, dtype: Dtype, quantize: Quantize, layers: int | None, vocab: int | None = None
 ) -> tuple[Callable[[], Any], dict[str, Any]]:
     """A function that makes the model anew, and what a result says of that model."""
-    from fusewright.models import loading
+    from fusewright.hf import loading
 
     shape = loading.resized(loading.load_config(name), layers, vocab)
     is_random = bool(layers or vocab or not loading.has_weights(name))

@@ -15,9 +15,9 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check every kernel against its definition on this machine. Attach the JSON to a bug report."""
-    from fusewright.doctor.examine import examine
-    from fusewright.doctor.machine import chosen_device
-    from fusewright.doctor.text import as_text
+    from fusewright.tools.doctor.examine import examine
+    from fusewright.tools.doctor.machine import chosen_device
+    from fusewright.tools.doctor.text import as_text
 
     chosen = chosen_device(device)
     with stage("Checking"), contextlib.redirect_stdout(sys.stderr):  # AITER prints as it builds

@@ -56,7 +56,7 @@ def explain(
     if weights and (tp or 1) > 1:
         raise ConfigError("--tp is planned without weights; leave out --weights")
     with stage(f"Tracing {name}"):
-        from fusewright.models.planning.explain import explain_model
+        from fusewright.tools.explain.explain import explain_model
 
         model = _with_weights(name, dtype.value) if weights else name
         report = explain_model(
@@ -71,7 +71,7 @@ def explain(
 
 
 def _with_weights(name: str, dtype: str) -> Any:
-    from fusewright.models.loading import has_weights, load_config, load_model, random_model
+    from fusewright.hf.loading import has_weights, load_config, load_model, random_model
     from fusewright.target import default_device
 
     if has_weights(name):
@@ -93,7 +93,7 @@ def check(
     dump: Dump = None,
 ) -> None:
     """Exit with 1 if a site has lost a part or its provider. Options that are left out are the baseline's."""
-    from fusewright.testing import assert_fusions
+    from fusewright.tools.explain.gate import assert_fusions
 
     config = configuration(level, settings) if level is not None or settings else None
     given = {

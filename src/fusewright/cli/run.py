@@ -40,7 +40,7 @@ def run(
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     options = {"max_new_tokens": max_new_tokens, "num_beams": 1} | sampling
     if tp and tp > 1 and not torchrun_ranks():  # on the ranks, torchrun's traceback would bury the error
-        from fusewright.models.loading import check_shardable, load_config
+        from fusewright.hf.loading import check_shardable, load_config
 
         check_shardable(load_config(name), tp)
     with on_ranks(tp, config.collective_timeout) as ranks:
@@ -62,8 +62,8 @@ def _answer(
     with stage(f"Loading {name}"):
         from transformers import TextStreamer
 
-        from fusewright.models.loading import load_model, load_tokenizer
-        from fusewright.models.optimize import optimize, report
+        from fusewright.hf.loading import load_model, load_tokenizer
+        from fusewright.hf.optimize import optimize, report
         from fusewright.target import default_device
 
         model, tokenizer = load_model(name, default_device(), dtype.value, ranks), load_tokenizer(name)

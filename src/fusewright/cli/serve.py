@@ -41,8 +41,8 @@ def serve(
     """Serve an optimised model with OpenAI's API. This is `transformers serve` with continuous batching."""
     config = configuration(level, settings)
     _require_engine()
+    from fusewright.hf.loading import load_config, load_tokenizer
     from fusewright.integrations.serve.server import OptimisingLoader, Server, table_width
-    from fusewright.models.loading import load_config, load_tokenizer
 
     load_tokenizer(name)  # a wrong name gets a clear error here, and a traceback in the engine
     batching = {

@@ -16,14 +16,14 @@ def tune(
     again: Annotated[bool, typer.Option("--again", help="Measure what is stored already too.")] = False,
 ) -> None:
     """Tune the launch settings of a model's experts on this card. They are stored for later runs."""
-    from fusewright.bench.card import require_gpu
-    from fusewright.models import loading
-    from fusewright.models.experts.adapters import adapted_experts
-    from fusewright.models.experts.tune import TOKEN_COUNTS, tune_experts
-    from fusewright.models.prepare import prepare
+    from fusewright.hf import loading
+    from fusewright.hf.experts.adapters import adapted_experts
+    from fusewright.hf.experts.tune import TOKEN_COUNTS, tune_experts
+    from fusewright.hf.prepare import prepare
+    from fusewright.tools.bench.gpu import require_gpu
 
     device = require_gpu()
-    from fusewright.kernels.tuning import tuning_file
+    from fusewright.ops.experts.tuning import tuning_file
 
     with stage(f"Loading {name}"):
         config = loading.load_config(name)

@@ -48,8 +48,8 @@ def verify(
         raise ConfigError("--limit and --task-folder need --tasks")
     with stage(f"Loading {name}"):
         from fusewright import verify as verifying
-        from fusewright.models.loading import load_model, load_tokenizer
-        from fusewright.models.optimize import optimize
+        from fusewright.hf.loading import load_model, load_tokenizer
+        from fusewright.hf.optimize import optimize
         from fusewright.target import default_device
         from fusewright.verify.tasks import Tasks, side_by_side
 

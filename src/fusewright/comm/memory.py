@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from fusewright.comm.assembly import Assembly, Refused
+from fusewright.comm.rendezvous import Assembly, Refused
 from fusewright.compat.distributed import symmetric_addresses, symmetric_bytes
 
 

@@ -13,6 +13,8 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from fusewright.dtypes import is_fp8
+
 _TORCH = Path(torch.__file__).parent
 _RESUMED = "torch_dynamo_resume_in"
 _USES_CONSTANTS = ("sqrt", "rms_norm", "sigmoid", "tanh", "erf")
@@ -29,7 +31,7 @@ def specialize_kernel_constants(module: GraphModule) -> None:
 
 def _feeds_a_kernel(node: Node, steps: int) -> bool:
     dtype = getattr(node.meta.get("example_value"), "dtype", None)
-    if dtype is not None and dtype.is_floating_point and dtype.itemsize == 1:
+    if dtype is not None and is_fp8(dtype):
         return True
     if any(name in str(getattr(node.target, "__name__", node.target)) for name in _USES_CONSTANTS):
         return True

@@ -7,10 +7,10 @@ from torch.fx import GraphModule
 
 from fusewright.compat import dynamo, inductor
 from fusewright.compiler.fusion_pass import FusionPass
-from fusewright.compiler.graph.provenance import module_path
-from fusewright.compiler.pieces import CannotCut, CutGraph, Piece, cut
+from fusewright.compiler.piecewise import CannotCut, CutGraph, Piece, cut
 from fusewright.config import ConfigLike
 from fusewright.errors import FusionError, cause_of
+from fusewright.graph.provenance import module_path
 from fusewright.reporting.report import Report, require_found, require_fused
 from fusewright.reporting.site import Code, Reason, Site
 

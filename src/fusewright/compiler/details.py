@@ -1,7 +1,6 @@
 """What an explanation says of a site beyond its outcome: its savings, its graphs and its neighbours."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +9,11 @@ from torch.fx import Graph, Node
 
 from fusewright.compat.dispatch import FUNCTIONALIZED, tree_leaves
 from fusewright.compat.distributed import is_wait
-from fusewright.compiler.graph.listing import listing, op_name, source_line
-from fusewright.compiler.graph.nodes import ahead, aten, behind, is_glue, is_op, is_tensor, operand, value
-from fusewright.compiler.graph.subgraph import size_hint
-from fusewright.compiler.recognize.gate import GateMatch, recognize_gate
-from fusewright.compiler.recognize.norm import NormMatch, is_norm_anchor, recognize_norm
 from fusewright.compiler.select import Choice
+from fusewright.graph.listing import listing
+from fusewright.graph.nodes import aten, is_op, is_tensor, operand, value
+from fusewright.graph.subgraph import size_hint
+from fusewright.ops import OPS
 from fusewright.reporting.site import Listing, Neighbour, Saving, Site
 
 
@@ -23,7 +21,7 @@ class Details:
     def __init__(self, graph: Graph) -> None:
         """Neighbours are noted before any rewrite, so that they do not depend on what fuses."""
         self._known: dict[Node, dict[str, Any]] = {
-            node: {"position": position, "neighbours": tuple(dict.fromkeys(_neighbours(node)))}
+            node: {"position": position, "neighbours": _neighbours(node)}
             for position, node in enumerate(graph.nodes)
             if node.users
         }
@@ -39,18 +37,10 @@ class Details:
         return [first, *(replace(site, region=first.id) for site in others)]
 
 
-def _neighbours(anchor: Node) -> Iterator[Neighbour]:
-    """Of a norm or a gate, which are the ops that others are fused onto."""
-    core = recognize_norm(anchor) if is_norm_anchor(anchor) else recognize_gate(anchor)
-    if not isinstance(core, NormMatch | GateMatch):
-        return
-    for source in (core.x,) if isinstance(core, NormMatch) else (core.gate, core.up):
-        node = behind(source, is_glue)
-        yield Neighbour("input", op_name(node), source_line(node))
-    for view in ahead(core.out, is_glue):
-        for user in view.users:
-            if not is_glue(user):
-                yield Neighbour("reader", op_name(user), source_line(user))
+def _neighbours(node: Node) -> tuple[Neighbour, ...]:
+    return tuple(
+        dict.fromkeys(found for op in OPS.values() if op.neighbours for found in op.neighbours(node))
+    )
 
 
 def _is_kernel(node: Node) -> bool:

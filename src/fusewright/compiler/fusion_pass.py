@@ -8,17 +8,17 @@ from uuid import uuid4
 
 from torch.fx import Graph
 
-from fusewright.comm.communicator import fallback_notes
 from fusewright.compat.inductor import CacheRemarks, CustomGraphPass
 from fusewright.compiler.details import Details
 from fusewright.compiler.fingerprint import fingerprint
-from fusewright.compiler.graph.listing import listing
-from fusewright.compiler.graph.nodes import is_all_reduce_op, is_tensor, value
 from fusewright.compiler.pipeline import fuse, prune
 from fusewright.compiler.select import Selector
 from fusewright.config import SWITCHES, ConfigLike, as_config
-from fusewright.definitions.all_reduce import AllReduceSpec
 from fusewright.files import fresh_path, write_atomically
+from fusewright.graph.listing import listing
+from fusewright.graph.nodes import is_all_reduce_op, is_tensor, value
+from fusewright.ops.all_reduce.communicator import fallback_notes
+from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.reporting.journal import Journal
 from fusewright.reporting.report import Report, require_fused
 from fusewright.reporting.site import Code, Reason, Site

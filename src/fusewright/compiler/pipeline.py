@@ -1,23 +1,19 @@
 """One graph's way through recognize, plan, select, check and commit."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from torch.fx import Graph, Node
 
 from fusewright.compat.inductor import declare_opaque_ops, graph_kind, is_erased, stable_topological_sort
 from fusewright.compiler.details import Details
-from fusewright.compiler.graph.order import number_collectives, pin_order
-from fusewright.compiler.graph.provenance import calling_frame, module_path
-from fusewright.compiler.graph.subgraph import splice
-from fusewright.compiler.plan.attention import plan_attention, plan_rope
-from fusewright.compiler.plan.experts import plan_experts
-from fusewright.compiler.plan.linear import LinearPlanner
-from fusewright.compiler.plan.region import Plan
-from fusewright.compiler.plan.row import RowPlanner
 from fusewright.compiler.select import Selector
 from fusewright.config import Config
+from fusewright.graph.order import number_collectives, pin_order
+from fusewright.graph.provenance import calling_frame, module_path
+from fusewright.graph.subgraph import splice
+from fusewright.ops import OPS
+from fusewright.ops.op import Matcher
+from fusewright.ops.region import Plan
 from fusewright.reporting.site import Code, Reason, Site
 
 _TRAINING = Reason(
@@ -40,22 +36,15 @@ def fuse(graph: Graph, config: Config, selector: Selector, details: Details | No
     if kind == "backward":
         return []
     number_collectives(graph)
-    rows, linears = RowPlanner(config), LinearPlanner(config, graph)
-    rounds: tuple[Callable[[Node], Plan | None], ...] = (
-        partial(plan_rope, config),
-        partial(plan_attention, config),
-        partial(plan_experts, config),
-        partial(linears.plan, with_norm=True),
-        rows.plan_core,
-        rows.plan_quantiser,
-        linears.plan,
-        partial(rows.plan_core, bare_gates=True),
-        rows.plan_all_reduce,
-    )
+    rounds: dict[int, list[Matcher]] = {}
+    for op in OPS.values():
+        for number, matcher in op.matchers(config, graph).items() if op.matchers else ():
+            rounds.setdefault(number, []).append(matcher)
     sites: list[Site] = []
-    for find in rounds:
+    for _, matchers in sorted(rounds.items()):
         for node in list(graph.nodes):
-            plan = None if is_erased(node) or not node.users else find(node)
+            plans = () if is_erased(node) or not node.users else (find(node) for find in matchers)
+            plan = next(filter(None, plans), None)
             if plan is None:
                 continue
             if kind == "training":

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from torch.fx import Graph
 
 from fusewright.compiler.check.checker import Checker, Outcome
-from fusewright.compiler.graph.nodes import describe, value
-from fusewright.compiler.plan.region import Plan, Region
 from fusewright.config import Config
 from fusewright.errors import FusionError, FusionWarning
-from fusewright.providers.base import Call, Provider
+from fusewright.graph.nodes import describe, value
+from fusewright.ops.region import Plan, Region
+from fusewright.ops.spec import Call
+from fusewright.providers.base import Provider
 from fusewright.providers.resolve import providers_for
 from fusewright.reporting.site import Code, DroppedPart, Reason, RejectedProvider, Site, Status, Verdict
 from fusewright.target import Target, detect_target, target_for

@@ -1,1 +1,1 @@
-"""Whole models: preparing their weights, compiling them and explaining them."""
+"""What all work on a model shares: its record, its shards, and probes of it."""

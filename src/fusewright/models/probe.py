@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig, PreTrainedModel
 
-from fusewright.compat.modules import hook_tables, is_users_hook, own_state
+from fusewright.compat.modules import hook_tables, module_tables
 from fusewright.compat.transformers import configs_of
+from fusewright.models.modules import is_users_hook, own_state
+from fusewright.ops.attn.library import ATTENTION
 from fusewright.ops.dispatch import without_providers
-from fusewright.ops.library import ATTENTION
 
 _INSTALLED = ("forward", "generate")
 _SEEDED = ("rand", "randn", "randint", "randperm", "bernoulli", "multinomial", "normal_", "uniform_")
@@ -32,7 +33,8 @@ _INDEXING: dict[str, Callable[..., tuple[Any, ...]]] = {
 _SPECIAL_TOKENS = ("bos_token_id", "decoder_start_token_id")
 
 
-def replica(model: nn.Module) -> Any:
+@contextlib.contextmanager
+def replica(model: nn.Module) -> Iterator[Any]:
     """The model as it runs uncompiled, in eval mode, with its tensors shared and all else its own.
 
     It lacks its user's hooks, which must not see a probe.
@@ -72,7 +74,12 @@ def replica(model: nn.Module) -> Any:
         twin.generation_config = GenerationConfig(
             pad_token_id=0, use_cache=True, disable_compile=True, **special
         )
-    return twin
+    try:
+        yield twin
+    finally:  # it lies in cycles, and would keep weights that are replaced until the collector runs
+        for module in model.modules():
+            for table in (*module_tables(copies[id(module)]), copies[id(module)]._buffers):
+                table.clear()
 
 
 def can_generate(model: nn.Module) -> bool:

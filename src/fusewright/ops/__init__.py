@@ -1,12 +1,17 @@
 """The fused ops as plain functions, for CPU and GPU, eager or compiled. For inference."""
 
-from fusewright.definitions.quant import Quant
-from fusewright.ops.collective import all_reduce_rms_norm, connect
-from fusewright.ops.experts import moe, route
-from fusewright.ops.layers import attention, linear, paged_attention, rope
-from fusewright.ops.row import RowOutputs, geglu, quantize, rms_norm, swiglu
+from fusewright.ops.all_reduce.op import ALL_REDUCE, all_reduce_rms_norm, connect
+from fusewright.ops.attn.op import ATTN, ROPE_ATTN, attention
+from fusewright.ops.experts.op import EXPERTS, moe
+from fusewright.ops.gemm.op import GEMM, NORM_GEMM, linear
+from fusewright.ops.paged_attn.op import PAGED_ATTN, paged_attention
+from fusewright.ops.rotary.op import ROPE, ROPE_CACHE, rope
+from fusewright.ops.router.op import ROUTER, route
+from fusewright.ops.row.op import ROW, RowOutputs, geglu, quantize, rms_norm, swiglu
+from fusewright.ops.row.quant import Quant
 
 __all__ = [
+    "OPS",
     "Quant",
     "RowOutputs",
     "all_reduce_rms_norm",
@@ -22,3 +27,20 @@ __all__ = [
     "route",
     "swiglu",
 ]
+
+OPS = {
+    op.spec.op: op
+    for op in (
+        ROW,
+        ALL_REDUCE,
+        GEMM,
+        NORM_GEMM,
+        ROPE,
+        ROPE_CACHE,
+        ATTN,
+        ROPE_ATTN,
+        PAGED_ATTN,
+        ROUTER,
+        EXPERTS,
+    )
+}

@@ -4,19 +4,22 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fusewright.compat.fake import lacks_values
-from fusewright.definitions.base import Spec
+from fusewright.config import Config
 from fusewright.errors import FusionWarning
-from fusewright.providers.base import Call, Provider
-from fusewright.providers.resolve import eager_providers, resolve_provider
+from fusewright.ops.spec import Call, Spec
 from fusewright.reporting.site import Code, Reason
-from fusewright.target import detect_target
+from fusewright.target import Target, detect_target
 
+if TYPE_CHECKING:
+    from fusewright.providers.base import Provider
+
+ProviderLike: TypeAlias = "str | Provider | None"
 _TRAINING = Reason(Code.TRAINING, "an operand requires gradients; call the op under torch.no_grad()")
 _WITHOUT_PROVIDERS = ContextVar("without_providers", default=False)
 
@@ -35,13 +38,15 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or _WITHOUT_PROVIDERS.get()
 
 
-def dispatch(spec: Spec, operands: tuple[Any, ...], provider: str | Provider | None) -> list[Tensor]:
+def dispatch(spec: Spec, operands: tuple[Any, ...], provider: ProviderLike) -> list[Tensor]:
     """Under torch.compile the definition is traced, so the backend checks and reports it like any site."""
     spec.validate(*operands)
     if not torch.compiler.is_compiling() and lacks_values(operands[0]):
         return spec.allocate(*operands)
     if is_traced():
         return spec.run_reference(*operands)
+    from fusewright.providers.resolve import eager_providers, resolve_provider
+
     call = Call(spec, operands, detect_target(operands[0].device))
     candidates = eager_providers(spec, call.target) if provider is None else [resolve_provider(provider)]
     for candidate in candidates:
@@ -66,3 +71,20 @@ def needs_gradients(operands: Sequence[Any]) -> bool:
         else operand is not None and operand.requires_grad
         for operand in operands
     )
+
+
+def trace_or_run(
+    op: Any, as_call: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], provider: ProviderLike
+) -> Tensor:
+    """In an inference graph `op` is one node, for the pass to find."""
+    if is_traced() and not needs_gradients(tensors):
+        traced: Tensor = op(*tensors, *options)
+        return traced
+    spec, operands = as_call(*tensors, *options)
+    return dispatch(spec, operands, provider)[0]
+
+
+def configured_providers(config: Config, target: Target) -> list["Provider"]:
+    from fusewright.providers.resolve import providers_for
+
+    return providers_for(config.providers, target)

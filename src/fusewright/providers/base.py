@@ -2,33 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusewright.comm.assembly import Assembly
-from fusewright.comm.link import Link
-from fusewright.definitions.base import Spec
+from fusewright.comm.rendezvous import Assembly
+from fusewright.ops.all_reduce.link import Link
+from fusewright.ops.spec import Call, Spec, TorchOp
 from fusewright.reporting.site import Reason
-from fusewright.target import Target
-
-Op = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Call:
-    """One use of an op. While compiling, operands are fake tensors whose token count may be symbolic."""
-
-    spec: Spec
-    operands: tuple[Any, ...]
-    target: Target
-
-    @property
-    def device(self) -> torch.device:
-        device: torch.device = self.operands[0].device
-        return device
 
 
 class Provider(ABC):
@@ -45,7 +27,7 @@ class Provider(ABC):
         """Why the provider cannot honour `call` on `call.target`, or `None` if it can."""
 
     @abstractmethod
-    def emit(self, call: Call) -> Op:
+    def emit(self, call: Call) -> TorchOp:
         """The op, made by `define_op`, to put in the graph. It takes the operands, then the encoded spec."""
 
     def unavailable(self, device: torch.device) -> Reason | None:
@@ -60,7 +42,7 @@ class Provider(ABC):
         return None
 
     @staticmethod
-    def define_op(name: str, kind: type[Spec], run: Callable[..., list[Tensor]]) -> Op:
+    def define_op(name: str, kind: type[Spec], run: Callable[..., list[Tensor]]) -> TorchOp:
         """Register `run(spec, *operands)` as `torch.ops.fusewright.<kind.op>_<name>`.
 
         Call it at import: cached code uses the op without the pass having run.
@@ -85,5 +67,5 @@ class Provider(ABC):
         torch.library.define(qualified, schema, tags=torch.Tag.flexible_layout)
         torch.library.impl(qualified, "CompositeExplicitAutograd", implementation)
         torch.library.register_fake(qualified, fake)
-        op: Op = getattr(torch.ops.fusewright, op_name).default
+        op: TorchOp = getattr(torch.ops.fusewright, op_name).default
         return op

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusewright.definitions import KINDS
-from fusewright.definitions.base import Spec
-from fusewright.providers.base import Call, Op, Provider
+from fusewright.ops import OPS
+from fusewright.ops.spec import Call, Spec, TorchOp
+from fusewright.providers.base import Provider
 
 
 def _run(spec: Spec, *operands: Tensor | None) -> list[Tensor]:
@@ -19,7 +19,7 @@ def _run(spec: Spec, *operands: Tensor | None) -> list[Tensor]:
         ]
 
 
-_OPS = {kind.op: Provider.define_op("reference", kind, _run) for kind in KINDS}
+_OPS = {name: Provider.define_op("reference", op.spec, _run) for name, op in OPS.items()}
 
 
 @dataclass(frozen=True)
@@ -32,5 +32,5 @@ class ReferenceProvider(Provider):
     def declines(self, call: Call) -> None:
         return None
 
-    def emit(self, call: Call) -> Op:
+    def emit(self, call: Call) -> TorchOp:
         return _OPS[call.spec.op]

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from fusewright.config import BUILT_IN_PROVIDERS
-from fusewright.definitions.base import Spec
-from fusewright.definitions.moe import MoeSpec
 from fusewright.errors import unknown_name
+from fusewright.ops.experts.spec import MoeSpec
+from fusewright.ops.spec import Spec
 from fusewright.providers.aiter import AiterProvider, library
 from fusewright.providers.base import Provider
 from fusewright.providers.reference import ReferenceProvider

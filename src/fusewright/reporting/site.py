@@ -5,24 +5,6 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, Literal, Self, get_args
 
-# What can be required. "merge" and "fp8", the steps of `prepare`, skip some layers on purpose.
-PARTS = (
-    "all_reduce",
-    "add",
-    "rms_norm",
-    "swiglu",
-    "geglu",
-    "quant",
-    "pad",
-    "linear",
-    "moe",
-    "route",
-    "rope",
-    "cache_write",
-    "attention",
-)
-
-
 Status = Literal["fused", "delegated", "declined"]
 Verdict = Literal["passed", "failed", "unchecked"]
 

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusewright.dtypes import PLAIN_DTYPES
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -91,7 +93,7 @@ def computing_in(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
 
     def cast(module: nn.Module, _: Any) -> None:
         for weight in module.parameters():
-            if weight.is_floating_point() and weight.itemsize > 1:
+            if weight.dtype in PLAIN_DTYPES:
                 stored[weight], weight.data = weight.data, weight.data.to(dtype)
 
     def restore(*_: Any) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import ConfigError, ModelError
-from fusewright.models.optimize import optimize, report
-from fusewright.models.prepare import prepare
+from fusewright.hf.optimize import optimize, report
+from fusewright.hf.prepare import prepare
 from fusewright.ops.dispatch import without_providers
 from fusewright.reporting.report import Report
 from fusewright.reporting.text import totals

@@ -9,11 +9,11 @@ from torch.fx import Graph, Node, map_arg
 from fusewright.compat.inductor import real_tensors
 from fusewright.compiler.check.judge import Criteria, fault_in
 from fusewright.compiler.check.reproduce import write_script
-from fusewright.compiler.check.trials import TRIALS
-from fusewright.compiler.graph.nodes import is_tensor, value
-from fusewright.compiler.plan.region import Region
 from fusewright.errors import first_line
 from fusewright.files import PathLike
+from fusewright.graph.nodes import is_tensor, value
+from fusewright.ops import OPS
+from fusewright.ops.region import Region
 from fusewright.providers.base import Provider
 from fusewright.reporting.site import Code, Reason, Verdict
 
@@ -44,7 +44,7 @@ class Checker:
     def _run_trials(self, region: Region, original: Graph, replacement: Graph, provider: Provider) -> Outcome:
         criteria = Criteria.of(region)
         try:
-            for trial in TRIALS[region.spec.op](region):
+            for trial in OPS[region.spec.op].inputs(region):
                 if fault := fault_in(replacement, original, trial, criteria):
                     break
             else:

@@ -10,7 +10,6 @@ from fusewright.compiler.check.execute import WrongResult
 # A GPU's fp32 exp, rsqrt and division are approximate, and sums run in any order.
 FP32_NOISE = 1e-5
 _FP8_STEP = 2**-3
-ROW_OPS = ("row", "all_reduce")  # any other op `mixes` the values of its "out"
 
 
 def compare(

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from fusewright.compat.dispatch import TorchDispatchMode, tree_leaves, tree_map
-from fusewright.compiler.check.compare import FP32_NOISE, ROW_OPS, compare, excuse_idle_scales
+from fusewright.compiler.check.compare import FP32_NOISE, compare, excuse_idle_scales
 from fusewright.compiler.check.exact import widened
 from fusewright.compiler.check.execute import WrongResult
 from fusewright.compiler.check.poison import PoisonedMemory
-from fusewright.definitions.base import FLOAT_DTYPES, Spec
+from fusewright.dtypes import FLOAT_DTYPES
 from fusewright.errors import first_line, is_out_of_memory
-from fusewright.providers.base import Op
+from fusewright.ops.spec import Spec, TorchOp
 
 
 class _Unrounded(TorchDispatchMode):
@@ -38,7 +38,7 @@ class Expected(NamedTuple):
         return Expected(*([tensor[:count] for tensor in own] for own in self))
 
 
-def fault_in(op: Op, spec: Spec, operands: tuple[Any, ...], expected: Expected) -> str | None:
+def fault_in(op: TorchOp, spec: Spec, operands: tuple[Any, ...], expected: Expected) -> str | None:
     """What is wrong with the op's results, by the rule of the graph's check. Too little memory is raised."""
     kept = len(operands) - spec.mutated
     updated = [operand.clone() for operand in operands[kept:]]
@@ -49,7 +49,7 @@ def fault_in(op: Op, spec: Spec, operands: tuple[Any, ...], expected: Expected) 
             actual = [*tree_leaves(op(*operands[:kept], *updated, spec.encode())), *updated]
         actual = excuse_idle_scales(spec.outputs, actual, expected.defined)
         for name, got, source, truth in zip(spec.outputs, actual, *expected, strict=True):
-            mixes = name == "out" and spec.op not in ROW_OPS
+            mixes = name == "out" and spec.reduces
             compare(name, got, source, truth, source.numel() // source.shape[-1], noise, mixes)
     except WrongResult as error:
         return str(error)

@@ -1,8 +1,7 @@
 """Runs a small graph on real tensors: as traced, with another number of rows, or in fp64."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,46 +11,14 @@ from torch.fx import Graph, Node, map_arg
 from fusewright.compat.dispatch import FUNCTIONALIZED, mutated_arguments, tree_leaves, tree_map
 from fusewright.compat.distributed import is_all_reduce, is_wait, named_group
 from fusewright.compiler.check.exact import exact_product, widened
-from fusewright.compiler.graph.nodes import (
-    RESHAPES,
-    aten,
-    is_all_reduce_op,
-    is_op,
-    is_our_op,
-    is_view,
-    operand,
-    shape,
-)
-from fusewright.compiler.graph.subgraph import same_strides, size_hint
-from fusewright.definitions.all_reduce import AllReduceSpec, synthetic_sum
+from fusewright.graph.nodes import RESHAPES, aten, is_all_reduce_op, is_op, is_our_op, is_view, operand
+from fusewright.graph.subgraph import same_strides
+from fusewright.ops.all_reduce.spec import AllReduceSpec, synthetic_sum
+from fusewright.ops.inputs import Rows, traced_shape
 
 
 class WrongResult(Exception):
     """What is wrong with a replacement's results."""
-
-
-def traced_shape(node: Node) -> list[int]:
-    return [size_hint(size) for size in shape(node)]
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Runs a region that was traced with `traced` rows on `count` rows.
-
-    A region treats all rows alike, so the leading dimensions of each shape can be swapped for others.
-    """
-
-    traced: int
-    count: int
-
-    def resize(self, sizes: Sequence[int]) -> list[int]:
-        if self.count != self.traced:
-            for end in range(1, len(sizes) + 1):
-                leading = math.prod(sizes[:end])
-                if (leading % self.traced == 0) if self.traced else leading == 0:
-                    per_row = leading // self.traced if self.traced else 1
-                    return [*[1] * (end - 1), per_row * self.count, *sizes[end:]]
-        return list(sizes)
 
 
 def execute(

@@ -6,21 +6,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from fusewright.compiler.check.compare import (
-    FP32_NOISE,
-    ROW_OPS,
-    compare,
-    compare_padding,
-    excuse_idle_scales,
-)
+from fusewright.compiler.check.compare import FP32_NOISE, compare, compare_padding, excuse_idle_scales
 from fusewright.compiler.check.execute import WrongResult, execute
 from fusewright.compiler.check.poison import PoisonedMemory
-from fusewright.compiler.check.trials.base import Trial
-from fusewright.compiler.graph.nodes import is_tensor, narrowest, value
-from fusewright.compiler.graph.subgraph import same_strides
-from fusewright.compiler.plan.region import Region
-from fusewright.definitions.base import FLOAT_DTYPES
+from fusewright.dtypes import FLOAT_DTYPES
 from fusewright.errors import first_line
+from fusewright.graph.nodes import is_tensor, narrowest, value
+from fusewright.graph.subgraph import same_strides
+from fusewright.ops.inputs import Trial
+from fusewright.ops.region import Region
 
 _MOST_WATCHED = 2**25
 
@@ -42,7 +36,7 @@ class Criteria:
             tuple(region.results.values()),
             tuple(node in region.any_strides for node in region.results),
             max(torch.finfo(narrowest(rounded)).eps, FP32_NOISE),
-            region.spec.op not in ROW_OPS,
+            region.spec.reduces,
             "pad" in region.spec.parts,
         )
 

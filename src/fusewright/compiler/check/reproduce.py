@@ -14,13 +14,12 @@ from torch.fx.node import map_aggregate
 from fusewright.compat.distributed import is_all_reduce, named_group
 from fusewright.compat.fake import plain_fake_mode
 from fusewright.compat.fake_ranks import fake_ranks
-from fusewright.compiler.check.execute import Rows, traced_shape
 from fusewright.compiler.check.judge import Criteria, fault_in
-from fusewright.compiler.check.trials.base import Trial
-from fusewright.compiler.graph.listing import Verbatim, arguments
-from fusewright.compiler.graph.nodes import is_tensor, value
-from fusewright.compiler.graph.subgraph import Builder, size_hint
 from fusewright.files import PathLike, fresh_path, write_atomically
+from fusewright.graph.listing import Verbatim, arguments
+from fusewright.graph.nodes import is_tensor, value
+from fusewright.graph.subgraph import Builder, size_hint
+from fusewright.ops.inputs import Rows, Trial, traced_shape
 from fusewright.providers.base import Provider
 
 _FORMAT = 1

@@ -13,10 +13,10 @@ from transformers.cli.serving.utils import set_torch_threads_for_serving
 
 from fusewright.config import Config
 from fusewright.errors import ModelError
+from fusewright.hf.loading import load_model
+from fusewright.hf.optimize import optimize, report
 from fusewright.integrations.serve.handlers import amended
 from fusewright.integrations.serve.sampler import SamplingRunner
-from fusewright.models.loading import load_model
-from fusewright.models.optimize import optimize, report
 from fusewright.reporting.report import save_report
 from fusewright.target import default_device
 

@@ -16,14 +16,13 @@ from fusewright.compat.dispatch import (
 )
 from fusewright.compat.inductor import post_grad_graph, real_tensors
 from fusewright.compiler.check.compare import FP32_NOISE
-from fusewright.compiler.check.execute import traced_shape
 from fusewright.compiler.check.judge import Criteria, fault_in
-from fusewright.compiler.check.trials.base import Noise, Trial, in_layout_of
-from fusewright.compiler.check.trials.row import row_counts
-from fusewright.compiler.graph.listing import op_name
-from fusewright.compiler.graph.nodes import argument, is_single_element, same_shape, shape, value
-from fusewright.compiler.graph.subgraph import Builder, same_strides
+from fusewright.graph.listing import op_name
+from fusewright.graph.nodes import argument, is_single_element, same_shape, shape, value
+from fusewright.graph.subgraph import Builder, same_strides
 from fusewright.integrations.vllm.spellings import SPELLINGS, Unspellable
+from fusewright.ops.inputs import Noise, Trial, in_layout_of, traced_shape
+from fusewright.ops.row.inputs import row_counts
 
 
 def name_of(node: Node) -> str:

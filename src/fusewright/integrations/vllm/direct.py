@@ -9,10 +9,10 @@ from torch import Tensor
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fusewright.compat.inductor import post_grad_graph, with_symbolic_tokens
-from fusewright.compiler.graph.nodes import is_our_op
 from fusewright.compiler.pipeline import fuse
 from fusewright.compiler.select import Selector
 from fusewright.config import Config
+from fusewright.graph.nodes import is_our_op
 from fusewright.reporting.site import Code, Reason, Site
 from fusewright.target import default_device
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
-from fusewright.definitions.base import dtype_name
-from fusewright.definitions.expert_weights import Projection
-from fusewright.definitions.moe import MoeOperands
+from fusewright.dtypes import dtype_name
 from fusewright.integrations.vllm.direct import DirectKernels, Kernel, Layout
 from fusewright.integrations.vllm.engine import kernels_for
-from fusewright.ops.experts import ACTIVATIONS, gate_for
-from fusewright.ops.library import MOE
+from fusewright.ops.experts.library import MOE
+from fusewright.ops.experts.op import ACTIVATIONS, gate_for
+from fusewright.ops.experts.spec import MoeOperands
+from fusewright.ops.weight import QuantWeight
 
 
 class FusewrightExperts(UnquantizedFusedMoEMethod):
@@ -43,7 +43,7 @@ class FusewrightExperts(UnquantizedFusedMoEMethod):
 
 def _operands(layer: Any, x: Any, router_weights: Any, ids: Any) -> tuple[Any, ...]:
     gate_up, down = (
-        Projection(getattr(layer, f"{name}_weight"), bias=getattr(layer, f"{name}_bias", None))
+        QuantWeight(getattr(layer, f"{name}_weight"), bias=getattr(layer, f"{name}_bias", None))
         for name in ("w13", "w2")
     )
     return MoeOperands(x, None, router_weights, ids, layer.expert_map, None, gate_up, down).flat()

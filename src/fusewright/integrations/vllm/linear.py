@@ -11,11 +11,11 @@ from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel impo
 from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import FP8ScaledMMLinearKernel
 from vllm.platforms import current_platform
 
-from fusewright.definitions.base import dtype_name
-from fusewright.definitions.linear import BLOCK, block_count
+from fusewright.dtypes import dtype_name
 from fusewright.integrations.vllm.direct import Kernel, Layout
 from fusewright.integrations.vllm.engine import kernels_for
-from fusewright.ops.library import LINEAR
+from fusewright.ops.gemm.library import LINEAR
+from fusewright.ops.weight import BLOCK, block_count
 
 _F32 = torch.float32
 

@@ -10,7 +10,7 @@ from vllm.ir import ops
 
 from fusewright.compat.fake import lacks_values
 from fusewright.config import Config
-from fusewright.definitions.base import dtype_name
+from fusewright.dtypes import dtype_name
 from fusewright.integrations.vllm.direct import DirectKernels, Kernel
 
 IR_OPS = ("rms_norm", "fused_add_rms_norm")

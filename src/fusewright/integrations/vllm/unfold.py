@@ -9,8 +9,8 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from fusewright.compat.inductor import is_erased, stable_topological_sort
-from fusewright.compiler.graph.subgraph import provenance_of
 from fusewright.compiler.pipeline import located
+from fusewright.graph.subgraph import provenance_of
 from fusewright.integrations.vllm.call import VllmCall, name_of
 from fusewright.integrations.vllm.spellings import SPELLINGS, Unspellable
 from fusewright.reporting.site import Code, Reason, Site

@@ -13,7 +13,7 @@ from fusewright.compat.distributed import lend_all_reduce
 from fusewright.integrations.vllm import logger
 from fusewright.integrations.vllm.engine import EnginePass, pass_of, tensor_parallel_group
 from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
-from fusewright.ops.collective import connect
+from fusewright.ops.all_reduce.op import connect
 from fusewright.reporting.journal import Journal
 from fusewright.reporting.report import Report, save_report
 from fusewright.reporting.site import Code, Reason, Site

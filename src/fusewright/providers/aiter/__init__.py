@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from fusewright.comm.assembly import Assembly, Refused
-from fusewright.comm.communicator import refusals
-from fusewright.comm.link import Link
-from fusewright.definitions.all_reduce import AllReduceSpec
-from fusewright.definitions.moe import MoeSpec
-from fusewright.definitions.row import RowSpec
+from fusewright.comm.rendezvous import Assembly, Refused
+from fusewright.ops.all_reduce.communicator import refusals
+from fusewright.ops.all_reduce.link import Link
+from fusewright.ops.all_reduce.spec import AllReduceSpec
+from fusewright.ops.experts.spec import MoeSpec
+from fusewright.ops.row.spec import RowSpec
+from fusewright.ops.spec import Call, TorchOp
 from fusewright.providers.aiter import all_reduce, experts, library, rows
-from fusewright.providers.base import Call, Op, Provider
+from fusewright.providers.base import Provider
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import detect_target
 
@@ -61,7 +62,7 @@ class AiterProvider(Provider):
             obstacle = _ADAPTERS[type(call.spec)].obstacle(call.spec, call.target, *call.operands)
         return Reason(Code.UNSUPPORTED, obstacle) if obstacle else None
 
-    def emit(self, call: Call) -> Op:
+    def emit(self, call: Call) -> TorchOp:
         return _OPS[type(call.spec)]
 
     def open_link(self, assembly: Assembly) -> Link | None:

@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusewright.comm.assembly import Assembly, Refused
-from fusewright.comm.communicator import link_for, refusals
-from fusewright.comm.link import Link, Run
+from fusewright.comm.rendezvous import Assembly, Refused
 from fusewright.compat.distributed import named_group
-from fusewright.definitions.all_reduce import AllReduceSpec
-from fusewright.definitions.base import relative_error
+from fusewright.dtypes import relative_error
 from fusewright.errors import FusionWarning
+from fusewright.ops.all_reduce.communicator import link_for, refusals
+from fusewright.ops.all_reduce.link import Link, Run
+from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.providers.aiter import rows
 from fusewright.providers.aiter.library import NAME, entry
 from fusewright.target import Target, detect_target
@@ -52,7 +52,7 @@ def _wrong_size(ranks: int) -> str:
 
 def run(spec: AllReduceSpec, x: Tensor, *operands: Any) -> list[Tensor]:
     """AITER runs only through its link, which all ranks have tested together. Otherwise the norm is ours."""
-    from fusewright.kernels.row import run_row
+    from fusewright.ops.row.launch import run_row
 
     if spec.rehearsal is None and (link := link_for(NAME, spec, x)):
         return link.run(spec, x, *operands)

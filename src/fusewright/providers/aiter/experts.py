@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.definitions.base import dtype_name
-from fusewright.definitions.expert_weights import Projection
-from fusewright.definitions.linear import BLOCK
-from fusewright.definitions.moe import MoeOperands, MoeSpec
-from fusewright.definitions.row import Gate
-from fusewright.definitions.shuffle import shuffle_step
+from fusewright.dtypes import dtype_name
+from fusewright.ops.experts.spec import MoeOperands, MoeSpec
+from fusewright.ops.row.spec import Gate
+from fusewright.ops.shuffle import shuffle_step
+from fusewright.ops.weight import BLOCK, QuantWeight
 from fusewright.providers.aiter.library import entry
 from fusewright.providers.aiter.rows import SIXTEEN_BITS
 from fusewright.target import Target, detect_target
@@ -20,7 +19,7 @@ _HIDDEN_STEP, _INNER_STEP = 128, 64  # the tiles of its matrix kernels
 
 
 def obstacle(spec: MoeSpec, target: Target, *operands: Any) -> str | None:
-    given = MoeOperands.of(*operands)
+    given = spec.unpack(*operands)
     weight, hidden = given.gate_up.weight, given.down.weight.shape[1]
     if spec.dtype not in SIXTEEN_BITS:
         return f"AITER's experts are bfloat16 or float16, not {dtype_name(spec.dtype)}"
@@ -58,15 +57,15 @@ def _quant_type(spec: MoeSpec, given: MoeOperands) -> str | None:
     return "per_1x128" if blocks else None
 
 
-def _scale(projection: Projection) -> Tensor:
+def _scale(projection: QuantWeight) -> Tensor:
     assert projection.scale is not None
     return projection.scale
 
 
 def run(spec: MoeSpec, *operands: Any) -> list[Tensor]:
-    from fusewright.kernels.slots import distinct_slots
+    from fusewright.providers.aiter.slots import distinct_slots
 
-    given = MoeOperands.of(*operands)
+    given = spec.unpack(*operands)
     if len(given.x) == 0:
         return spec.allocate(given.x)
     weights, ids, mask = distinct_slots(detect_target(given.x.device), given)

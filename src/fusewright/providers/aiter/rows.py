@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusewright.definitions.base import dtype_name
-from fusewright.definitions.quant import Quant
-from fusewright.definitions.row import Gate, Norm, RowSpec
+from fusewright.dtypes import dtype_name
+from fusewright.ops.row.quant import Quant
+from fusewright.ops.row.spec import Gate, Norm, RowSpec
 from fusewright.providers.aiter.library import entry
 from fusewright.target import Target
 

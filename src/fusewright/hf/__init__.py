@@ -1,0 +1,1 @@
+"""`prepare` and `optimize`, and the swaps into Transformers' models with their check."""

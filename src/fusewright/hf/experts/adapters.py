@@ -1,0 +1,252 @@
+"""Gives a model's experts and routers a `forward` that calls our ops. Each is found by its structure."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusewright import ops
+from fusewright.compat.modules import is_adapter
+from fusewright.dtypes import PLAIN_DTYPES
+from fusewright.hf.experts.layout import LayoutChooser, set_shuffle, shuffle_of, takes_shuffled
+from fusewright.hf.experts.probe import (
+    Experts,
+    Router,
+    identify_dense_block,
+    identify_experts,
+    identify_router,
+)
+from fusewright.models.modules import all_or_nothing
+from fusewright.models.record import Record
+from fusewright.ops.experts.op import run_experts
+from fusewright.ops.experts.spec import MoeOperands, MoeSpec
+from fusewright.ops.region import switched_off
+from fusewright.ops.router.op import run_route
+from fusewright.ops.spec import Call
+from fusewright.providers.resolve import providers_for
+from fusewright.quant import expert_lists as separate_experts
+from fusewright.quant import experts as fp8_experts
+from fusewright.reporting.site import Code, Reason, RejectedProvider
+from fusewright.target import Target
+
+_KIND = "_fusewright_kind"
+
+
+def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: bool) -> None:
+    for block in filter(_routers, model.modules()):
+        for listed in filter(separate_experts.can_stack, block.children()):
+            with all_or_nothing(listed):
+                separate_experts.stack(listed)
+    layouts = LayoutChooser(target, record)
+    for path, block, name, module in expert_modules(model):
+        found = vars(module).get(_KIND) or _obstacle(block, module, record) or _identify(block, name, module)
+        if isinstance(found, Reason):
+            record.enter("moe", path, found)
+            continue
+        is_new, in_fp8 = not is_adapted(module), quantises or fp8_experts.is_fp8(module)
+        if is_new and (
+            unwanted := _unwanted(_empty_call(model, block, module, found), in_fp8, target, record)
+        ):
+            record.enter("moe", path, *unwanted)
+            continue
+        with all_or_nothing(block):
+            if quantises and not fp8_experts.is_fp8(module):
+                set_shuffle(module, found.transposed, 0)
+                fp8_experts.quantise(module, found.transposed, path, record)
+            fp8_experts.use_type(module, found.transposed, target)
+            if is_new:
+                record.forget("moe", path)
+                _install(block, module, found)
+                routers = [] if found.weight_on_input else _routers(block)
+                for child, router in routers if record.config.enabled("fuse_route") else ():
+                    _adapt_router(router, f"{path.removesuffix(name)}{child}", record)
+        with all_or_nothing(module):
+            layouts.arrange(module, found.transposed, path, *_empty_call(model, block, module, found))
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return _KIND in vars(module)
+
+
+def adapted_experts(model: nn.Module) -> Iterator[tuple[MoeSpec, MoeOperands]]:
+    """For each layer whose experts run through our op, a call with no tokens."""
+    for _, block, _, module in expert_modules(model):
+        if kind := vars(module).get(_KIND):
+            yield _empty_call(model, block, module, kind)
+
+
+def expert_modules(model: nn.Module) -> list[tuple[str, nn.Module, str, Any]]:
+    """Each with its path, its parent and its name there."""
+    return [
+        (f"{path}.{name}".lstrip("."), block, name, module)
+        for path, block in model.named_modules()
+        for name, module in block.named_children()
+        if isinstance(weight := getattr(module, "down_proj", None), Tensor) and weight.dim() == 3
+    ]
+
+
+def _routers(block: nn.Module) -> list[tuple[str, Any]]:
+    return [
+        (name, child)
+        for name, child in block.named_children()
+        if type(getattr(child, "top_k", None)) is int
+        and type(weight := getattr(child, "weight", None)) is nn.Parameter
+        and weight.dim() == 2
+    ]
+
+
+def _obstacle(block: nn.Module, module: Any, record: Record) -> Reason | None:
+    weights = [getattr(module, name, None) for name in separate_experts.WEIGHTS]
+    why = None
+    if weights[0] is None:
+        return Reason(Code.UNSUPPORTED, "the experts have no gate")
+    if isinstance(module, nn.ModuleList):  # stacked above
+        return None
+    if is_adapter(block):
+        why = "it is wrapped in an adapter; merge the adapter into the weights first"
+    elif any(type(weight) is not nn.Parameter for weight in weights):
+        why = f"its weight is a {type(weights[0]).__name__}"
+    elif weights[0].is_meta and not record.weightless:
+        why = "its weight is offloaded; load the model onto one device"
+    elif "forward" in vars(module):
+        why = "its forward has been replaced"
+    elif any(True for child in module.children() for _ in child.parameters()):
+        why = "it holds further layers"
+    return Reason(Code.SKIPPED, why) if why else None
+
+
+def _identify(block: nn.Module, name: str, module: Any) -> Experts | Reason:
+    found, routers = identify_experts(module), _routers(block)
+    others = [child for child, _ in block.named_children() if child not in (name, *dict(routers))]
+    if isinstance(found, Reason) and len(routers) == 1 and len(others) <= 1 and "forward" not in vars(block):
+        whole = identify_dense_block(block, name, routers[0][0], others[0] if others else None)
+        return found if isinstance(whole, Reason) else whole
+    return found
+
+
+def _unwanted(
+    call: tuple[MoeSpec, MoeOperands], in_fp8: bool, target: Target, record: Record
+) -> tuple[Reason, tuple[RejectedProvider, ...]] | None:
+    """Experts that no provider takes are faster as Transformers runs them, but on a CPU it has no FP8."""
+    if not record.config.enabled("fuse_moe"):
+        return switched_off("fuse_moe"), ()
+    spec, operands = call[0], call[1].flat()
+    try:
+        spec.validate(*operands)
+    except ValueError as error:
+        return Reason(Code.UNSUPPORTED, str(error)), ()
+    rejected = []
+    for provider in providers_for(record.config.providers, target):
+        reason = provider.declines(Call(spec, operands, target))
+        if reason is None or takes_shuffled(provider, spec, fp8_experts.as_native(call[1], target), target):
+            return None
+        rejected.append(RejectedProvider(provider.name, reason))
+    if rejected:
+        return rejected[0].reason, tuple(rejected)
+    none = Reason(Code.NO_PROVIDER, f"no provider is faster than Transformers' experts on {target.name}")
+    return None if in_fp8 else (none, ())
+
+
+def _empty_call(
+    model: nn.Module, block: nn.Module, module: Any, kind: Experts
+) -> tuple[MoeSpec, MoeOperands]:
+    k = next((router.top_k for _, router in _routers(block)), 1)
+    dtype = next(
+        weight.dtype
+        for weight in itertools.chain([module.down_proj], model.parameters())
+        if weight.dtype in PLAIN_DTYPES
+    )
+    hidden = module.down_proj.shape[2 if kind.transposed else 1]
+    x, shares, ids = (
+        module.down_proj.new_empty(0, size, dtype=own)
+        for size, own in ((hidden, dtype), (k, dtype), (k, torch.int64))
+    )
+    return _call(module, kind, x, ids, shares)
+
+
+def _call(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> tuple[MoeSpec, MoeOperands]:
+    spec, given = fp8_experts.with_scales(module, *kind.call(module, x, ids, shares))
+    spec = replace(spec, shuffle=shuffle_of(module))
+    return spec, given._replace(expert_map=getattr(module, "expert_map", None))
+
+
+def _install(block: nn.Module, module: Any, kind: Experts) -> None:
+    """The kernels read fastest along the depth, so transposed weights get new strides for their shape."""
+    for weight in (module.gate_up_proj, module.down_proj) if kind.transposed else ():
+        weight.data = weight.data.mT.contiguous().mT
+    vars(module)[_KIND] = kind
+    if not kind.weight_on_input:
+        module.forward = functools.partial(_experts_forward, module, kind)
+        return
+    router = _routers(block)[0][1]
+    shared = [child for child in block.children() if child is not module and child is not router]
+    vars(block)["forward"] = functools.partial(_block_forward, block, kind, module, router, tuple(shared))
+
+
+def _adapt_router(module: Any, path: str, record: Record) -> None:
+    replaced = Reason(Code.SKIPPED, "its forward has been replaced")
+    found = replaced if "forward" in vars(module) else identify_router(module)
+    if isinstance(found, Reason):
+        record.enter("route", path, found)
+    else:
+        module.forward = functools.partial(_router_forward, module, found)
+
+
+def _trains(module: Any, x: Tensor, weight: Tensor) -> bool:
+    """Then the module's own code runs, unless its weights are FP8."""
+    learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return bool(weight.dtype in PLAIN_DTYPES and (learns or module.training))
+
+
+def _is_whole(experts: Any) -> bool:
+    """The module's own code needs all the experts, unshuffled."""
+    return not (hasattr(experts, "expert_map") or shuffle_of(experts))
+
+
+def _experts_forward(
+    module: Any, kind: Experts, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor
+) -> Any:
+    if _trains(module, hidden_states, module.down_proj) and _is_whole(module):
+        return type(module).forward(module, hidden_states, *args, **kwargs)
+    ids, shares = sorted((*args, *kwargs.values()), key=lambda tensor: tensor.is_floating_point())
+    return _run(module, kind, hidden_states, ids, shares)
+
+
+def _run(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+    """Under autocast, tokens may come in another dtype than the weights have."""
+    dtype = module.down_proj.dtype if module.down_proj.dtype in PLAIN_DTYPES else x.dtype
+    return run_experts(*_call(module, kind, x.to(dtype), ids, shares)).to(x.dtype)
+
+
+def _block_forward(
+    block: Any, kind: Experts, experts: Any, router: Any, shared: tuple[Any, ...], hidden_states: Tensor
+) -> Any:
+    if _trains(block, hidden_states, experts.down_proj) and _is_whole(experts):
+        return type(block).forward(block, hidden_states)
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    logits = router(x)[1]
+    shares, ids = ops.route(logits, router.top_k, scoring="sigmoid")
+    out = _run(experts, kind, x, ids, shares)
+    return (shared[0](x) + out if shared else out), logits
+
+
+def _router_forward(module: Any, router: Router, hidden_states: Tensor) -> Any:
+    if _trains(module, hidden_states, module.weight):
+        return type(module).forward(module, hidden_states)
+    x, spec = hidden_states.reshape(-1, hidden_states.shape[-1]), router.spec
+    operands: list[Any] = [x, module.weight, getattr(module, "bias", None)]
+    if router.multiplies_in_fp32:
+        operands = [None if tensor is None else tensor.float() for tensor in operands]
+    logits = F.linear(*operands)
+    weights, ids = run_route(
+        replace(spec, dtype=torch.float32 if router.fp32_weights else x.dtype),
+        logits,
+        None if router.bias is None else getattr(module, router.bias),
+    )
+    results = (logits.float() if router.fp32_logits else logits, weights, ids)
+    return tuple(results[index] for index in router.order)

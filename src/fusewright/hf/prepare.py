@@ -1,0 +1,175 @@
+"""The weight step: FP8, merged projections, experts and the attention hook."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from fusewright.config import Config, ConfigLike, as_config
+from fusewright.dtypes import PLAIN_DTYPES
+from fusewright.errors import first_line, unknown_name
+from fusewright.hf import quantize as fp8
+from fusewright.hf.batching import StartBatching
+from fusewright.hf.experts.adapters import adapt_experts, expert_modules, is_adapted
+from fusewright.hf.experts.tune import tune_experts
+from fusewright.hf.hub_kernels import restore_own_code
+from fusewright.hf.merge import merge_group
+from fusewright.hf.storage import describe, guard_storage
+from fusewright.hf.survey import Layer, activation_dtype, linear_layers, survey
+from fusewright.hf.swaps import swap_attention
+from fusewright.models.probe import can_generate, generate_options, probe_tokens
+from fusewright.models.record import Record, open_record
+from fusewright.models.shards import on_shards
+from fusewright.providers.resolve import providers_for
+from fusewright.quant.checkpoint import adopt_checkpoint
+from fusewright.quant.fp8 import missing_fp8
+from fusewright.quant.layouts import expands_on_first_call
+from fusewright.quant.linear import Fp8Linear
+from fusewright.reporting.report import require_fused
+from fusewright.reporting.site import Code, Reason
+from fusewright.target import Target, detect_target, named_target
+
+Model = TypeVar("Model", bound=nn.Module)
+# By the switch that needs to see their arithmetic.
+_HUB_KERNELS = {
+    "fuse_norm": ("RMSNorm",),
+    "fuse_act": ("SiLU", "GeLU", "GeluTanh", "NewGELU", "FastGELU"),
+    "fuse_rope": ("rotary_pos_emb",),
+}
+
+
+def prepare(
+    model: Model,
+    config: ConfigLike = None,
+    quantize: str | None = None,
+    *,
+    example_inputs: Sequence[Any] | None = None,
+) -> Model:
+    """Change the weights' layout in place, and with `quantize="fp8"` their precision. Idempotent.
+
+    The model runs on a few tokens, or on `example_inputs`, to show how it uses its layers.
+    Each layer is changed whole or not at all, so the model still works if this is interrupted.
+    """
+    settings, inner = as_config(config), unwrapped(model)
+    if quantize not in (None, "fp8"):
+        raise unknown_name("quantize", quantize, ["fp8"])
+    record, target = open_record(inner, settings), target_of(inner, settings)
+    record.example_inputs = record.example_inputs if example_inputs is None else example_inputs
+    _uncover_sites(inner, record)
+    changes = settings.level > 0 or quantize
+    shards = on_shards(inner, is_adapted) if changes else contextlib.nullcontext()
+    # New data must be of its parameter's kind, whichever mode the caller is in now.
+    loaded_for_inference = any(weight.is_inference() for weight in inner.parameters())
+    with torch.inference_mode(loaded_for_inference), torch.no_grad(), shards:
+        if changes:
+            guard_storage(inner)
+            adopt_checkpoint(inner, target, record)
+        packs = quantize is not None and _may_quantise(inner, target, record)
+        adapt_experts(inner, target, record, packs)
+        quantises = packs and not _is_quantised(inner)
+        in_fp8 = quantises or any(isinstance(module, Fp8Linear) for module in inner.modules())
+        if in_fp8 or settings.enabled("merge_projections"):
+            _prepare_layers(inner, _groups(inner, in_fp8, record), quantises, record)
+    wanted = settings.enabled("fuse_attention") and providers_for(settings.providers, target)
+    if isinstance(inner, PreTrainedModel):
+        if wanted:
+            swap_attention(inner, record)
+        if hasattr(inner, "init_continuous_batching"):
+            vars(inner)["init_continuous_batching"] = StartBatching(inner)
+    require_fused(list(record.sites.values()), settings.require)
+    if settings.level == 3:
+        list(tune_experts(inner))
+    return model
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The model that does the work, which for a PEFT model lies inside it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"expected a torch.nn.Module, not {type(model).__name__}; for a function use torch.compile"
+        )
+    inner: nn.Module = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    return inner
+
+
+def target_of(model: nn.Module, config: Config) -> Target:
+    if config.target:
+        return named_target(config.target)
+    targets = [detect_target(device) for device in {weight.device for weight in model.parameters()}]
+    return max(targets, key=lambda target: target.is_gpu, default=named_target("cpu"))
+
+
+def _uncover_sites(model: nn.Module, record: Record) -> None:
+    needed = [
+        kind for switch, kinds in _HUB_KERNELS.items() if record.config.enabled(switch) for kind in kinds
+    ]
+    if kept := restore_own_code(model, needed):
+        message = f"nothing is fused in the layers that keep their kernels from the hub: {', '.join(kept)}"
+        record.note(Reason(Code.SKIPPED, message))
+
+
+def _is_quantised(model: Any) -> bool:
+    return getattr(model, "hf_quantizer", None) is not None
+
+
+def _may_quantise(model: Any, target: Target, record: Record) -> bool:
+    """Transformers expands a compressed-tensors checkpoint's experts, so those may be packed again."""
+    obstacle = missing_fp8(target)
+    if _is_quantised(model) and all(
+        found[-1].down_proj.dtype not in PLAIN_DTYPES for found in expert_modules(model)
+    ):
+        obstacle = "the checkpoint is quantised already"
+    if obstacle:
+        record.note(Reason(Code.UNSUPPORTED, f"quantize='fp8' has no effect: {obstacle}"), warn=True)
+    return obstacle is None
+
+
+def _survey_runs(model: nn.Module, decodes: bool, inputs: Sequence[Any] | None) -> list[Callable[[Any], Any]]:
+    """With `decodes` a decode step is preferred, since it may use a layer in another way."""
+    if inputs is not None:
+        return [lambda twin: twin(*inputs)]
+    if (tokens := probe_tokens(model)) is None:
+        return []
+    options = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), **generate_options(2)}
+    runs: list[Callable[[Any], Any]] = [lambda twin: twin(tokens)]
+    runs += [lambda twin: twin.generate(**options)] if can_generate(model) else []
+    return runs[::-1] if decodes else runs
+
+
+def _groups(model: nn.Module, in_fp8: bool, record: Record) -> list[list[Layer]]:
+    layers = linear_layers(model, weightless=record.weightless)
+    runs = _survey_runs(model, in_fp8, record.example_inputs)
+    if not runs and all(
+        type(module) is nn.Sequential for module in model.modules() if list(module.children())
+    ):
+        return [[replace(layer, needs_plain_weight=None)] for layer in layers.values()]  # it only calls them
+    obstacle = "no input is known for it; give example_inputs"
+    if expands_on_first_call(model):
+        obstacle = "running it would expand its weights"
+    elif runs:
+        try:
+            return survey(model, layers, runs)
+        except Exception as error:  # any model may refuse the made-up input
+            obstacle = f"a trial run raised {first_line(error)!r}; give example_inputs"
+    if layers:
+        message = f"the model's linear layers are neither merged nor quantised: {obstacle}"
+        record.note(Reason(Code.SKIPPED, message), warn=in_fp8 and not _is_quantised(model))
+    return [[layer] for layer in layers.values()]
+
+
+def _prepare_layers(model: nn.Module, groups: list[list[Layer]], quantises: bool, record: Record) -> None:
+    dtype = activation_dtype(model)
+    for group in groups:
+        for layer in group:
+            fp8.expand_if_read(layer, dtype, record)
+            if quantises:
+                fp8.quantise_layer(model, layer, record)
+        fp8.share_input_scales(group, record)
+        if record.config.enabled("merge_projections"):
+            merge_group(group, record)
+    if quantises:
+        describe(model)

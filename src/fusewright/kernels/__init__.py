@@ -1,1 +1,0 @@
-"""Triton kernels, their launchers and launch heuristics. Nothing here knows FX."""

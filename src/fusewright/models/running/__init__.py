@@ -1,1 +1,0 @@
-"""At each call: the compiled `forward`, `generate` and continuous batching."""

@@ -1,1 +1,0 @@
-"""Before compiling: shards, FP8 and merged projections of a model's linear layers."""

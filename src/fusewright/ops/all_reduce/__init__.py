@@ -1,0 +1,1 @@
+"""The all-reduce in front of a norm."""

@@ -1,0 +1,101 @@
+"""Holds a link to the group's own all-reduce on this very hardware: first in results, then in speed."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusewright.comm.rendezvous import Assembly
+from fusewright.compat.distributed import keep_card_busy
+from fusewright.dtypes import relative_error
+from fusewright.ops.all_reduce.link import Link, Run
+from fusewright.ops.all_reduce.spec import AllReduceSpec
+from fusewright.ops.row.spec import Norm, RowSpec
+
+_WIDTH = 4096
+_DTYPE = torch.bfloat16
+_PATIENCE = 30.0  # seconds
+# The largest comes first, so that a link that passes no signals is waited for only once.
+_ROWS = {"cuda": (300, 1, 7, 2, 128, 1, 1, 33, 3, 1, 64, 5, 1, 2, 129, 1), "cpu": (3, 1, 2, 1)}
+_DELAY = {"cuda": 0.002, "cpu": 0.05}
+_TIMED_ROWS = (1, 8, 32, 128, 512, 2048)
+_TIMED_CALLS = 8
+
+
+def sample_call(
+    group: dist.ProcessGroup, rows: int, device: torch.device, seed: int = 0
+) -> tuple[AllReduceSpec, tuple[Any, ...]]:
+    """Small whole numbers, whose sum is exact in any order. Only `x` differs between the ranks."""
+
+    def numbers(stream: int, *sizes: int) -> Tensor:
+        generator = torch.Generator(device).manual_seed(seed * 1024 + stream)
+        return torch.randint(-7, 8, sizes, generator=generator, device=device).to(_DTYPE)
+
+    row = RowSpec(_DTYPE, Norm(1e-6, sum_rounding=_DTYPE, residual_dtype=_DTYPE))
+    x, residual, weight = (
+        numbers(2 + group.rank(), rows, _WIDTH),
+        numbers(0, rows, _WIDTH),
+        numbers(1, _WIDTH),
+    )
+    spec = AllReduceSpec(row, group.group_name, group.size(), timeout=_PATIENCE)
+    return spec, (x, None, None, residual, weight, None, None)
+
+
+def hold_to_the_group(assembly: Assembly, link: Link) -> None:
+    """Back to back, with new data in every call, and with each rank late in turn. Raises `Refused`."""
+    group, device = assembly.group, assembly.device
+    calls = [sample_call(group, rows, device, seed) for seed, rows in enumerate(_ROWS[device.type])]
+    expected = [spec.reference(*operands) for spec, operands in calls]
+
+    def attempt(run: Run) -> None:
+        results = []
+        for number, (spec, operands) in enumerate(calls):
+            if number % 2 and number // 2 % group.size() == group.rank():
+                time.sleep(_DELAY[device.type])
+            results.append(run(spec, *operands))
+        for number, ((out, total), (right_out, right_total)) in enumerate(
+            zip(results, expected, strict=True)
+        ):
+            if not (torch.equal(total, right_total) and relative_error(out, right_out) < 2**-8):
+                what = "waited in vain for a peer" if link.was_kept_waiting else "gave a wrong result"
+                raise RuntimeError(f"the kernel {what} in call {number} of its test")
+
+    for way in link.ways:
+        assembly.everywhere(partial(attempt, way))
+
+
+def size_limit(assembly: Assembly, link: Link, op: Run) -> int:
+    """The bytes up to which the link beats `op`, which falls back to the group's own all-reduce."""
+    limit = 0
+    for rows in _TIMED_ROWS:
+        spec, operands = sample_call(assembly.group, rows, assembly.device)
+        own = _seconds(partial(op, replace(spec, max_bytes=0), *operands), assembly.device)
+        linked = assembly.everywhere(partial(_seconds, partial(link.run, spec, *operands), assembly.device))
+        if max(assembly.gather(linked)) >= max(assembly.gather(own)):
+            break
+        limit = operands[0].nbytes
+    return limit
+
+
+def _seconds(call: partial[Any], device: torch.device) -> float:
+    """The first call brings the ranks into step. On a card all are queued before any starts, so that the
+    host's time to launch them does not count, as under a CUDA graph.
+    """
+    call()
+    if device.type != "cuda":
+        began = time.perf_counter()
+        call()
+        return time.perf_counter() - began
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    keep_card_busy()
+    call()
+    start.record()
+    for _ in range(_TIMED_CALLS):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / _TIMED_CALLS

@@ -1,0 +1,117 @@
+"""Test inputs for attention. Its regions hold no reshape, so any sizes will do."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fusewright.graph.nodes import value
+from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
+from fusewright.ops.inputs import Example, Examples, Noise, SpecAndOperands, Trial, laid_out, traced_shape
+from fusewright.ops.region import Region
+from fusewright.ops.rotary.inputs import BATCH, TOKENS, capped_shape, example_heads, rope_data, rope_example
+from fusewright.ops.rotary.spec import RopeCacheSpec
+from fusewright.ops.row.inputs import NORM
+
+SHORT_CACHE, _LONG_CACHE = 150, 1100  # a long one is split between programs
+
+
+def _lengths(cache: Node) -> list[int]:
+    return sorted({capped_shape(cache, {2: limit})[2] for limit in (SHORT_CACHE, _LONG_CACHE)})
+
+
+def attention_trials(region: Region) -> Iterator[Trial]:
+    assert isinstance(region.spec, AttentionSpec)
+    q, k, v, mask, sinks = region.operands
+    # Scores that reach the cap drown a sink, so they get a trial of their own.
+    capped = [(_lengths(k)[0], region.spec.softcap / 2)] if region.spec.softcap else []
+    for seed, (length, score_spread) in enumerate([(length, 2.0) for length in _lengths(k)] + capped):
+        noise, sizes = Noise(seed), capped_shape(q, {0: BATCH, 2: TOKENS})
+        data = {node: noise.normal(capped_shape(node, {0: BATCH, 2: length})) for node in (k, v)}
+        data[q] = noise.normal(sizes) * score_spread / (region.spec.scale * math.sqrt(sizes[3]))
+        yield Trial.of(region, laid_out(data | score_data(mask, sinks, noise, length)), seed)
+
+
+def rope_attention_trials(region: Region) -> Iterator[Trial]:
+    """Scores stay small, or the rounding of `q` would drown any fault."""
+    assert isinstance(region.spec, RopeAttentionSpec)
+    q, k, _, _, cos, sin, _, positions, mask, sinks, k_cache, _ = region.operands
+    gentle = (2 * region.spec.attention.scale * math.sqrt(traced_shape(q)[3])) ** -0.5
+    for seed, length in enumerate(_lengths(k_cache)):
+        noise = Noise(seed)
+        data = rope_data(region, region.spec.rope.norm, noise, length) | score_data(
+            mask, sinks, noise, length
+        )
+        data |= {node: data[node] * gentle for node in (cos, sin, k_cache)}
+        if region.spec.rope.norm is None:
+            data |= {node: noise.normal(data[node].shape) for node in (q, k)}
+        data[positions].fill_(length * 7 // 8)  # the last key that the mask allows
+        yield Trial.of(region, laid_out(data), seed)
+
+
+def score_data(mask: Node | None, sinks: Node | None, noise: Noise, length: int) -> dict[Node, Tensor]:
+    data = {} if sinks is None else {sinks: noise.normal(traced_shape(sinks)) + 5}
+    if mask is not None:
+        seen = _mask(noise, capped_shape(mask, {0: BATCH, 2: TOKENS, 3: length}))
+        data[mask] = seen if value(mask).dtype == torch.bool else torch.where(seen, 0.0, -1e4)
+    return data
+
+
+def _mask(noise: Noise, sizes: list[int]) -> Tensor:
+    """Padding on the left that differs between sequences, holes, and a dead end."""
+    batch, _, tokens, length = sizes
+    keys = torch.arange(length, device="cpu")
+    first = torch.arange(batch, device="cpu").view(-1, 1, 1, 1) * (length // 5) + length // 9
+    last = (length * 7 // 8 - torch.arange(tokens, device="cpu").flip(0).view(-1, 1)).maximum(first)
+    return (keys >= first) & (keys <= last) & ((noise.normal(sizes) > -1) | (keys == first) | (keys == last))
+
+
+def examples(make: Examples) -> dict[str, Example]:
+    few = make.tokens
+    return {
+        "attention, decode": partial(_attention, make, 1),
+        "attention, causal with sinks": partial(_attention, make, 2 * few + 1, causal=True),
+        "rope + attention": partial(_rope_attention, make),
+    }
+
+
+def _example_mask(make: Examples) -> Tensor:
+    return (torch.arange(make.keys, device=make.device) <= make.keys - 9).expand(2, 1, 1, -1)
+
+
+def _attention(make: Examples, tokens: int, causal: bool = False) -> SpecAndOperands:
+    q, keys = example_heads(make, tokens, 4), tokens if causal else make.keys
+    mask, sinks = (
+        (None, make.normal(q.shape[1]))
+        if causal
+        else (
+            _example_mask(
+                make,
+            ),
+            None,
+        )
+    )
+    return AttentionSpec(128**-0.5, causal), (
+        q,
+        example_heads(make, keys),
+        example_heads(make, keys),
+        mask,
+        sinks,
+    )
+
+
+def _rope_attention(make: Examples) -> SpecAndOperands:
+    _, (*heads, k_cache, v_cache) = rope_example(make, RopeCacheSpec(NORM), 1)
+    spec = RopeAttentionSpec(RopeCacheSpec(NORM), AttentionSpec(128**-0.5))
+    return spec, (
+        *heads,
+        _example_mask(
+            make,
+        ),
+        None,
+        k_cache,
+        v_cache,
+    )

@@ -1,0 +1,148 @@
+"""The launchers of the attention kernels."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.attn.kernel import attention_kernel, join_kernel
+from fusewright.ops.attn.launch_config import AttentionTile, choose_tile, join_warps, split_count
+from fusewright.ops.attn.library import has_attention, library_attention
+from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
+from fusewright.ops.launch import dense_rows, launch_options, norm_options, on_device, power_of_two
+from fusewright.ops.rotary.launch import ASSERTING, head_options
+from fusewright.target import Target
+
+
+class AttentionOptions(NamedTuple):
+    kv_heads: int
+    group: int
+    width: int
+    span: int
+    v_width: int
+    v_span: int
+    one_token: bool
+    scale: float
+    causal: bool
+    softcap: float | None
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, q: Tensor, v: Tensor, one_token: bool) -> "AttentionOptions":
+        (_, heads, _, width), (_, kv_heads, _, v_width) = q.shape, v.shape
+        span, v_span = (max(power_of_two(size), 16) for size in (width, v_width))
+        sizes = (kv_heads, heads // kv_heads, width, span, v_width, v_span)
+        return cls(*sizes, one_token, spec.scale, spec.causal, spec.softcap)
+
+    def tile(self, masked: bool, itemsize: int, sequences: int, target: Target) -> AttentionTile:
+        key_bytes, crowded = (self.span + self.v_span) * itemsize, sequences * self.kv_heads > target.cores
+        return choose_tile(self.group, self.one_token, masked, key_bytes, crowded, target)
+
+
+@contextlib.contextmanager
+def joining_splits(
+    out: Tensor, splits: int, op: AttentionOptions, target: Target
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Where a kernel launched inside stores its results. Those of several splits are joined afterwards."""
+    with on_device(out):
+        if splits == 1:
+            yield out, None
+            return
+        partials = out.new_empty([out.numel() // op.v_width, splits, op.v_width], dtype=torch.float32)
+        log_sums = partials.new_empty(partials.shape[:2])
+        yield partials, log_sums
+        span = power_of_two(splits)
+        options = launch_options(target, join_warps(span * op.v_span))
+        join_kernel[(len(partials),)](
+            partials, log_sums, out, splits, op, span, target.overlaps_launches, **options
+        )
+
+
+def run_attention(
+    spec: AttentionSpec,
+    target: Target,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    *,
+    tile: AttentionTile | None = None,
+    splits: int | None = None,
+    **step: Any,
+) -> list[Tensor]:
+    """`mask` is boolean, and the same for every head. `step` is for `run_rope_attention`."""
+    (out,) = spec.allocate(q, k, v)
+    if out.numel() == 0:
+        return [out]
+    batch, tokens, length = len(q), q.shape[2], v.shape[2]
+    op = AttentionOptions.of(spec, q, v, tokens == 1)
+    tile = tile or op.tile(mask is not None, q.itemsize, batch, target)
+    blocks = -(-tokens * op.group // tile.rows)
+    splits = splits or split_count(batch * op.kv_heads * blocks, length, target)
+    mask_strides = (0, 0)
+    if mask is not None:
+        mask = dense_rows(mask.expand(-1, -1, -1, length)).expand(batch, 1, tokens, length).view(torch.uint8)
+        mask_strides = (mask.stride(0) if batch > 1 else 0, mask.stride(2) if tokens > 1 else 0)
+    q, k, v = dense_rows(q), dense_rows(k), dense_rows(v)
+    with joining_splits(out, splits, op, target) as (partials, log_sums):
+        attention_kernel[batch * op.kv_heads, blocks, splits](
+            q,
+            k,
+            v,
+            mask,
+            None if sinks is None else sinks.contiguous(),
+            partials,
+            log_sums,
+            *(tensor.stride()[:3] for tensor in (q, k, v)),
+            *mask_strides,
+            tokens,
+            length,
+            op,
+            tile,
+            **step,
+            num_stages=tile.stages,
+            **launch_options(target, tile.warps),
+        )
+    return [out]
+
+
+def run_rope_attention(
+    spec: RopeAttentionSpec, target: Target, *operands: Any, splits: int | None = None
+) -> list[Tensor]:
+    """A head's width is a power of two, from 16."""
+    q, k, q_weight, k_weight, cos, sin, v, position, mask, sinks, k_cache, v_cache = operands
+    new = tuple(dense_rows(tensor).expand(len(q), -1, -1, -1) for tensor in (k, v, cos, sin))
+    step = {
+        "new": new,
+        "new_strides": tuple((*tensor.stride()[:2], 0) for tensor in new),
+        "q_weight": q_weight if q_weight is None else q_weight.contiguous(),
+        "k_weight": k_weight if k_weight is None else k_weight.contiguous(),
+        "position": position,
+        "HEAD": head_options(q, cos),
+        "NORM": norm_options(spec.rope.norm, q_weight is not None),
+    }
+    return run_attention(
+        spec.attention, target, q, k_cache, v_cache, mask, sinks, splits=splits, **step, **ASSERTING
+    )
+
+
+def launch_attention(
+    spec: AttentionSpec,
+    target: Target,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+) -> list[Tensor]:
+    """SDPA is faster on plain causal prefill, but cuDNN takes 50 ms to plan for each new length."""
+    tokens, width = q.shape[2:]
+    fused = (
+        target.is_gpu and q.itemsize == 2 and width == v.shape[3] and width % 8 == 0
+    )  # else it copies K and V
+    plain = spec.causal and k.shape[2] >= tokens and has_attention(spec, sinks)
+    repays_planning = tokens % 256 == 0 or tokens > 8192
+    run = library_attention if fused and plain and repays_planning else run_attention
+    return run(spec, target, q, k, v, mask, sinks)

@@ -1,0 +1,50 @@
+"""Launch heuristics of the attention kernel, from sweeps of whole layers on an H100 and an H200."""
+
+import functools
+from typing import NamedTuple
+
+from fusewright.ops.launch import power_of_two
+from fusewright.target import Target
+
+_MOST_SPLITS = 32
+_SHORTEST_SPLIT = 64
+
+
+class AttentionTile(NamedTuple):
+    rows: int
+    keys: int
+    scan: int  # how many entries of a mask's row are searched at once
+    stages: int
+    warps: int
+    overlap: bool
+    in_one_page: bool = False  # a step's keys are, so one lookup finds them all
+
+
+@functools.cache
+def choose_tile(
+    group: int, one_token: bool, masked: bool, key_bytes: int, crowded: bool, target: Target
+) -> AttentionTile:
+    """`key_bytes` is one key and its value. With `crowded`, there are more programs than cores."""
+    keys, room = 64, target.shared_memory // 2
+    if one_token:
+        warps = 8 if crowded and target.arch != "sm_100" else 4  # there eight spill, with Triton 3.6
+        rows, scan, stages = min(max(power_of_two(group), 16), 64), 1024, 2
+    elif target.multiplies_in_registers:  # a larger tile would spill
+        rows, keys, scan, stages, warps = 64, 32, 64, 3, 4
+    else:
+        wide = masked and key_bytes <= 512 and target.shared_memory > 2**17
+        rows, scan, stages, warps = 128 if wide else 64, 64, 3, 8 if wide else 4
+    while keys > 16 and 2 * keys * key_bytes > room:
+        keys //= 2
+    stages = max(1, min(stages, room // (keys * key_bytes)))
+    return AttentionTile(rows, keys, scan, stages, warps, target.overlaps_launches)
+
+
+def split_count(programs: int, length: int, target: Target) -> int:
+    """One core reads too slowly, so the keys are split while cores are idle."""
+    return max(1, min(target.cores // programs, length // _SHORTEST_SPLIT, _MOST_SPLITS))
+
+
+def join_warps(values: int) -> int:
+    """As few as can hold a row's partial results, since one warp sums them without shared memory."""
+    return min(max(values // 2048, 1), 4)

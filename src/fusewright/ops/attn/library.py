@@ -1,0 +1,48 @@
+"""Attention in a traced graph, where SDPA runs it until the pass replaces it."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.attn.spec import AttentionSpec
+from fusewright.ops.traced import Traced
+from fusewright.target import Target
+
+
+def has_attention(spec: AttentionSpec, sinks: Tensor | None) -> bool:
+    return spec.softcap is None and sinks is None
+
+
+def library_attention(
+    spec: AttentionSpec,
+    target: Target,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+) -> list[Tensor]:
+    """SDPA, or where that has no such option, the definition."""
+    if spec.causal:
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    if q.numel() == 0 or not has_attention(spec, sinks):
+        return spec.reference(q, k, v, mask, sinks)
+    out = F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=spec.causal, scale=spec.scale, enable_gqa=True
+    )
+    return [out.transpose(1, 2).contiguous()]
+
+
+def attention_call(*arguments: Any) -> tuple[AttentionSpec, tuple[Any, ...]]:
+    return AttentionSpec(*arguments[5:]), arguments[:5]
+
+
+TRACED = Traced(
+    "attention",
+    f"({AttentionSpec.operands}, float scale, bool causal, float? softcap) -> Tensor",
+    attention_call,
+    library_attention,
+    ends_layer=True,
+)
+ATTENTION = TRACED.op

@@ -1,0 +1,70 @@
+"""`attention` over a contiguous cache."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.attn import inputs
+from fusewright.ops.attn.library import ATTENTION, TRACED, attention_call
+from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
+from fusewright.ops.dispatch import ProviderLike, trace_or_run
+from fusewright.ops.op import Op, strided_cache
+from fusewright.target import Target
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    provider: ProviderLike = None,
+) -> Tensor:
+    """Attention of `[batch, heads, tokens, width]` tensors, as `[batch, tokens, heads, width]`.
+
+    `k` and `v` may have fewer heads. `mask` is true where a query sees a key; under `causal`, query `i` sees
+    keys `0..i`. `softcap` bounds the scores with tanh, and `sinks` holds one valueless score for each head.
+    """
+    options = (q.shape[-1] ** -0.5 if scale is None else scale, causal, softcap)
+    return trace_or_run(ATTENTION, attention_call, (q, k, v, mask, sinks), options, provider)
+
+
+WIDEST_HEAD = 256
+
+
+def unsupported_attention(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    if max(q.shape[3], v.shape[3]) > WIDEST_HEAD:
+        return f"a head is wider than {WIDEST_HEAD}"
+    if mask is not None and (mask.dtype != torch.bool or mask.shape[1] != 1):
+        return "mask is not boolean, or differs between heads"
+    return None
+
+
+def _unsupported_with_rope(spec: RopeAttentionSpec, target: Target, q: Tensor, *operands: Any) -> str | None:
+    *_, mask, _, k_cache, v_cache = operands
+    if q.shape[3] not in (16, 32, 64, 128, 256):
+        return "a head's width is not a power of two"
+    return strided_cache(k_cache, v_cache) or unsupported_attention(q, v_cache, mask)
+
+
+ATTN = Op(
+    AttentionSpec,
+    "fusewright.ops.attn.launch:launch_attention",
+    inputs.attention_trials,
+    inputs.examples,
+    lambda spec, target, q, k, v, mask, sinks: unsupported_attention(q, v, mask),
+    lambda config, _: {20: partial(TRACED.match, config)},
+    TRACED,
+)
+ROPE_ATTN = Op(
+    RopeAttentionSpec,
+    "fusewright.ops.attn.launch:run_rope_attention",
+    inputs.rope_attention_trials,
+    unsupported=_unsupported_with_rope,
+)

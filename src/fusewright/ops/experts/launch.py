@@ -1,0 +1,291 @@
+"""The launcher of the experts' kernels. Only shapes decide what runs, so it captures in CUDA graphs."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fusewright.dtypes import FLOAT_DTYPES
+from fusewright.ops.experts.kernel import matrix_kernel, sum_kernel
+from fusewright.ops.experts.kernel_gemv import vector_kernel
+from fusewright.ops.experts.kernel_wide import wide_kernel
+from fusewright.ops.experts.launch_config import Problem, Tile, Tiling, choose_tiling, goes_wide, with_tokens
+from fusewright.ops.experts.spec import MoeOperands, MoeSpec, input_quant
+from fusewright.ops.experts.tuning import stored_tiling
+from fusewright.ops.gemm.launch_config import LinearTile
+from fusewright.ops.launch import (
+    dense_rows,
+    gate_options,
+    launch_options,
+    on_device,
+    power_of_two,
+    quant_options,
+)
+from fusewright.ops.router.kernel import group_kernel
+from fusewright.ops.row.launch import run_row
+from fusewright.ops.row.quant import Quant
+from fusewright.ops.row.spec import RowSpec
+from fusewright.ops.weight import QuantWeight
+from fusewright.target import Target
+
+MOST_SCRATCH = 2**30  # bytes; more tokens than fit go in chunks
+_MOST_PAIRS = 2**17  # every expert's program reads all the ids
+
+
+class _Op(NamedTuple):
+    k: int
+    slot_span: int
+    weighs: bool  # the router's weight is applied here
+    format: str
+    packing: int
+    depth: int
+    depth_span: int
+    width: int
+    rows: int
+    row_step: int
+    up_offset: int
+    expert_stride: int
+    row_stride: int
+    depth_stride: int
+    index_type: tl.dtype
+    groups: int
+    rows_per_scale: int
+    scale_count: int
+    default_zero: int
+    shuffle: int
+    reads_ahead: int  # steps; Triton 3.6 cannot compile that for gfx950
+
+
+def problem_of(spec: MoeSpec, given: MoeOperands) -> Problem:
+    def group(projection: QuantWeight, depth: int) -> int:
+        groups = 1 if projection.scale is None or spec.format == "mxfp4" else projection.scale.shape[2]
+        return depth // groups if groups > 1 else 0
+
+    (tokens, hidden), inner = given.x.shape, given.inner
+    sizes = (power_of_two(tokens), given.ids.shape[1], len(given.gate_up.weight), hidden, inner)
+    bits = (given.gate_up.bits, 8 if spec.format == "w8a8" else 8 * spec.dtype.itemsize)
+    return Problem(*sizes, spec.format, *bits, group(given.gate_up, hidden), group(given.down, inner))
+
+
+def run_moe(spec: MoeSpec, target: Target, *operands: Any, tiling: Tiling | None = None) -> list[Tensor]:
+    given = spec.unpack(*operands)
+    (out,) = spec.allocate(given.x)
+    (tokens, hidden), k = out.shape, given.ids.shape[1]
+    per_pair = (hidden + given.inner) * (out.itemsize + (spec.format == "w8a8"))
+    chunks = -(-tokens // max(min(MOST_SCRATCH // per_pair, _MOST_PAIRS) // k, 1))
+    with on_device(out):
+        for index in range(chunks):
+            own = slice(tokens * index // chunks, tokens * (index + 1) // chunks)
+            _Launch(spec, target, given if chunks == 1 else _chunk(given, own), tiling).run(
+                out if chunks == 1 else out[own]
+            )
+    return [out]
+
+
+def _chunk(given: MoeOperands, own: slice) -> MoeOperands:
+    x_scale = given.x_scale if given.x_scale is None or given.x_scale.numel() == 1 else given.x_scale[own]
+    return given._replace(
+        x=given.x[own], x_scale=x_scale, router_weights=given.router_weights[own], ids=given.ids[own]
+    )
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _scale_strides(scale: Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if scale is None or scale.numel() == 1 else scale.stride()
+
+
+def _rows_start_at(multiple: int, weight: Tensor) -> bool:
+    """Whether every row is contiguous, and starts at a multiple of so many bytes."""
+    starts = (weight.data_ptr(), weight.stride(0) * weight.itemsize, weight.stride(1) * weight.itemsize)
+    return weight.stride(2) == 1 and not any(start % multiple for start in starts)
+
+
+def _is_in_words(given: MoeOperands) -> bool:
+    return _rows_start_at(4, given.gate_up.weight) and _rows_start_at(4, given.down.weight)
+
+
+class _Launch:
+    def __init__(self, spec: MoeSpec, target: Target, given: MoeOperands, tiling: Tiling | None) -> None:
+        self._spec, self._target, self._given = spec, target, given
+        self._problem = problem = problem_of(spec, given)
+        self._tiling = tiling or stored_tiling(problem, target) or choose_tiling(problem, target)
+        if self._tiling.tokens == 1 and spec.format == "mxfp4" and not _is_in_words(given):
+            self._tiling = with_tokens(16, problem, target)
+        self._routing = (given.ids.contiguous(), _dense(given.expert_map), given.id_count, problem.experts)
+        self._router_weights = given.router_weights.contiguous()
+        self._pairs = given.ids.numel()
+
+    def run(self, out: Tensor) -> None:
+        given, tiling = self._given, self._tiling
+        hidden = out.new_empty([self._pairs, given.inner])
+        if tiling.tokens == 1:
+            self._by_vector(given.x, given.x_scale, given.gate_up, tiling.gate_up, hidden)
+            self._by_vector(hidden, given.hidden_scale, given.down, tiling.down, out)
+            return
+        x = self._input(given.x, given.x_scale, given.gate_up)
+        blocks = (None, None, self._pairs) if self._problem.sparse else self._grouped()
+        self._by_matrix(*x, given.gate_up, tiling.gate_up, blocks, hidden)
+        terms = out.new_empty([self._pairs, out.shape[1]])
+        op = self._by_matrix(
+            *self._input(hidden, given.hidden_scale, given.down), given.down, tiling.down, blocks, terms
+        )
+        rows, span = (1 if self._target.is_gpu else 64), min(power_of_two(op.width), 1024)
+        sum_kernel[-(-len(out) // rows), -(-op.width // span)](
+            *self._routing,
+            self._router_weights,
+            terms,
+            out,
+            len(out),
+            op,
+            rows,
+            span,
+            self._target.overlaps_launches,
+            **launch_options(self._target, 4),
+        )
+
+    def _quant(self, x: Tensor, scale: Tensor | None, projection: QuantWeight) -> Quant | None:
+        """What `x` still needs."""
+        is_ready = self._spec.format != "w8a8" or x.dtype not in FLOAT_DTYPES
+        return None if is_ready else input_quant(projection, scale is not None)
+
+    def _input(
+        self, x: Tensor, scale: Tensor | None, projection: QuantWeight
+    ) -> tuple[Tensor, Tensor | None]:
+        if (quant := self._quant(x, scale, projection)) is None:
+            return x, scale
+        row = RowSpec(x.dtype, plain=False, quant=quant)
+        codes, *scales = run_row(row, self._target, x, None, None, scale, None)
+        return codes, scales[0] if scales else scale
+
+    def _grouped(self) -> tuple[Tensor, Tensor, int]:
+        size, experts = self._tiling.tokens, self._problem.experts
+        count = self._pairs // size + experts
+        order, block_experts = (self._given.x.new_empty(n, dtype=torch.int32) for n in (count * size, count))
+        span, warps = (512, 4) if self._pairs <= 1024 else (4096, 16)
+        group_kernel[(experts,)](
+            *self._routing,
+            order,
+            block_experts,
+            self._pairs,
+            count,
+            size,
+            span,
+            self._target.overlaps_launches,
+            **launch_options(self._target, min(warps, self._target.max_warps)),
+        )
+        return order, block_experts, count
+
+    def _by_vector(
+        self, x: Tensor, x_scale: Tensor | None, projection: QuantWeight, tile: Tile, out: Tensor
+    ) -> None:
+        arguments, options = self._common(x, projection, tile, out)
+        quant = quant_options(self._quant(x, x_scale, projection))
+        vector_kernel[-(-out.shape[1] // tile.columns), len(out)](
+            *arguments, _dense(projection.scale), x_scale, _scale_strides(x_scale)[0], quant, **options
+        )
+
+    def _by_matrix(
+        self,
+        x: Tensor,
+        x_scale: Tensor | None,
+        projection: QuantWeight,
+        tile: Tile,
+        blocks: tuple[Tensor | None, Tensor | None, int],
+        out: Tensor,
+    ) -> _Op:
+        is_wide = self._is_wide(projection, tile)
+        tile = tile._replace(stages=min(tile.stages, 3)) if is_wide else tile  # a fourth costs 5% there
+        arguments, options = self._common(x, projection, tile, out)
+        op: _Op = options["OP"]
+        grid = (blocks[2] * -(-op.width // tile.columns),)
+        if is_wide:
+            *_, router_weights, x, x_stride, weight, bias, out = arguments
+            box = [op.rows // op.width, tile.columns, tile.depth]
+            weight = TensorDescriptor.from_tensor(weight.view(-1, op.width, op.depth), box)
+            wide_kernel[grid](router_weights, x, x_stride, weight, bias, out, *blocks, **options)
+        else:
+            scales = (_dense(projection.scale), _dense(projection.zero_point), x_scale)
+            matrix_kernel[grid](*arguments, *scales, *_scale_strides(x_scale), *blocks, **options)
+        return op
+
+    def _is_wide(self, projection: QuantWeight, tile: Tile) -> bool:
+        spec, weight = self._spec, projection.weight
+        is_plain = not (spec.shuffle or spec.interleaved) and weight.is_contiguous()
+        fits = is_plain and _rows_start_at(16, weight) and weight.shape[2] % tile.depth == 0
+        return (
+            fits
+            and self._tiling.tokens >= 64
+            and tile.columns <= 256
+            and goes_wide(self._problem, self._target)
+        )
+
+    def _common(
+        self, x: Tensor, projection: QuantWeight, tile: Tile, out: Tensor
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        spec, target, gated = self._spec, self._target, projection is self._given.gate_up
+        if spec.shuffle:
+            projection = projection._replace(weight=projection.weight.contiguous())
+        x, weight = dense_rows(x), projection.weight
+        may_gain = self._problem.sparse and not gated and spec.format != "mxfp4"  # MXFP4 measured slower
+        prefetches = may_gain and target.overlaps_launches and not spec.shuffle
+        prefetch = _prefetch(weight) if prefetches else 0
+        arguments = (
+            *self._routing,
+            self._router_weights,
+            x,
+            x.stride(0),
+            weight,
+            _dense(projection.bias),
+            out,
+        )
+        return arguments, {
+            "OP": _options(spec, projection, self._problem.k, gated, target),
+            "GATE": gate_options(spec.gate if gated else None),
+            "TILE": LinearTile(self._tiling.tokens, *tile, prefetch, target.overlaps_launches),
+            "num_stages": tile.stages,
+            **launch_options(target, tile.warps),
+        }
+
+
+def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool, target: Target) -> _Op:
+    weight, scale = projection.weight, projection.scale
+    _, rows, stored = weight.shape
+    width, alternate = rows // (1 + gated), gated and spec.interleaved
+    span = (rows - 1) * weight.stride(1) + (stored - 1) * weight.stride(2)
+    scales = (
+        (1, 1, 0) if scale is None else (scale.shape[2], projection.rows_per_scale, scale.shape[1:].numel())
+    )
+    return _Op(
+        k,
+        power_of_two(k),
+        gated == spec.weight_on_input,
+        spec.format,
+        projection.packing,
+        stored * projection.packing,
+        power_of_two(stored * projection.packing),
+        width,
+        rows,
+        2 if alternate else 1,
+        1 if alternate else width,
+        weight.stride(0),
+        weight.stride(1),
+        weight.stride(2),
+        tl.int32 if span < 2**30 else tl.int64,
+        *scales,
+        projection.default_zero,
+        spec.shuffle,
+        int(target.vendor != "amd"),
+    )
+
+
+def _prefetch(weight: Tensor) -> int:
+    """The first third of each row, since more would be evicted unused."""
+    if not _rows_start_at(16, weight):
+        return 0
+    pieces = weight.shape[2] * weight.itemsize // 512
+    return min(-(-pieces // 3), 4) * 512 // weight.itemsize

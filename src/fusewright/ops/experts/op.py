@@ -1,0 +1,191 @@
+"""`moe`: the experts of a mixture-of-experts layer."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.dtypes import FLOAT_DTYPES, FP8_DTYPES
+from fusewright.ops.dispatch import ProviderLike, dispatch, is_traced, needs_gradients
+from fusewright.ops.experts import inputs
+from fusewright.ops.experts.library import MOE, TRACED
+from fusewright.ops.experts.spec import MoeOperands, MoeSpec, input_quant
+from fusewright.ops.op import Op, missing_fp8_cast
+from fusewright.ops.row.spec import Gate
+from fusewright.ops.shuffle import shuffle_step
+from fusewright.ops.weight import FORMATS, QuantWeight
+from fusewright.target import Target
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
+
+
+def moe(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    expert_map: Tensor | None = None,
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int | None = None,
+    alpha: float | None = None,
+    limit: float | None = None,
+    transposed: bool = False,
+    interleaved: bool = False,
+    shuffled: bool = False,
+    weight_format: str | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
+    gate_up_zero_point: Tensor | None = None,
+    down_zero_point: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    hidden_scale: Tensor | None = None,
+    provider: ProviderLike = None,
+) -> Tensor:
+    """Each token's weighted sum of gated experts: `[T, H]`, `[E, 2I, H]` gate first, `[E, H, I]`, `[T, k]`.
+
+    `activation` is "silu", "gelu", "gelu_tanh" or gpt-oss's "swigluoai". `limit` clamps gate and up, and
+    `alpha` steepens SiLU. `transposed` swaps the last two dimensions of weights, scales and zero points.
+    `shuffled` says that both weights have been through AITER's `shuffle_weight`.
+    `expert_map` takes global ids to local ones; an id that is negative, too large or not local adds nothing.
+
+    `weight_format` is "w8a8" (FP8 or int8), "int8", "int4" or "mxfp4"; floats and FP8 need none. A scale is
+    `[E]`, `[E, rows]`, `[E, rows, groups]` or `[E, rows / 128, depth / 128]`. `x_scale` and `hidden_scale`
+    are the static scales of the two projections' inputs under "w8a8", which are otherwise dynamic.
+    """
+    name, counted = ("w_gate_up", w_gate_up) if expert_map is None else ("expert_map", expert_map)
+    if global_num_experts is not None and counted.shape[:1] != (global_num_experts,):
+        raise ValueError(f"global_num_experts is {global_num_experts}, but {name} is {list(counted.shape)}")
+    stored = _format(weight_format, w_gate_up)
+    layout = (stored, interleaved, apply_router_weight_on_input, shuffle_step(w_gate_up) if shuffled else 0)
+    spec = MoeSpec(x.dtype, gate_for(activation, alpha, limit), *layout)
+    gate_up = projection(stored, transposed, w_gate_up, gate_up_scale, gate_up_zero_point, gate_up_bias)
+    down = projection(stored, transposed, w_down, down_scale, down_zero_point, down_bias)
+    given = MoeOperands(x, x_scale, topk_weights, topk_ids, expert_map, hidden_scale, gate_up, down)
+    return run_experts(spec, given, provider)
+
+
+def run_experts(spec: MoeSpec, given: MoeOperands, provider: ProviderLike = None) -> Tensor:
+    if spec.format == "w8a8" and needs_gradients(given.flat()):
+        return _with_plain_gradients(spec, given, provider)
+    if not is_traced() or needs_gradients(given.flat()):
+        return dispatch(spec, given.flat(), provider)[0]
+    x, x_scale = given.x, given.x_scale
+    # So that the norm before it can quantise. AITER, for which weights are shuffled, does that itself.
+    if spec.format == "w8a8" and given.gate_up.scale is not None and not spec.shuffle:
+        x, *scales = input_quant(given.gate_up, x_scale is not None).reference(x, x_scale)
+        x_scale = scales[0] if scales else x_scale
+    gate = (spec.gate.activation, spec.gate.alpha, spec.gate.limit, spec.gate.up_offset)
+    layout = (spec.format, spec.interleaved, spec.weight_on_input, spec.shuffle)
+    out: Tensor = MOE(x, x_scale, *given.flat()[2:], spec.dtype, *gate, *layout)
+    return out
+
+
+@torch.compiler.disable
+def _with_plain_gradients(spec: MoeSpec, given: MoeOperands, provider: ProviderLike) -> Any:
+    with torch.no_grad():
+        out = run_experts(spec, given, provider)
+    return _AsIfDequantised.apply(out, spec, *given.flat())
+
+
+class _AsIfDequantised(torch.autograd.Function):
+    """The gradients of the experts without their rounding to 8 bits, whose own would be mostly zero."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, spec: MoeSpec, *operands: Any) -> Tensor:
+        ctx.spec = spec
+        ctx.save_for_backward(*operands)
+        return out.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[2:]
+        operands = [
+            t.detach().requires_grad_() if need else t
+            for t, need in zip(ctx.saved_tensors, needs, strict=True)
+        ]
+        given = ctx.spec.unpack(*operands)
+        with torch.enable_grad():  # the definition does not quantise fp64
+            exact = given._replace(
+                x=given.x.double(), x_scale=None if given.x.dtype in FLOAT_DTYPES else given.x_scale
+            )
+            (out,) = ctx.spec.reference(*exact.flat())
+        wanted = list(itertools.compress(operands, needs))
+        found = iter(
+            torch.autograd.grad(out, wanted, gradient.double(), allow_unused=True)
+            if out.requires_grad
+            else ()
+        )
+        return None, None, *(next(found, None) if need else None for need in needs)
+
+
+def gate_for(activation: Any, alpha: float | None = None, limit: float | None = None) -> Gate:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
+    if activation == "swigluoai":
+        return Gate(
+            alpha=1.702 if alpha is None else alpha, limit=7.0 if limit is None else limit, up_offset=1.0
+        )
+    if alpha is not None and activation != "silu":
+        raise ValueError(f"alpha has no meaning for activation {activation!r}")
+    return Gate(activation, alpha=1.0 if alpha is None else alpha, limit=limit)
+
+
+def _format(name: Any, weight: Tensor) -> Any:
+    if name is None and not weight.is_floating_point():
+        raise ValueError(f"w_gate_up is {weight.dtype}, so weight_format must be one of {tuple(FORMATS)[1:]}")
+    if name is not None and name not in FORMATS:
+        raise ValueError(f"weight_format must be one of {tuple(FORMATS)}, not {name!r}")
+    return name or ("w8a8" if weight.dtype in FP8_DTYPES else "float")
+
+
+def projection(
+    stored: str,
+    transposed: bool,
+    weight: Tensor,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    bias: Tensor | None,
+) -> QuantWeight:
+    """Views in the definition's layout. gpt-oss stores MXFP4 with a dimension for each group's 16 bytes."""
+
+    def adapted(tensor: Tensor) -> Tensor:
+        if tensor.dim() in (1, 2):
+            return tensor.reshape(len(tensor), -1, 1)
+        return tensor.mT if transposed and tensor.dim() == 3 else tensor
+
+    weight = weight.flatten(2) if FORMATS[stored].packing == 2 and weight.dim() == 4 else weight
+    scale, zero_point = (None if tensor is None else adapted(tensor) for tensor in (scale, zero_point))
+    return QuantWeight(adapted(weight) if weight.dim() == 3 else weight, scale, zero_point, bias, stored)
+
+
+def _unsupported(spec: MoeSpec, target: Target, *operands: Any) -> str | None:
+    given = spec.unpack(*operands)
+    if given.gate_up.weight.dtype in FP8_DTYPES:
+        return missing_fp8_cast("w_gate_up", given.gate_up.weight.dtype, target)
+    if spec.format == "mxfp4" and spec.dtype == torch.float32:
+        return "x is float32, and mxfp4 is multiplied in 16 bits"
+    depths = {"gate_up": given.x.shape[1], "down": given.inner}
+    for name, depth in depths.items() if spec.format in ("int8", "int4") else ():
+        groups = getattr(given, name).scale.shape[2]
+        if groups > 1 and depth // groups not in (32, 64, 128, 256, 512, 1024):
+            return f"{name}_scale has groups of {depth // groups}, which is no power of two from 32 to 1024"
+    return None
+
+
+EXPERTS = Op(
+    MoeSpec,
+    "fusewright.ops.experts.launch:run_moe",
+    inputs.moe_trials,
+    inputs.examples,
+    _unsupported,
+    lambda config, _: {30: partial(TRACED.match, config)},
+    TRACED,
+)

@@ -1,0 +1,103 @@
+"""Measured launch settings in the user's cache folder. An entry is chosen by card and shapes alone."""
+
+import functools
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import triton
+from filelock import FileLock
+
+from fusewright.errors import FusionWarning, first_line
+from fusewright.ops.experts.launch_config import Problem, Tile, Tiling, fitted
+from fusewright.ops.launch import power_of_two
+from fusewright.target import Target
+
+FORMAT = 1
+
+
+class _OtherFormat(ValueError):
+    pass
+
+
+def tuning_file() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FUSEWRIGHT_CACHE_DIR") or f"{cache}/fusewright", "tuning.json")
+
+
+def stored_tiling(problem: Problem, target: Target) -> Tiling | None:
+    path = tuning_file()
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    tiling = _entries(path, status.st_ino, status.st_mtime_ns).get(_key(problem, target))
+    if tiling is None or (tiling.tokens == 1 and not problem.suits_vectors):
+        return None
+    return fitted(tiling, problem, target)
+
+
+def store_tiling(problem: Problem, target: Target, tiling: Tiling) -> None:
+    """Keeps what others have stored meanwhile. A damaged file is set aside, and a later release's refused."""
+    path = tuning_file()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        entries = {}
+        try:
+            entries = _read(path)
+        except FileNotFoundError:
+            pass
+        except _OtherFormat as error:
+            raise OSError(f"{path} is left as it is, since {error}") from None
+        except ValueError:
+            path.replace(path.with_suffix(".damaged"))
+        entries[_key(problem, target)] = tiling
+        draft = path.with_suffix(".new")
+        stored = {key: _as_dict(entry) for key, entry in entries.items()}
+        draft.write_text(json.dumps({"format": FORMAT, "moe": stored}, indent=1) + "\n")
+        draft.replace(path)
+
+
+@functools.cache
+def _key(problem: Problem, target: Target) -> str:
+    sizes = " ".join(f"{name}={size}" for name, size in problem._asdict().items())
+    return f"{target.name} {target.arch} triton={triton.__version__} {sizes}"
+
+
+@functools.lru_cache(maxsize=4)
+def _entries(path: Path, *_version: int) -> dict[str, Tiling]:
+    try:
+        return _read(path)
+    except (OSError, ValueError) as error:
+        warnings.warn(f"ignoring the tuning file {path}: {first_line(error)}", FusionWarning, stacklevel=1)
+        return {}
+
+
+def _read(path: Path) -> dict[str, Tiling]:
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] != FORMAT:
+            raise _OtherFormat(f"its format is {data['format']!r}, and this release reads {FORMAT}")
+        return {key: _from_dict(entry) for key, entry in data["moe"].items()}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"it is damaged ({type(error).__name__}: {error})") from None
+
+
+def _as_dict(tiling: Tiling) -> dict[str, Any]:
+    return {"tokens": tiling.tokens, "gate_up": tiling.gate_up._asdict(), "down": tiling.down._asdict()}
+
+
+def _from_dict(entry: dict[str, Any]) -> Tiling:
+    tiling = Tiling(entry["tokens"], Tile(**entry["gate_up"]), Tile(**entry["down"]))
+    narrowest = 1 if tiling.tokens == 1 else 16
+    bounds = [(tiling.tokens, min(narrowest, 8), 256)]
+    for tile in (tiling.gate_up, tiling.down):
+        bounds += [(tile.columns, narrowest, 512), (tile.depth, 16, 8192), (tile.warps, 1, 16)]
+        if type(tile.stages) is not int or tile.stages < 1:
+            raise ValueError(f"it is damaged ({tile.stages!r} stages)")
+    for size, least, most in bounds:
+        if type(size) is not int or size != power_of_two(size) or not least <= size <= most:
+            raise ValueError(f"it is damaged (a tile's size is {size!r})")
+    return tiling

@@ -1,0 +1,132 @@
+"""The launcher of the matmul for few tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fusewright.dtypes import is_fp8
+from fusewright.ops.gemm.kernel import linear_kernel
+from fusewright.ops.gemm.launch_config import LinearTile, Problem, choose_tile, token_tile
+from fusewright.ops.gemm.library import has_matmul, library_linear
+from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
+from fusewright.ops.launch import gate_options, launch_options, norm_options, on_device
+from fusewright.ops.row.launch import run_row
+from fusewright.ops.row.spec import RowSpec
+from fusewright.ops.weight import BLOCK
+from fusewright.target import Target
+
+
+class _Op(NamedTuple):
+    depth: int
+    out_width: int
+    weight_stride: int
+    scale_step: int
+    blocks: bool
+    fast_accum: bool
+
+
+def run_linear(
+    spec: LinearSpec,
+    target: Target,
+    x: Tensor,
+    x_scale: Tensor | None,
+    weights: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    *,
+    tile: LinearTile | None = None,
+    **prologue: Any,
+) -> list[Tensor]:
+    """`prologue` is for `run_norm_linear`."""
+    (out,) = spec.allocate(x, x_scale, weights)
+    depth = x.shape[-1]
+    rows = x.reshape(-1, depth)
+    count = rows.shape[0]
+    if count == 0:
+        return [out]
+    if rows.stride(1) != 1:
+        rows = rows.contiguous()
+    if any(weight.stride() != (weights[0].stride(0), 1) for weight in weights):
+        weights = [weight.contiguous() for weight in weights]
+    widths = tuple(weight.shape[0] for weight in weights)
+    per_channel = not spec.blocks and any(scale.numel() > 1 for scale in scales)
+    if per_channel:
+        scales = [scale.reshape(-1).expand(width) for scale, width in zip(scales, widths, strict=True)]
+    x_scale_strides = (0, 0)
+    if x_scale is not None and (spec.blocks or x_scale.numel() > 1):
+        x_scale = x_scale.reshape(count, depth // BLOCK if spec.blocks else 1)
+        x_scale_strides = (x_scale.stride(0), x_scale.stride(1))
+    fast_accum = spec.fast_accum and count > 32  # with fewer tokens, waiting for memory hides the exact sums
+    op = _Op(depth, out.shape[-1], weights[0].stride(0), int(per_channel), spec.blocks, fast_accum)
+    if tile is None:
+        aligned = op.weight_stride * x.itemsize % 16 == 0 and all(w.data_ptr() % 16 == 0 for w in weights)
+        problem = Problem(
+            token_tile(count),
+            op.out_width,
+            depth,
+            x.itemsize,
+            is_fp8(x.dtype),
+            spec.blocks,
+            bool(spec.gate),
+            aligned,
+        )
+        tile = choose_tile(problem, target)
+    programs = sum(-(-width // tile.columns) for width in (widths[:1] if spec.gate else widths))
+    with on_device(x):
+        linear_kernel[programs, -(-count // tile.tokens)](
+            rows,
+            x_scale,
+            tuple(weights),
+            tuple(scale.contiguous() for scale in scales) or None,
+            tuple(bias.contiguous() for bias in biases) or None,
+            out,
+            count,
+            rows.stride(0),
+            *x_scale_strides,
+            widths,
+            op,
+            gate_options(spec.gate),
+            tile,
+            **prologue,
+            num_stages=tile.stages,
+            **launch_options(target, tile.warps),
+        )
+    return [out]
+
+
+def run_norm_linear(
+    spec: NormLinearSpec,
+    target: Target,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+) -> list[Tensor]:
+    total = spec.row.allocate(x)[1:]
+    prologue: dict[str, Any] = {
+        "residual": residual if residual is None else residual.contiguous(),
+        "norm_weight": weight if weight is None else weight.contiguous(),
+        "residual_out": total[0] if total else None,
+        "NORM": norm_options(spec.row.norm, weight is not None),
+    }
+    return run_linear(spec.linear, target, x, None, weights, (), biases, **prologue) + total
+
+
+def launch_linear(
+    spec: LinearSpec,
+    target: Target,
+    x: Tensor,
+    x_scale: Tensor | None,
+    weights: Sequence[Tensor],
+    *others: Sequence[Tensor],
+) -> list[Tensor]:
+    if x.numel() <= spec.crossover(x) * x.shape[-1] or not has_matmul(spec, target, x, weights):
+        return run_linear(spec, target, x, x_scale, weights, *others)
+    outputs = library_linear(replace(spec, gate=None), target, x, x_scale, weights, *others)
+    if spec.gate is None:
+        return outputs
+    gate, up = outputs[0].chunk(2, -1)
+    return run_row(RowSpec(spec.dtype, gate=spec.gate), target, gate, up, None, None, None)

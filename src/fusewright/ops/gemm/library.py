@@ -1,0 +1,127 @@
+"""A linear layer in a traced graph, and the vendor's GEMMs. Imports no Triton."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.compat.dispatch import scaled_mm
+from fusewright.dtypes import PLAIN_DTYPES, dtype_name
+from fusewright.ops.gemm.spec import LinearSpec
+from fusewright.ops.traced import Traced
+from fusewright.ops.weight import BLOCK
+from fusewright.target import Target
+
+
+def joined(weights: Sequence[Tensor]) -> Tensor | None:
+    """The weights as one matrix, if they lie one after another in memory now.
+
+    Asked at every call, since nothing guards a compiled graph against a weight that moves.
+    """
+    first = weights[0]
+    if len(weights) == 1:
+        return first
+    storage, end = first.untyped_storage().data_ptr(), first.data_ptr()
+    for weight in weights:
+        if not weight.is_contiguous() or (weight.untyped_storage().data_ptr(), weight.data_ptr()) != (
+            storage,
+            end,
+        ):
+            return None
+        end += weight.nbytes
+    return first.as_strided((sum(weight.numel() for weight in weights),), (1,)).view(-1, *first.shape[1:])
+
+
+def has_matmul(spec: LinearSpec, target: Target, x: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Whether the vendor's library takes this call."""
+    if x.dtype in PLAIN_DTYPES:
+        return x.dtype == spec.dtype
+    native = target.is_gpu and dtype_name(x.dtype) == target.fp8_dtype and spec.dtype != torch.float32
+    if spec.blocks:  # cuBLAS wants its scales aligned to 16 bytes
+        whole = all(len(weight) % BLOCK == 0 for weight in weights) and x.shape[-1] % (4 * BLOCK) == 0
+        return native and target.has_block_matmul and whole and x.numel() // x.shape[-1] % 4 == 0
+    return native and x.shape[-1] % 16 == 0 and all(len(weight) % 16 == 0 for weight in weights)
+
+
+def library_linear(
+    spec: LinearSpec,
+    target: Target,
+    x: Tensor,
+    x_scale: Tensor | None,
+    weights: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    biases: Sequence[Tensor],
+) -> list[Tensor]:
+    """Without the gate. Where the library has no such matmul, the definition runs."""
+    if x.numel() == 0 or not has_matmul(spec, target, x, weights):
+        return spec.reference(x, x_scale, weights, scales, biases)
+    (out,) = spec.allocate(x, x_scale, weights)
+    rows, results = x.reshape(-1, x.shape[-1]), out.view(-1, out.shape[-1])
+    if (merged := joined(weights)) is not None:
+        groups = [(merged, slice(None), results)]
+    else:
+        columns = results.split([len(weight) for weight in weights], 1)
+        groups = [(weight, slice(i, i + 1), columns[i]) for i, weight in enumerate(weights)]
+    for weight, own, result in groups:
+        bias = _stacked(biases[own]).to(spec.dtype) if biases else None
+        if x_scale is not None:
+            _fp8_matmul(
+                spec, rows, x_scale, weight, _column_scales(spec, weights[own], scales[own]), bias, result
+            )
+        elif bias is None:
+            torch.mm(rows, weight.T, out=result)
+        else:
+            torch.addmm(bias, rows, weight.T, out=result)
+    return [out]
+
+
+def _column_scales(spec: LinearSpec, weights: Sequence[Tensor], scales: Sequence[Tensor]) -> Tensor:
+    if spec.blocks:
+        return _stacked(scales).float().contiguous().T
+    per_channel = [
+        scale.reshape(-1).expand(len(weight)) for scale, weight in zip(scales, weights, strict=True)
+    ]
+    return _stacked(per_channel).float().contiguous().view(1, -1)
+
+
+def _fp8_matmul(
+    spec: LinearSpec,
+    rows: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    rows, weight = rows.contiguous(), weight.contiguous().T
+    if not spec.blocks:
+        x_scale = x_scale.float().reshape(-1, 1).expand(len(rows), 1).contiguous()
+        scaled_mm(rows, weight, x_scale, scale, bias, spec.fast_accum, out)
+        return
+    scaled_mm(rows, weight, x_scale.float().reshape(len(rows), -1).T.contiguous().T, scale, None, False, out)
+    if bias is not None:
+        out += bias
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    together = joined(tensors)
+    return torch.cat(list(tensors)) if together is None else together
+
+
+def linear_call(
+    x: Any, x_scale: Any, weight: Any, scale: Any, bias: Any, dtype: torch.dtype, blocks: bool
+) -> tuple[LinearSpec, tuple[Any, ...]]:
+    """The spec and operands that the node's arguments stand for."""
+    listed = [() if operand is None else (operand,) for operand in (weight, scale, bias)]
+    return LinearSpec(dtype, blocks, fast_accum=x_scale is not None and not blocks), (x, x_scale, *listed)
+
+
+TRACED = Traced(
+    "linear",
+    "(Tensor x, Tensor? x_scale, Tensor weight, Tensor? scale, Tensor? bias, ScalarType dtype, bool blocks)"
+    " -> Tensor",
+    linear_call,
+    library_linear,
+)
+LINEAR = TRACED.op

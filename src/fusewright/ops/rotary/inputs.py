@@ -1,0 +1,87 @@
+"""Test inputs for RoPE. Its regions hold no reshape, so any sizes will do."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fusewright.graph.nodes import shape, static_size
+from fusewright.ops.inputs import (
+    BF16,
+    Example,
+    Examples,
+    Noise,
+    SpecAndOperands,
+    Trial,
+    laid_out,
+    traced_shape,
+)
+from fusewright.ops.region import Region
+from fusewright.ops.rotary.spec import RopeCacheSpec, RopeSpec
+from fusewright.ops.row.inputs import NORM
+from fusewright.ops.row.spec import Norm
+
+BATCH, TOKENS = 2, 19
+
+
+def capped_shape(node: Node, limits: dict[int, int]) -> list[int]:
+    """The traced shape, with each dimension in `limits` at its limit unless it is fixed and smaller."""
+    sizes = traced_shape(node)
+    for dim, limit in limits.items():
+        sizes[dim] = min(static_size(shape(node)[dim]) or limit, limit)
+    return sizes
+
+
+def rope_trials(region: Region) -> Iterator[Trial]:
+    assert isinstance(region.spec, RopeSpec)
+    yield Trial.of(region, laid_out(rope_data(region, region.spec.norm, Noise(0), 2 * TOKENS)), 0)
+
+
+def rope_data(region: Region, norm: Norm | None, noise: Noise, length: int) -> dict[Node, Tensor]:
+    q, k, _, _, cos, sin, *writes = region.operands
+    limits = {0: BATCH, 2: TOKENS}
+    data = {node: noise.weight(traced_shape(node)) for node in region.parameters}
+    for kind, node in enumerate((q, k)):
+        sizes = capped_shape(node, {0: BATCH, 1: TOKENS} if region.transposed else limits)
+        data[node] = noise.hard_rows(sizes, math.sqrt(norm.eps or 1e-6) if norm else 2**-4, kind)
+    data |= {node: noise.normal(capped_shape(node, limits)).sin() for node in (cos, sin)}
+    if writes:
+        v, positions, *_, k_cache, v_cache = writes
+        data[v] = noise.normal(capped_shape(v, limits))
+        data |= {node: noise.normal(capped_shape(node, {0: BATCH, 2: length})) for node in (k_cache, v_cache)}
+        data[positions] = noise.normal(data[k_cache].shape[2:3]).argsort()[: data[v].shape[2]]
+    return data
+
+
+def examples(make: Examples) -> dict[str, Example]:
+    return {
+        "norm + rope": partial(rope_example, make, RopeSpec(NORM)),
+        "norm + rope + cache write": partial(rope_example, make, RopeCacheSpec(NORM)),
+    }
+
+
+def example_heads(make: Examples, tokens: int, group: int = 1) -> Tensor:
+    return make.normal(2, group * make.heads, tokens, 128)
+
+
+def rope_example(make: Examples, spec: RopeSpec, tokens: int = 3) -> SpecAndOperands:
+    angles, weight = make.normal(2, 1, tokens, 64), make.scales(128, dtype=BF16)
+    heads = (
+        example_heads(make, tokens, 4),
+        example_heads(make, tokens),
+        weight,
+        weight,
+        angles.cos(),
+        angles.sin(),
+    )
+    positions = torch.arange(tokens, device=make.device) + make.keys - 9
+    write = (
+        example_heads(make, tokens),
+        positions,
+        example_heads(make, make.keys),
+        example_heads(make, make.keys),
+    )
+    return spec, heads + write if spec.mutated else heads

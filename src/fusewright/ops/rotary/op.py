@@ -1,0 +1,49 @@
+"""`rope`, with the q/k norm before it and the cache write after it."""
+
+from functools import partial
+
+from torch import Tensor
+
+from fusewright.ops.dispatch import ProviderLike, dispatch
+from fusewright.ops.op import Op, strided_cache
+from fusewright.ops.rotary import inputs
+from fusewright.ops.rotary.match import plan_rope
+from fusewright.ops.rotary.spec import RopeCacheSpec, RopeSpec
+from fusewright.ops.row.spec import Norm
+
+
+def rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    norm_weights: tuple[Tensor, Tensor] | None = None,
+    eps: float = 1e-6,
+    write: tuple[Tensor, Tensor, Tensor, Tensor] | None = None,
+    provider: ProviderLike = None,
+) -> tuple[Tensor, Tensor]:
+    """`q` and `k` of `[batch, heads, tokens, width]`, rotated by `cos` and `sin`, which have one head.
+
+    With `norm_weights`, each head first goes through RMSNorm. `write` is `(v, positions, k_cache, v_cache)`:
+    both caches are then updated in place, and `k_cache` is returned for `k`.
+    """
+    norm = Norm(eps, rounding=q.dtype) if norm_weights else None
+    operands = (q, k, *(norm_weights or (None, None)), cos, sin)
+    if write is None:
+        q, k = dispatch(RopeSpec(norm), operands, provider)
+        return q, k
+    return dispatch(RopeCacheSpec(norm), (*operands, *write), provider)[0], write[2]
+
+
+_LAUNCHER = "fusewright.ops.rotary.launch:run_rope"
+ROPE = Op(
+    RopeSpec,
+    _LAUNCHER,
+    inputs.rope_trials,
+    inputs.examples,
+    matchers=lambda config, _: {10: partial(plan_rope, config)},
+)
+ROPE_CACHE = Op(
+    RopeCacheSpec, _LAUNCHER, inputs.rope_trials, unsupported=lambda *call: strided_cache(*call[-2:])
+)

@@ -1,0 +1,1 @@
+"""RMSNorm, act_and_mul, quantization and padding, as one kernel over rows."""

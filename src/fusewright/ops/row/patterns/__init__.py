@@ -1,0 +1,1 @@
+"""The patterns of norms, activations, quantizers and pads."""

@@ -1,0 +1,1 @@
+"""Quantized layers, and the reading and writing of their checkpoints."""

@@ -1,0 +1,1 @@
+"""The runner, its cache and CUDA graphs, and the generate loop."""

@@ -1,0 +1,133 @@
+"""Runs a model's steps on one cache: prefill in buckets and chunks, and decode, under CUDA graphs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from fusewright.compat.transformers import CACHE_ARGUMENT, max_positions
+from fusewright.models.modules import foreign_code
+from fusewright.runtime.cache import CacheLayout, RunnerCache
+from fusewright.runtime.calls import can_skip_mask, tokens_of
+from fusewright.runtime.cuda_graphs import Launch, StepGraphs
+from fusewright.runtime.shapes import StepShape, chunk_size, first_capacity, grown_capacity, query_bucket
+
+_PER_TOKEN = ("input_ids", "position_ids")
+
+
+class ModelRunner:
+    """Owns a cache, and the graphs that were captured on it. It serves one `generate` call at a time."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        layout: CacheLayout,
+        graphs: StepGraphs | None,
+        *,
+        chunks: bool,
+        pads: bool,
+        capacity_for: Callable[[int, int], int] = first_capacity,
+    ) -> None:
+        """`chunks` and `pads` are for a model in which no token's result depends on later tokens."""
+        self.cache, self.graphs = RunnerCache(layout, model.device), graphs
+        self._model, self._chunks, self._pads, self._capacity_for = model, chunks, pads, capacity_for
+        self._unmasked = torch.ones((), dtype=torch.bool, device=model.device)
+
+    @contextlib.contextmanager
+    def serving(self, batch: int, prompt_len: int, max_length: int, callbacks: list[Any]) -> Iterator[None]:
+        """Inside, a call of the model on `self.cache` comes to `run`. Only `callbacks` run between them."""
+        self._forward, self._max_length = self._model.forward, max_length
+        self._max_positions = max_positions(self._model)
+        in_model = self._forward.foreign_code()
+        self._splits, self._foreign = self._chunks and not in_model, in_model or foreign_code(callbacks)
+        if self._foreign and self.graphs:
+            cost = "runs prefill without CUDA graphs, and " if in_model else ""
+            why = (
+                f"generate() {cost}checks the model again at every step, since {self._foreign} may change it"
+            )
+            self._forward.note_slow_path(why)
+        self._expire()
+        self.cache.allocate(batch, self._capacity_for(prompt_len, max_length - prompt_len))
+        try:
+            self._forward.runners[id(self.cache)] = self
+            yield
+        finally:
+            self._forward.runners.pop(id(self.cache), None)
+            self._expire()
+
+    def run(self, inputs: dict[str, Any]) -> Any:
+        """One call of the model's `forward`, as one step or several."""
+        inputs = {name: item for name, item in inputs.items() if name != CACHE_ARGUMENT}
+        batch, count = tokens_of(inputs).shape[:2]
+        if count == 1 or not self._can_split(inputs, count):
+            return self._step(inputs, count, count, graphed=count == 1)
+        size, cached = chunk_size(batch), self.cache.cursor.length
+        for start in range(0, count, size):
+            real = min(size, count - start)
+            query_len = self._query_len(real)
+            chunk = {name: _padded(inputs[name][..., start : start + real], query_len) for name in _PER_TOKEN}
+            chunk["attention_mask"] = inputs["attention_mask"][:, : cached + start + real]
+            if query_len > 1:
+                chunk["logits_to_keep"] = inputs["input_ids"].new_full([1], real - 1)
+            output = self._step(inputs | chunk, real, query_len, graphed=True)
+        return output
+
+    def _can_split(self, inputs: dict[str, Any], count: int) -> bool:
+        """Only plain text, and within the model's positions, past which RoPE may scale with the length."""
+        tensors = {name: x for name, x in inputs.items() if not isinstance(x, int | float | str | None)}
+        length = self.cache.cursor.length + count
+        return (
+            self._splits
+            and tensors.keys() == {*_PER_TOKEN, "attention_mask"}
+            and inputs.get("logits_to_keep") == 1
+            and tensors["position_ids"].shape[-1] == count
+            and getattr(tensors["attention_mask"], "shape", ())[1:] == (length,)
+            and length <= self._max_positions
+        )
+
+    def _query_len(self, real: int) -> int:
+        fits = self.cache.cursor.length + query_bucket(real) <= self._max_positions
+        return query_bucket(real) if self._pads and fits else real
+
+    def _step(self, inputs: dict[str, Any], real: int, query_len: int, *, graphed: bool) -> Any:
+        """Padding follows the `real` tokens, where causal attention hides it from them."""
+        cache, start, mask = self.cache, self.cache.cursor.length, inputs.get("attention_mask")
+        if start + query_len > cache.capacity:
+            self._expire()
+            cache.grow(grown_capacity(cache.capacity, start + query_len, self._max_length))
+        causal = start == 0 and query_len > 1 and can_skip_mask(self._model, mask, real)
+        if causal:
+            inputs = inputs | {"attention_mask": None}
+        elif isinstance(mask, Tensor) and mask.dim() == 2:
+            inputs = inputs | {"attention_mask": _padded(mask, cache.capacity)}
+        shape = StepShape(cache.batch, query_len, cache.capacity, causal)
+        step = functools.partial(self._guarded_step, shape)
+        cache.begin_step(query_len)
+        if graphed and self.graphs:
+            output = self.graphs.run(shape, inputs, step, pure=self._foreign is None)
+        else:
+            output = step(inputs)
+        cache.end_step()
+        if real < query_len:
+            cache.rollback(start + real)
+        return output
+
+    def _guarded_step(self, shape: StepShape, inputs: dict[str, Any], launch: Launch | None = None) -> Any:
+        if shape.causal:
+            inputs = inputs | {"attention_mask": self._unmasked.expand(shape.batch, shape.query_len)}
+        return self._forward.step(
+            inputs | {CACHE_ARGUMENT: self.cache}, launch, may_have_changed=self._foreign is not None
+        )
+
+    def _expire(self) -> None:
+        if self.graphs:
+            self.graphs.expire()
+
+
+def _padded(tensor: Tensor, length: int) -> Tensor:
+    return F.pad(tensor, (0, length - tensor.shape[-1])) if tensor.shape[-1] < length else tensor

@@ -1,0 +1,1 @@
+"""What measures, checks or explains Fusewright."""

@@ -1,0 +1,48 @@
+"""The card that a benchmark runs on."""
+
+import importlib.metadata
+from typing import Any
+
+import torch
+
+from fusewright import __version__
+from fusewright.errors import BenchmarkError
+from fusewright.target import default_device, detect_target
+from fusewright.timing import seconds
+
+FORMAT = 1
+
+
+def require_gpu() -> torch.device:
+    device = default_device()
+    if not detect_target(device).is_gpu:
+        raise BenchmarkError("measuring needs a GPU, and torch sees none")
+    return device
+
+
+def cache_size(device: torch.device) -> int:
+    size: int = torch.cuda.get_device_properties(device).L2_cache_size
+    return size
+
+
+def heading(bandwidth: float) -> dict[str, Any]:
+    """What every stored result starts with."""
+    import transformers
+    import triton
+
+    versions = {"fusewright": __version__, "torch": str(torch.__version__), "triton": triton.__version__}
+    versions["transformers"] = transformers.__version__
+    versions |= {d.name: d.version for d in importlib.metadata.distributions(name="torchao")}
+    return {
+        "format": FORMAT,
+        "card": torch.cuda.get_device_name(),
+        "versions": versions,
+        "bytes_per_second": bandwidth,
+    }
+
+
+def memory_bandwidth(device: torch.device) -> float:
+    """Bytes read and written a second, by an elementwise kernel. A copy would become a slower memcpy."""
+    source = torch.randn(2**28, device=device)
+    result = torch.empty_like(source)
+    return 2 * source.nbytes / seconds(lambda: torch.add(source, 1.0, out=result), repeats=4)

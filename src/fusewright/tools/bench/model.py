@@ -1,0 +1,154 @@
+"""A whole model: eager, stock `torch.compile`, Fusewright and the memory floor."""
+
+import gc
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusewright.config import Config
+from fusewright.errors import BenchmarkError
+from fusewright.hf.experts.adapters import expert_modules
+from fusewright.hf.optimize import optimize, report
+from fusewright.models.record import record_of
+from fusewright.runtime.cache import UnsupportedCache, cache_layout
+from fusewright.tools.bench.agreement import Truth, require_close
+from fusewright.tools.bench.peers import peers_for
+from fusewright.tools.bench.workloads import Generate, Runner, Started, Workload
+
+
+def run(
+    build: Callable[[], Any],
+    work: Workload,
+    config: Config,
+    quantize: str | None,
+    peers: Sequence[str],
+    bandwidth: float,
+) -> Iterator[dict[str, Any]]:
+    """One row for each contender. Errors are measured against the eager model without `quantize`."""
+    with torch.no_grad():
+        model = build()
+        truth = Truth.of(model, work)
+        hit = truth.experts_hit(model)
+        if quantize:
+            quantise_with_torchao(model)
+        rows = [measure("eager", model, work, Runner(graphs=False), truth)]
+        yield rows[-1]
+        for peer in peers_for(peers, bool(hit), work.tokens_per_call):
+            rows.append(
+                measure(
+                    f"torch.compile, {peer.name}",
+                    model,
+                    work,
+                    Runner(True, peer.options, peer.experts),
+                    truth,
+                )
+            )
+            yield rows[-1]
+        del model
+        release()
+        model = optimize(build(), config, quantize)
+        ours = measure("fusewright", model, work, Runner(), truth)
+        require_close(ours, rows)
+        yield ours
+        if (moved := _floor_bytes(model, work, hit)) is not None:
+            yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)
+
+
+def quantise_with_torchao(model: Any) -> None:
+    """Per-row dynamic FP8, as `quantize_` makes it. That refuses a CPU, where accuracy is measured too."""
+    try:
+        from torchao.float8.inference import Float8MMConfig
+        from torchao.quantization import Float8Tensor, PerRow
+        from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+    except ImportError as error:
+        raise BenchmarkError("the FP8 peer is torchao; install it with `pip install torchao`") from error
+    inputs = QuantizeTensorToFloat8Kwargs(granularity=PerRow())
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module is not model.get_output_embeddings():
+            weight = Float8Tensor.from_hp(
+                module.weight,
+                granularity=PerRow(),
+                mm_config=Float8MMConfig(use_fast_accum=True),
+                act_quant_kwargs=inputs,
+            )
+            module.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def release() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _layer_count(model: Any) -> int:
+    count: int = model.config.get_text_config().num_hidden_layers
+    return count
+
+
+def _rates(seconds: float, model: Any, work: Workload) -> dict[str, float]:
+    return {
+        "step_us": seconds * 1e6,
+        "layer_us": seconds * 1e6 / _layer_count(model),
+        "tokens_per_second": work.tokens_per_step / seconds,
+    }
+
+
+def measure(name: str, model: Any, work: Workload, runner: Runner, truth: Truth) -> dict[str, Any]:
+    """An optimised model's row has the report of the timed run."""
+    release()
+    torch.cuda.reset_peak_memory_stats()
+    began = time.monotonic()
+    started = work.start(model, runner)
+    torch.cuda.synchronize()
+    first_run = time.monotonic() - began
+    peak_with_compile = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    row: dict[str, Any] = {"name": name, **_rates(started.time(), model, work)}
+    kernels = _kernels(started)
+    peak = torch.cuda.max_memory_allocated()
+    row |= {"report": report(model).to_dict()} if record_of(model) else {}
+    if truth.routes and runner.options is not None:  # stock's compiled code would not notice a hook
+        torch.compiler.reset()
+    return row | {
+        "peak_bytes": peak,
+        "peak_bytes_with_compile": peak_with_compile,
+        "compile_seconds": first_run if runner.graphs else None,
+        "kernels_per_layer": sum(kernels.values()) / _layer_count(model) if kernels else None,
+        "kernels": kernels,
+        "logit_error": truth.error(model, work, runner, started.logits),
+    }
+
+
+def _kernels(started: Started) -> dict[str, int]:
+    """How often each kernel runs in one step, copies and fills included."""
+    if started.step is None:
+        return {}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        started.step()
+        torch.cuda.synchronize()
+    return Counter(
+        event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
+    )
+
+
+def _floor_bytes(model: Any, work: Workload, hit: dict[str, float]) -> int | None:
+    """The layers' weights (of experts, those hit), the live cache, and for `generate()` the head."""
+    tables = {id(module.weight) for module in (model.get_input_embeddings(), model.get_output_embeddings())}
+    weights = sum(
+        getattr(weight, "qdata", weight).nbytes * hit.get(name.rpartition(".")[0], 1)
+        for name, weight in model.named_parameters()
+        if id(weight) not in tables
+    )
+    try:
+        layout = cache_layout(model)
+    except UnsupportedCache:
+        return None
+    if len(hit) != len(expert_modules(model)):
+        return None
+    per_token = sum(t.shape[1] * t.shape[3] * t.itemsize for _, own in layout for t in (own.keys, own.values))
+    head = model.get_output_embeddings().weight.nbytes if isinstance(work, Generate) else 0
+    return int(weights + head + per_token * work.cached_tokens)

@@ -1,0 +1,66 @@
+"""From a model in memory to its first tokens, in a new process: with empty compile caches, then full."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from fusewright.config import Config
+from fusewright.errors import BenchmarkError
+from fusewright.hf.optimize import optimize
+from fusewright.tools.bench.model import quantise_with_torchao
+
+_PROMPT, _NEW_TOKENS = 512, 4  # both sides have captured their CUDA graph by the fourth
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSEWRIGHT_CACHE_DIR")
+
+
+def run(build: Callable[[], Any], config: Config, quantize: str | None) -> Iterator[dict[str, Any]]:
+    """`build` is pickled. The peer is `generate()` with a static cache, which compiles its decode step."""
+    for name, settings in (("torch.compile", None), ("fusewright", config)):
+        with tempfile.TemporaryDirectory() as caches:
+            cold, warm = (_seconds(name, caches, build, settings, quantize) for _ in range(2))
+        yield {"name": name, "cold_seconds": cold, "warm_seconds": warm}
+
+
+def _seconds(name: str, *arguments: Any) -> float:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_start, args=(theirs, *arguments))
+    process.start()
+    theirs.close()
+    try:
+        ours.recv()
+        began = time.monotonic()
+        ours.recv()
+        return time.monotonic() - began
+    except EOFError:
+        raise BenchmarkError(f"the process that started {name} failed; its error is above") from None
+    finally:
+        process.join()
+
+
+def _start(
+    parent: Connection, caches: str, build: Callable[[], Any], config: Config | None, quantize: str | None
+) -> None:
+    os.environ.update({name: os.path.join(caches, name) for name in _CACHES})
+    model = build()
+    prompt = torch.ones(1, _PROMPT, dtype=torch.int64, device=model.device)
+    settings: dict[str, Any] = {
+        "min_new_tokens": _NEW_TOKENS,
+        "max_new_tokens": _NEW_TOKENS,
+        "pad_token_id": 0,
+    }
+    parent.send("built")
+    if config:
+        optimize(model, config, quantize)
+    else:
+        settings["cache_implementation"] = "static"
+        if quantize:
+            quantise_with_torchao(model)
+    model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **settings).cpu()
+    parent.send("generated")
