@@ -23,7 +23,7 @@ import fusewright as fw
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.dtypes import relative_error
 from fusewright.hf.loading import load_model, load_tokenizer
-from fusewright.tools.bench.model import quantise_with_torchao
+from fusewright.tools.bench.model import quantize_with_torchao
 
 
 def logits_of(model: Any, windows: torch.Tensor, step: int) -> torch.Tensor:
@@ -59,7 +59,7 @@ def main() -> None:
     print(f"{windows.numel()} tokens on {DEVICE}")
     model = load_model(options.model, DEVICE, "bfloat16")
     show("unmodified bf16", model, options.length)
-    quantise_with_torchao(model)
+    quantize_with_torchao(model)
     show("torchao FP8", model, options.length)
     config = fw.Config(providers=options.provider, require=("rms_norm", "linear", "attention"))
     for quantize in ("fp8", None):

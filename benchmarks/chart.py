@@ -5,7 +5,7 @@ from typing import Any
 from benchmarks.tables import LAYERS, Cases, contenders
 
 _LEFT, _UNIT, _TOP, _ROW, _BAR = 230, 80, 56, 40, 14
-_COLOURS = {"stock torch.compile, at its best": "#9aa4af", "Fusewright": "#1f6feb"}
+_COLORS = {"stock torch.compile, at its best": "#9aa4af", "Fusewright": "#1f6feb"}
 _ENGINES = {
     "fusewright": ("Fusewright", "#1f6feb"),
     "vllm": ("vLLM", "#e8a13a"),
@@ -19,28 +19,28 @@ def _text(x: float, y: float, words: str, anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
 
 
-def _bar(x: float, y: float, width: float, colour: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{_BAR}" fill="{colour}"/>'
+def _bar(x: float, y: float, width: float, color: str) -> str:
+    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{_BAR}" fill="{color}"/>'
 
 
-def floor_chart(cases: Cases) -> str:
-    """Each decode layer's time over its memory floor."""
+def roofline_chart(cases: Cases) -> str:
+    """Each decode layer's time over its roofline."""
     decodes = {label: contenders(cases[name]) for name, label in LAYERS.items() if "decode" in name}
     bottom, longest = _TOP + _ROW * len(decodes), 0.0
-    parts = [_text(12, 20, "A layer's time, in multiples of its memory floor")]
-    for place, (name, colour) in enumerate(_COLOURS.items()):
-        parts += [_bar(12 + 240 * place, 30, _BAR, colour), _text(32 + 240 * place, 42, name)]
+    parts = [_text(12, 20, "A layer's time, in multiples of its roofline")]
+    for place, (name, color) in enumerate(_COLORS.items()):
+        parts += [_bar(12 + 240 * place, 30, _BAR, color), _text(32 + 240 * place, 42, name)]
     for line, (label, (*rows, floor)) in enumerate(decodes.items()):
         parts.append(_text(_LEFT - 8, _TOP + _ROW * line + _BAR + 5, label, "end"))
-        for place, (row, colour) in enumerate(zip(rows, _COLOURS.values(), strict=True)):
+        for place, (row, color) in enumerate(zip(rows, _COLORS.values(), strict=True)):
             ratio, y = row["step_us"] / floor["step_us"], _TOP + _ROW * line + (_BAR + 1) * place
             parts += [
-                _bar(_LEFT, y, _UNIT * ratio, colour),
+                _bar(_LEFT, y, _UNIT * ratio, color),
                 _text(_LEFT + _UNIT * ratio + 5, y + 12, f"{ratio:.2f}"),
             ]
             longest = max(longest, ratio)
     parts.append(f'<path d="M{_LEFT + _UNIT} {_TOP - 4}V{bottom}" stroke="black" stroke-dasharray="3"/>')
-    parts.append(_text(_LEFT + _UNIT, bottom + 14, "the floor", "middle"))
+    parts.append(_text(_LEFT + _UNIT, bottom + 14, "the roofline", "middle"))
     return _svg(_LEFT + _UNIT * longest + 50, bottom + 24, parts)
 
 
@@ -56,12 +56,12 @@ def engines_chart(stored: dict[str, Any]) -> str:
     for model, engines in by_model.items():
         parts.append(_text(12, y + 12, model))
         for engine, row in engines.items():
-            name, colour = _ENGINES[engine]
+            name, color = _ENGINES[engine]
             parts.append(_text(_BARS - 8, y + 12, name, "end"))
             for panel, key in enumerate(key for key in _PANELS if key in row):
                 x = _BARS + _PANEL * panel
                 width = (_PANEL - 60) * row[key] / max(other[key] for other in engines.values())
-                parts += [_bar(x, y, width, colour), _text(x + width + 5, y + 12, f"{row[key]:.3g}")]
+                parts += [_bar(x, y, width, color), _text(x + width + 5, y + 12, f"{row[key]:.3g}")]
             y += _BAR + 2
         y += _BAR
     return _svg(_BARS + 2 * _PANEL, y, parts)

@@ -35,10 +35,10 @@ def main() -> None:
     parser.add_argument("--layers", type=int)
     options = parser.parse_args()
     shape = resized(load_config(options.model), options.layers, None)
-    plain, optimised = (random_model(shape, torch.device("cpu")) for _ in range(2))
+    plain, optimized = (random_model(shape, torch.device("cpu")) for _ in range(2))
     stock, ours = (
         steps(plain, torch.compile(plain.forward, dynamic=False)),
-        steps(optimised, fw.optimize(optimised)),
+        steps(optimized, fw.optimize(optimized)),
     )
     for work in stock:
         times: tuple[list[float], ...] = ([], [])

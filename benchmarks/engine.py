@@ -20,7 +20,7 @@ from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.files import write_atomically
 from fusewright.hf.loading import load_config, random_model
-from fusewright.tools.bench.model import quantise_with_torchao
+from fusewright.tools.bench.model import quantize_with_torchao
 from fusewright.tools.bench.peers import PEER_OPTIONS
 
 Generate = Callable[[list[list[int]], int], None]  # gives each prompt so many new tokens
@@ -83,7 +83,7 @@ def _stock(config: Any, fp8: bool, folder: Path) -> Generate:
     """Decode is compiled, tuned and under CUDA graphs. Transformers leaves prefill eager."""
     model = random_model(config, torch.device("cuda"))
     if fp8:
-        quantise_with_torchao(model)
+        quantize_with_torchao(model)
     compiling = CompileConfig(
         mode=None, dynamic=False, options=PEER_OPTIONS["tuned"] | {"triton.cudagraphs": True}
     )

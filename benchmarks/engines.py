@@ -17,12 +17,12 @@ import torch
 
 from benchmarks.chart import engines_chart
 from benchmarks.engine import ENGINES, WORKLOADS
+from benchmarks.publish import ENGINE_CHART
 from benchmarks.side_by_side import Case, run_cases
+from benchmarks.tables import ENGINE_RESULTS
 from fusewright.files import write_atomically
 
 FORMAT = 1
-RESULTS = Path(__file__).with_name("engines.json")
-CHART = Path(__file__).parents[1] / "docs" / "engines.svg"
 
 
 class Model(NamedTuple):
@@ -34,7 +34,7 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "30b": Model("Qwen3-30B-A3B FP8", "qwen3-30b-a3b", "fp8", 38, 60),
+    "30b": Model("Qwen3-30B-A3B FP8", "qwen3-30b-a3b", "fp8", 40, 60),
     "14b": Model("Qwen3-14B FP8", "qwen3-14b", "fp8", 26, 30),
     "0.6b": Model("Qwen3-0.6B bf16", "qwen3-0.6b", "bf16", 8, 2),
 }
@@ -53,8 +53,8 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--engine", action="append", choices=ENGINES)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
-    parser.add_argument("--output", type=Path, default=RESULTS)
-    parser.add_argument("--chart", type=Path, default=CHART)
+    parser.add_argument("--output", type=Path, default=ENGINE_RESULTS)
+    parser.add_argument("--chart", type=Path, default=ENGINE_CHART)
     parser.add_argument("--seconds", type=float, default=3600, help="Give up after so long.")
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):

@@ -87,7 +87,7 @@ PARTS = {
         _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43, compilers=4)
     ],
     "batching-compiled": [_batching("14b-fp8-batching-compiled", "--stock compiled", 50)],
-    # The two parts after it have the same matmuls, and find their tuning in Inductor's cache.
+    # The two parts after it have the same GEMMs, and find their tuning in Inductor's cache.
     "batching-tuning": [
         _batching("14b-fp8-tuning", "--layers 5 --stock tuned --requests 1", 9, only_fills_caches=True)
     ],

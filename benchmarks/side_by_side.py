@@ -1,4 +1,4 @@
-"""Runs `fusewright bench` commands, or engines, in many processes on one card.
+"""Runs `fusewright bench` commands, or engines, in many processes on one GPU.
 
 Compiling takes nearly all of a benchmark's time, and overlaps. While one process measures, all others are
 stopped. Inductor's own tuning takes turns too, so that the peer is tuned as well as it would be alone.
@@ -27,7 +27,7 @@ _DRAIN = 0.15  # seconds for the kernels that stopped processes had already queu
 class Case:
     name: str
     command: str  # the arguments of `fusewright bench`, or of `benchmarks.engine.main`
-    gib: int  # of the card's memory, at its peak
+    gib: int  # of the GPU's memory, at its peak
     flash_stand_in: bool = False
     compilers: int = 1  # processes that build Inductor's kernels
     only_fills_caches: bool = False
@@ -50,6 +50,7 @@ def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple
                 time.sleep(0.5)
                 for case in [case for case, process in running.items() if process.poll() is not None]:
                     process = running.pop(case)
+                    _end(process)
                     (folder / f"{process.pid}.pid").unlink()
                     with FileLock(folder / "lock"):  # it may have died while it measured
                         _signal_others(folder, signal.SIGCONT)
@@ -57,9 +58,15 @@ def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple
                     yield case, {"error": "it failed"} if failed else json.loads(output.read_text())
         finally:
             for process in running.values():
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+                _end(process)
     yield from ((case, {"error": "time ran out"}) for case in (*running, *waiting))
+
+
+def _end(process: subprocess.Popen[str]) -> None:
+    """With the processes that it has started, which may hold memory on the GPU."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def _fits_beside(case: Case, running: Collection[Case], gib: int, folder: Path) -> bool:
@@ -116,7 +123,7 @@ def _work(own: Path, kind: str, arguments: list[str]) -> None:
 
     from fusewright import timing
 
-    AsyncCompile.use_process_pool()  # starts it; until it is up, a matmul's candidates compile in one process
+    AsyncCompile.use_process_pool()  # starts it; until it is up, a GEMM's candidates compile in one process
     lock = FileLock(own.parent / "lock", thread_local=False)  # an engine tunes in a thread of its own
 
     def in_turn(measure: Callable[..., Any], alone: bool) -> Callable[..., Any]:
@@ -144,7 +151,7 @@ def _work(own: Path, kind: str, arguments: list[str]) -> None:
         from benchmarks import engine
 
         engine.main(own, *arguments)
-        return
+        os._exit(0)  # an ordinary exit waits for vLLM's engine process
     if kind == "flash":
         from benchmarks.flash_stand_in import install
 

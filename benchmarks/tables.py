@@ -3,12 +3,14 @@
 A table follows a line `<!-- table: NAME -->`.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).with_name("results.json")
+ENGINE_RESULTS = RESULTS.with_name("engines.json")
 
 Cases = dict[str, Any]
 Rows = Iterator[list[str]]  # the first is the heading
@@ -28,7 +30,7 @@ def _by_tokens(title: str, lines: dict[str, list[Any]], cell: Callable[[Any], st
     yield from ([label, *map(cell, rows)] for label, rows in lines.items())
 
 
-def _labelled(cases: Cases, labels: dict[str, str]) -> dict[str, list[Any]]:
+def _labeled(cases: Cases, labels: dict[str, str]) -> dict[str, list[Any]]:
     return {label: cases[name]["rows"] for name, label in labels.items()}
 
 
@@ -57,13 +59,13 @@ LAYERS = {
 
 
 def contenders(case: Any) -> tuple[Any, Any, Any]:
-    """The rows of stock at its best, of Fusewright and of the floor."""
+    """The rows of stock at its best, of Fusewright and of the roofline."""
     _eager, *peers, ours, floor = case["rows"]
     return min(peers, key=lambda row: row["step_us"]), ours, floor
 
 
 def _layers(cases: Cases) -> Rows:
-    yield ["Work", "Stock", "Fusewright", "Speed-up", "Times the floor", "Kernels a layer"]
+    yield ["Work", "Stock", "Fusewright", "Speed-up", "Times the roofline", "Kernels a layer"]
     for name, label in LAYERS.items():
         stock, ours, floor = contenders(cases[name])
         yield [
@@ -100,7 +102,7 @@ def _generate(cases: Cases) -> Rows:
         "30b-generate": "Qwen3-30B-A3B bf16",
         "gpt-oss-generate": "gpt-oss-20b bf16",
     }
-    heading = ["Tokens a second", "Stock", "Fusewright", "Floor", "Speed-up", "Peak GB", "while compiling"]
+    heading = ["Tokens a second", "Stock", "Fusewright", "Roofline", "Speed-up", "Peak GB", "while compiling"]
     return _by_case(heading, cases, labels, cells)
 
 
@@ -127,7 +129,7 @@ def _fusions(cases: Cases) -> Rows:
     }
     costs = [
         {row["name"]: f"{row['slowdown'] - 1:+.1%}" for row in rows[1:]}
-        for rows in _labelled(cases, labels).values()
+        for rows in _labeled(cases, labels).values()
     ]
     yield ["Switched off", *labels.values()]
     for switch in sorted({switch for column in costs for switch in column}):
@@ -170,12 +172,12 @@ def _experts(cases: Cases) -> Rows:
     }
     return _by_tokens(
         "bf16",
-        _labelled(cases, labels),
+        _labeled(cases, labels),
         lambda row: _pair(min(row["stock_us"].values()), row["fusewright_us"]),
     )
 
 
-def _expert_floors(cases: Cases) -> Rows:
+def _expert_rooflines(cases: Cases) -> Rows:
     labels = {
         "30b-even": "Qwen3-30B-A3B bf16",
         "mixtral-even": "Mixtral bf16",
@@ -183,16 +185,40 @@ def _expert_floors(cases: Cases) -> Rows:
         "mixtral-fp8": "Mixtral FP8",
         "gpt-oss-mxfp4": "gpt-oss-20b MXFP4",
     }
-    lines = {label: rows[:2] for label, rows in _labelled(cases, labels).items()}
-    return _by_tokens("Times the floor", lines, lambda row: _figure(row["fusewright_us"] / row["floor_us"]))
+    lines = {label: rows[:2] for label, rows in _labeled(cases, labels).items()}
+    return _by_tokens(
+        "Times the roofline", lines, lambda row: _figure(row["fusewright_us"] / row["floor_us"])
+    )
 
 
 def _all_reduce(cases: Cases) -> Rows:
-    lines = _labelled(cases, {f"all-reduce-{ranks}": str(ranks) for ranks in (2, 4, 8)})
+    lines = _labeled(cases, {f"all-reduce-{ranks}": str(ranks) for ranks in (2, 4, 8)})
     return _by_tokens("Streams", lines, lambda row: f"{_figure(row['fusewright_us'])} ({row['speedup']:.2f})")
 
 
+def _engines(_: Cases) -> Rows:
+    columns = [(name, "first_token_ms") for name in ("64", "512", "8192", "32x512", "padded")]
+    columns += [(name, "step_ms") for name in ("512", "8192", "32x512")]
+    yield [
+        "Model",
+        "Engine",
+        "First token: 64",
+        "512",
+        "8,192",
+        "32 x 512",
+        "padded",
+        "Step: 512",
+        "8,192",
+        "32 x 512",
+    ]
+    for run in json.loads(ENGINE_RESULTS.read_text())["runs"]:
+        rows = {row["workload"]: row for row in run["rows"]}
+        cells = (_figure(rows[name][key]) if name in rows else "" for name, key in columns)
+        yield [run["model"], run["engine"], *cells]
+
+
 TABLES = {
+    "engines": _engines,
     "norms": _norms,
     "layers": _layers,
     "generate": _generate,
@@ -201,7 +227,7 @@ TABLES = {
     "scale": _scale,
     "start-up": _startup,
     "experts": _experts,
-    "expert floors": _expert_floors,
+    "expert rooflines": _expert_rooflines,
     "all-reduce": _all_reduce,
 }
 

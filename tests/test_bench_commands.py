@@ -1,4 +1,4 @@
-"""The parts of `fusewright bench model`, `fusions` and `startup` that need no card."""
+"""The parts of `fusewright bench model`, `fusions` and `startup` that need no GPU."""
 
 import contextlib
 import math

@@ -14,15 +14,18 @@ from tests.support.models import tiny_model
 
 CASES = publish.stored_cases(tables.RESULTS)
 DECLARED = {case.name: case for cases in headline.PARTS.values() for case in cases}
-each_card = pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+each_gpu = pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
 
 
 def test_the_chart_shows_the_stored_figures():
-    assert publish.CHART.read_text() == chart.floor_chart(CASES)
+    assert publish.CHART.read_text() == chart.roofline_chart(CASES)
+    assert publish.ENGINE_CHART.read_text() == chart.engines_chart(
+        json.loads(tables.ENGINE_RESULTS.read_text())
+    )
 
 
-@each_card
-def test_a_page_shows_the_stored_figures_of_one_card(page):
+@each_gpu
+def test_a_page_shows_the_stored_figures_of_one_gpu(page):
     text, cases = page.read_text(), publish.stored_cases(publish.PAGES[page])
     assert tables.with_tables(text, cases) == text
     assert tables.with_tables(text, cases | {"30b-decode-1": cases["14b-decode-1"]}) != text
@@ -41,7 +44,7 @@ def test_batching_against_the_untuned_peer_gets_a_row_of_its_own():
     assert added == ["40 layers, peer not tuned", "200", "", "300", "1.50"]
 
 
-@each_card
+@each_gpu
 def test_each_stored_figure_came_from_today_s_command_within_its_memory(page):
     for name, stored in publish.stored_cases(publish.PAGES[page]).items():
         assert stored["command"] == f"fusewright bench {DECLARED[name].command}"
@@ -77,7 +80,7 @@ def test_a_run_stores_what_it_measured_and_keeps_the_rest(tmp_path, monkeypatch)
         (["rows", "0.6b-startup"], 80, [0, 0]),
     ],
 )
-def test_cases_share_the_card_if_they_fit_and_none_times_compiling(monkeypatch, names, gib, companions):
+def test_cases_share_the_gpu_if_they_fit_and_none_times_compiling(monkeypatch, names, gib, companions):
     running, seen = [], []
 
     def start(case, folder):
@@ -87,6 +90,7 @@ def test_cases_share_the_card_if_they_fit_and_none_times_compiling(monkeypatch, 
         return SimpleNamespace(pid=case.name, returncode=1, poll=lambda: 1)
 
     monkeypatch.setattr(side_by_side, "_start", start)
+    monkeypatch.setattr(side_by_side, "_end", lambda _: None)
     monkeypatch.setattr(side_by_side, "_signal_others", lambda *_: None)
     monkeypatch.setattr(side_by_side.os, "sched_getaffinity", lambda _: range(16))
     for case, _ in run_cases([DECLARED[name] for name in names], gib, 60):

@@ -7,7 +7,7 @@ import pytest
 import fusewright as fw
 from fusewright.config import SWITCHES
 from fusewright.errors import ConfigError
-from fusewright.target import describe_card, named_target
+from fusewright.target import describe_gpu, named_target
 
 
 def on(config):
@@ -95,7 +95,7 @@ def test_later_sources_win_and_the_stored_form_reads_back():
 
 
 @pytest.mark.parametrize(
-    ("name", "card", "limit"),
+    ("name", "gpu", "limit"),
     [
         ("mi300x", "AMD Instinct MI300X", 240),
         ("mi355x", "AMD Instinct MI355X", 448),
@@ -105,9 +105,9 @@ def test_later_sources_win_and_the_stored_form_reads_back():
         ("b200", "NVIDIA B200", 448),
     ],
 )
-def test_a_detected_card_equals_its_named_target(name, card, limit):
+def test_a_detected_gpu_equals_its_named_target(name, gpu, limit):
     target = named_target(name)
-    assert describe_card(card, target.arch, target.wave_size, target.shared_memory, target.cores) == target
+    assert describe_gpu(gpu, target.arch, target.wave_size, target.shared_memory, target.cores) == target
     assert target.fp8_limit == limit
 
 

@@ -20,7 +20,7 @@ def _switch(level: int, *parts: str) -> Any:
 
 @dataclass(frozen=True)
 class Config:
-    """How to optimise. A switch left at `None` follows the level; an explicit value wins."""
+    """How to optimize. A switch left at `None` follows the level; an explicit value wins."""
 
     level: int = 2
     providers: Sequence[Any] | None = None

@@ -17,11 +17,11 @@ class Target:
     name: str
     vendor: Literal["nvidia", "amd", "none"]
     arch: str
-    fp8_dtype: str | None  # the type that the matrix units take, by its name in torch
+    fp8_dtype: str | None  # the type that the tensor cores take, by its name in torch
     wave_size: int
     shared_memory: int  # the most that one program may use, in bytes
     cores: int
-    multiplies_in_registers: bool = False  # NVIDIA's matrix units before Hopper, and in its desktop cards
+    multiplies_in_registers: bool = False  # NVIDIA's tensor cores before Hopper, and in its desktop GPUs
 
     @property
     def is_gpu(self) -> bool:
@@ -81,9 +81,9 @@ def named_target(name: str) -> Target:
     return _NAMED[key]
 
 
-def describe_card(card: str, arch: str, wave_size: int, shared_memory: int, cores: int) -> Target:
-    """The target for a card as its driver describes it."""
-    words = card.lower().replace("-", " ").split()
+def describe_gpu(gpu: str, arch: str, wave_size: int, shared_memory: int, cores: int) -> Target:
+    """The target for a GPU as its driver describes it."""
+    words = gpu.lower().replace("-", " ").split()
     name = next((word for word in words if word in _NAMED), "-".join(words) or arch)
     if arch.startswith("gfx"):
         ocp = "float8_e4m3fn" if arch.startswith(("gfx95", "gfx12")) else None
@@ -103,10 +103,10 @@ def detect_target(device: "torch.device") -> Target:
 
     if device.type != "cuda":
         return _NAMED["cpu"]
-    card = torch.cuda.get_device_properties(device)
-    arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-    shared_memory = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
-    return describe_card(card.name, arch, card.warp_size, shared_memory, card.multi_processor_count)
+    gpu = torch.cuda.get_device_properties(device)
+    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    shared_memory = getattr(gpu, "shared_memory_per_block_optin", 0) or gpu.shared_memory_per_block
+    return describe_gpu(gpu.name, arch, gpu.warp_size, shared_memory, gpu.multi_processor_count)
 
 
 def target_for(name: str | None, device: "torch.device") -> Target:
@@ -123,7 +123,7 @@ def default_device() -> "torch.device":
 
 
 def targets_in_use() -> list[Target]:
-    """Every card that this process can see, once it has touched one."""
+    """Every GPU that this process can see, once it has touched one."""
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0

@@ -38,7 +38,7 @@ def seconds(
     for _ in range(_SAMPLES + 2):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         before()
-        work()  # keeps the card busy while the timed calls are queued
+        work()  # keeps the GPU busy while the timed calls are queued
         start.record()
         for _ in range(repeats):
             work()

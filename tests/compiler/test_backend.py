@@ -135,7 +135,7 @@ def test_a_switch_that_matches_nothing_and_a_graph_break_are_noted():
     assert len(report.graphs) == 2
 
 
-def test_the_key_follows_the_card_the_providers_and_the_settings(monkeypatch):
+def test_the_key_follows_the_gpu_the_providers_and_the_settings(monkeypatch):
     configs = [
         fw.Config(),
         fw.Config(1),
@@ -196,6 +196,6 @@ def test_the_report_and_require_survive_a_cache_hit_in_a_new_process(tmp_path):
     assert [site["check"] for site in warm[0][0]["sites"]] == ["passed"]
     assert (warm[0][1], warm[1][1]) == (None, cold[1][1])
     assert "'quant' is required" in warm[1][1]
-    with (source / "kernels" / "jit" / "row.py").open("a") as kernel:
+    with (source / "ops" / "row" / "kernel.py").open("a") as kernel:
         kernel.write("# edited\n")
     assert not was_cached(run(configs[0])[0])

@@ -24,7 +24,7 @@ def after(change):
     return run
 
 
-def uninitialised_residual(spec, x, _, *rest):
+def uninitialized_residual(spec, x, _, *rest):
     return with_norm(sum_rounding=x.dtype)(spec, x, torch.empty_like(x), *rest)
 
 
@@ -75,7 +75,7 @@ GRAPHS = {
 MUTANTS = {
     "larger epsilon": ("norm", with_norm(eps=1e-5)),
     "smaller epsilon": ("static", with_norm(eps=3e-7)),
-    "uninitialised residual": ("norm", uninitialised_residual),
+    "uninitialized residual": ("norm", uninitialized_residual),
     "padded divisor": ("pad", padded_divisor),
     "padded divisor behind a dynamic scale": ("token", padded_divisor),
     "padded divisor behind a static scale": ("static", padded_divisor),

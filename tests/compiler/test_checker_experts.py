@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from fusewright.definitions import MoeSpec, RouteSpec
 
 import fusewright as fw
+from fusewright.ops.experts.spec import MoeSpec
+from fusewright.ops.router.spec import RouteSpec
 from tests.support.environment import DEVICE
 from tests.support.experts import Layer
 from tests.support.graphs import TRITON
@@ -45,7 +46,7 @@ def site_of(case, config):
         (lambda: experts("mxfp4"), MoeSpec, changing(10, lambda packed: packed << 4 | packed >> 4)),
         (routing, RouteSpec, changing(1, lambda bias: None)),
         (routing, RouteSpec, with_spec(lambda spec: replace(spec, top_groups=4))),
-        (routing, RouteSpec, with_spec(lambda spec: replace(spec, renormalise=False))),
+        (routing, RouteSpec, with_spec(lambda spec: replace(spec, renormalize=False))),
     ],
 )
 def test_mutants_pass_the_site_on(case, kind, mutant):
@@ -66,7 +67,7 @@ def test_our_kernels_pass(kind, tokens):
     assert (site.provider, site.check) == ("triton", "passed")
 
 
-def test_a_card_without_fp8_declines_and_names_the_argument():
+def test_a_gpu_without_fp8_declines_and_names_the_argument():
     site = site_of(experts("fp8 channel"), {"target": "a100"})
     assert site.status == "declined"
     assert site.rejected_providers[0].reason.message.startswith("w_gate_up is float8")

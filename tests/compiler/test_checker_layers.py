@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from fusewright.definitions import AttentionSpec, LinearSpec, NormLinearSpec, RopeAttentionSpec, RopeCacheSpec
 
 import fusewright as fw
+from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
+from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
+from fusewright.ops.rotary.spec import RopeCacheSpec
 from tests.support.environment import DEVICE
 from tests.support.graphs import FP8, llama_norm
 from tests.support.numerics import ones, randn
@@ -120,14 +122,14 @@ def test_mutants_are_caught_and_the_next_provider_runs(name):
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
-@pytest.mark.parametrize("normalises", [False, True])
-def test_an_output_head_that_is_cut_for_the_check_passes(tokens, normalises, monkeypatch):
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_an_output_head_that_is_cut_for_the_check_passes(tokens, normalizes, monkeypatch):
     def head(x, gain, weight):
-        return F.linear(llama_norm(x, gain) if normalises else x, weight)
+        return F.linear(llama_norm(x, gain) if normalizes else x, weight)
 
     monkeypatch.setattr("fusewright.ops.gemm.inputs._LARGEST_WEIGHT", 64 * 40)
     report = fw.explain(head, randn(1, tokens, 64), randn(64), randn(96, 64), config={"providers": "triton"})
-    assert [(site.status, site.check) for site in report.sites] == [("fused", "passed")] * (1 + normalises)
+    assert [(site.status, site.check) for site in report.sites] == [("fused", "passed")] * (1 + normalizes)
     assert not any(site.rejected_providers for site in report.sites)
 
 

@@ -46,7 +46,7 @@ def through(names, tensor):
 )
 @given(
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
-    width=st.sampled_from([128, 192]),  # at 64, the two quantisers would be one
+    width=st.sampled_from([128, 192]),  # at 64, the two quantizers would be one
     eps=st.sampled_from([1e-6, 1e-2]),
     add=st.sampled_from([None, "left", "right"]),
     keep_sum=st.booleans(),

@@ -11,7 +11,7 @@ def mean_square(x):
     return x.float().pow(2).mean(-1, keepdim=True)
 
 
-SPELLINGS = {
+PATTERNS = {
     "llama": llama_norm,
     "weight on the right": lambda x, w: unit_rms(x).type_as(x) * w,
     "weight before rounding": lambda x, w: (w * unit_rms(x)).to(x.dtype),
@@ -35,11 +35,11 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_spellings(spelling):
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_spellings(pattern):
     def fn(x, residual, weight):
         total = x + residual
-        return SPELLINGS[spelling](total, weight), total
+        return PATTERNS[pattern](total, weight), total
 
     rewriter = rewrite(fn, randn(2, 3, 96), randn(2, 3, 96), randn(96))
     assert_one_fused(rewriter, "add+rms_norm")
@@ -84,7 +84,7 @@ def test_strided_inputs_keep_their_output_strides(cut):
     assert_one_fused(rewrite(lambda t: unit_rms(cut(t)).to(t.dtype), randn(64, 64)), "rms_norm")
 
 
-def test_a_shared_normalised_value_keeps_its_weights_outside():
+def test_a_shared_normalized_value_keeps_its_weights_outside():
     def fn(x, a, b):
         normalized = unit_rms(x).to(x.dtype)
         return normalized * a, normalized * b
@@ -109,7 +109,7 @@ LOOKALIKES = {
     "times the RMS": (lambda x, y: x * torch.sqrt(mean_square(x) + 1e-6), "inverse RMS"),
     "epsilon outside": (lambda x, y: x / (torch.sqrt(mean_square(x)) + 1e-6), "inverse RMS"),
     "tensor epsilon": (lambda x, y: x * torch.rsqrt(mean_square(x) + y[0, 0].abs()), "not a constant"),
-    "centred": (lambda x, y: unit_rms(x - x.mean(-1, keepdim=True)), "LayerNorm"),
+    "centered": (lambda x, y: unit_rms(x - x.mean(-1, keepdim=True)), "LayerNorm"),
     "fp64": (lambda x, y: F.rms_norm(x.double(), (8,)), "float64"),
 }
 

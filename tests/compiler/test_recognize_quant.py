@@ -24,26 +24,26 @@ def transformers_per_row(x):
     return quantize_fp8_per_row(x.reshape(-1, x.shape[-1]))
 
 
-def torchao_quantiser(block, **bounds):
-    def quantise(x):
+def torchao_quantizer(block, **bounds):
+    def quantize(x):
         from torchao.quantization.quant_primitives import _choose_scale_float8, _quantize_affine_float8
 
         scale = _choose_scale_float8(x, block_size=block(x), float8_dtype=FP8, **bounds)
         return _quantize_affine_float8(x, scale, FP8), scale
 
-    return quantise
+    return quantize
 
 
-def compressed_tensors_quantiser(**options):
+def compressed_tensors_quantizer(**options):
     library = pytest.importorskip("compressed_tensors.quantization")
     args = library.QuantizationArgs(num_bits=8, type="float", symmetric=True, **options)
 
-    def quantise(x, scale=None, zero_point=None):
+    def quantize(x, scale=None, zero_point=None):
         if scale is None:
             scale, zero_point = library.utils.compute_dynamic_scales_and_zp(value=x, args=args, module=None)
         return library.lifecycle.forward.quantize(x, scale, zero_point, args, dtype=FP8), scale
 
-    return quantise
+    return quantize
 
 
 def max_with_indices(x):
@@ -51,51 +51,51 @@ def max_with_indices(x):
     return (x * scale.reciprocal()).to(FP8), scale
 
 
-QUANTISERS = {
+QUANTIZERS = {
     "per token": per_token,
     "limit of 224": lambda x: per_token(x, 224.0, FP8_TYPES[-1]),
     "group of 64": lambda x: per_group(x, 64),
     "column-major scales": lambda x: per_group(x, column_major=True),
     "max and reciprocal": max_with_indices,
     "transformers": transformers_per_row,
-    "torchao per row": torchao_quantiser(lambda x: [1, 1, x.shape[-1]]),
-    "torchao with bounds": torchao_quantiser(
+    "torchao per row": torchao_quantizer(lambda x: [1, 1, x.shape[-1]]),
+    "torchao with bounds": torchao_quantizer(
         lambda x: [1, 1, x.shape[-1]], hp_value_lb=1e-6, hp_value_ub=3.0
     ),
-    "torchao per block": torchao_quantiser(lambda x: [1, 1, 128]),
+    "torchao per block": torchao_quantizer(lambda x: [1, 1, 128]),
     "the op itself": lambda x: fw.ops.quantize(x, Quant("group", dtype=FP8, column_major_scales=True))[3:],
 }
 
 
-@pytest.mark.parametrize("name", QUANTISERS)
+@pytest.mark.parametrize("name", QUANTIZERS)
 @pytest.mark.parametrize("shape", [(2, 3, 256), (1, 1, 256)])
 def test_after_a_norm(name, shape):
     if name.startswith("torchao"):
         pytest.importorskip("torchao")
-    rewriter = rewrite(lambda x, w: QUANTISERS[name](llama_norm(x, w)), randn(*shape), randn(256))
+    rewriter = rewrite(lambda x, w: QUANTIZERS[name](llama_norm(x, w)), randn(*shape), randn(256))
     assert_one_fused(rewriter, "rms_norm+quant")
     assert rewriter.count("convert_element_type") == rewriter.count("clone") == 0
 
 
 @pytest.fixture
 def in_plain_torch(monkeypatch):
-    """On a GPU, newer releases quantise in a kernel of their own, which no pass can see into."""
+    """On a GPU, newer releases quantize in a kernel of their own, which no pass can see into."""
     helpers = pytest.importorskip("compressed_tensors.quantization.lifecycle.forward_helpers")
     monkeypatch.setattr(helpers, "triton_req", lambda *_: False, raising=False)
 
 
 @pytest.mark.parametrize("options", [{"strategy": "token"}, {"strategy": "group", "group_size": 128}])
 def test_compressed_tensors_dynamic(options, in_plain_torch):
-    quantise = compressed_tensors_quantiser(dynamic=True, **options)
-    rewriter = rewrite(lambda x, w: quantise(llama_norm(x, w)), randn(2, 3, 256), randn(256))
+    quantize = compressed_tensors_quantizer(dynamic=True, **options)
+    rewriter = rewrite(lambda x, w: quantize(llama_norm(x, w)), randn(2, 3, 256), randn(256))
     assert_one_fused(rewriter, "rms_norm+quant")
 
 
 def test_compressed_tensors_static_with_its_zero_point(in_plain_torch):
-    quantise = compressed_tensors_quantiser(strategy="tensor")
+    quantize = compressed_tensors_quantizer(strategy="tensor")
     operands = randn(2, 3, 256), randn(256), ones(1) * 0.01, ones(1).to(FP8)
     assert_one_fused(
-        rewrite(lambda x, w, s, z: quantise(llama_norm(x, w), s, z)[0], *operands), "rms_norm+quant"
+        rewrite(lambda x, w, s, z: quantize(llama_norm(x, w), s, z)[0], *operands), "rms_norm+quant"
     )
 
 
@@ -144,7 +144,7 @@ def test_alone_and_equal_ones_become_one():
     )
 
 
-def test_unequal_quantisers_get_a_site_each():
+def test_unequal_quantizers_get_a_site_each():
     def fn(x, w):
         y = llama_norm(x, w)
         return per_token(y), per_group(y), per_token(y)
@@ -155,7 +155,7 @@ def test_unequal_quantisers_get_a_site_each():
     ]
 
 
-def test_a_token_that_spans_several_normalised_heads_is_quantised_on_its_own():
+def test_a_token_that_spans_several_normalized_heads_is_quantized_on_its_own():
     rewriter = rewrite(lambda x, w: per_token(llama_norm(x, w).flatten(1)), randn(3, 4, 64), randn(64))
     assert outcomes(rewriter.sites) == [("fused", "rms_norm"), ("fused", "quant")]
 

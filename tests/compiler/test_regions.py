@@ -57,7 +57,7 @@ def test_quant_pad_and_matmul_share_one_site():
     assert outputs_of(rewriter) == 5
 
 
-def test_pad_then_quantise():
+def test_pad_then_quantize():
     rewriter = rewrite(lambda x, w: per_group(F.pad(llama_norm(x, w), (0, 56))), randn(3, 200), randn(200))
     assert_one_fused(rewriter, "rms_norm+quant+pad")
 
@@ -138,18 +138,18 @@ def test_level_0_changes_nothing_unless_asked():
 
 
 class Block(torch.nn.Module):
-    def __init__(self, quantise):
+    def __init__(self, quantize):
         super().__init__()
-        self.weight, self.eps, self.quantise = torch.nn.Parameter(randn(256)), 1e-5, quantise
+        self.weight, self.eps, self.quantize = torch.nn.Parameter(randn(256)), 1e-5, quantize
 
     def forward(self, x, residual):
         total = x.view(residual.shape) + residual
-        return self.quantise(llama_norm(total.flatten(0, 1), self.weight, self.eps).view(total.shape)), total
+        return self.quantize(llama_norm(total.flatten(0, 1), self.weight, self.eps).view(total.shape)), total
 
 
-@pytest.mark.parametrize("quantise", [per_token, per_group, lambda y: per_group(y, column_major=True)])
-def test_symbolic_token_counts_compile_once(quantise):
-    block, rewriter = Block(quantise), Rewriter()
+@pytest.mark.parametrize("quantize", [per_token, per_group, lambda y: per_group(y, column_major=True)])
+def test_symbolic_token_counts_compile_once(quantize):
+    block, rewriter = Block(quantize), Rewriter()
     compiled = torch.compile(block, backend=rewriter, dynamic=True)
     for batch, length in ((3, 4), (4, 5), (5, 3)):
         operands = randn(batch * length, 256), randn(batch, length, 256)
@@ -158,9 +158,9 @@ def test_symbolic_token_counts_compile_once(quantise):
     assert rewriter.new_guards == []
 
 
-@pytest.mark.parametrize("quantise", [per_token, lambda y: per_token(y.unflatten(-1, (-1, 128)))])
-def test_a_symbolic_width(quantise):
-    rewriter = rewrite(lambda x, w: quantise(llama_norm(x, w)), randn(3, 256), randn(256), dynamic=True)
+@pytest.mark.parametrize("quantize", [per_token, lambda y: per_token(y.unflatten(-1, (-1, 128)))])
+def test_a_symbolic_width(quantize):
+    rewriter = rewrite(lambda x, w: quantize(llama_norm(x, w)), randn(3, 256), randn(256), dynamic=True)
     assert_one_fused(rewriter, "rms_norm+quant")
 
 

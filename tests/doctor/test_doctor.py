@@ -59,7 +59,7 @@ def with_status(found, status):
 
 
 def test_every_triton_kernel_runs_and_passes(doctor):
-    """On a card this is the command as its user runs it."""
+    """On a GPU this is the command as its user runs it."""
     with launched_kernels() as launched:
         code, out, _ = doctor("--json")
     found = json.loads(out)

@@ -177,7 +177,7 @@ def test_a_completion_stops_too_and_says_why(served):
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
-def test_what_is_not_honoured_gets_400_with_its_name(served, name, value, stream):
+def test_what_is_not_honored_gets_400_with_its_name(served, name, value, stream):
     with refused(name):
         served.chat(QUESTIONS[0], stream=stream, extra_body={name: value})
 

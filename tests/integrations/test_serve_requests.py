@@ -14,7 +14,7 @@ if not IS_KNOWN_ENGINE:
 from transformers.cli.serving.chat_completion import ChatCompletionHandler
 from transformers.cli.serving.utils import ReasoningText
 
-from fusewright.integrations.serve.fields import honoured
+from fusewright.integrations.serve.fields import honored
 from fusewright.integrations.serve.sampler import choose
 from fusewright.integrations.serve.stops import StopFilter
 
@@ -52,16 +52,16 @@ ASKED = {"messages": [{"role": "user", "content": "Hi"}]}
         ("generation_config", '{"top_k": "many"}'),
     ],
 )
-def test_a_field_that_cannot_be_honoured_is_refused_by_name(name, value):
+def test_a_field_that_cannot_be_honored_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"^{name}"):
-        honoured(ASKED | {name: value}, CHAT)
+        honored(ASKED | {name: value}, CHAT)
 
 
 def test_values_that_ask_for_nothing_are_accepted():
     neutral = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "repetition_penalty": 1.0, "stop": None}
     unwanted = {"user": "me", "tool_choice": "none", "tools": [{}], "ignore_eos": True}
     expected = ASKED | {"generation_config": json.dumps({"eos_token_id": -1})}
-    assert honoured(ASKED | neutral | unwanted, CHAT) == expected
+    assert honored(ASKED | neutral | unwanted, CHAT) == expected
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def huge_storage():
     """Room for more than 2^31 two-byte elements. On a CPU, untouched pages cost nothing."""
     storage = torch.UntypedStorage(2 * (2**31 + 2048), device=DEVICE)
     yield storage
-    if DEVICE.type == "cuda":  # other workers share the card
+    if DEVICE.type == "cuda":  # other workers share the GPU
         storage.resize_(0)
         torch.cuda.empty_cache()
 

@@ -2,18 +2,13 @@
 
 import pytest
 import torch
-from fusewright.definitions import (
-    AttentionSpec,
-    LinearSpec,
-    NormLinearSpec,
-    RopeAttentionSpec,
-    RopeCacheSpec,
-    RowSpec,
-)
 
 from fusewright.ops.attn.launch import run_rope_attention
+from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
 from fusewright.ops.gemm.launch import run_norm_linear
-from fusewright.ops.row.spec import Gate, Norm
+from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
+from fusewright.ops.rotary.spec import RopeCacheSpec
+from fusewright.ops.row.spec import ActAndMul, Norm, RowSpec
 from tests.support.environment import DEVICE
 from tests.support.numerics import assert_close_to_exact, assert_same_rounding, randn
 
@@ -24,7 +19,7 @@ BF16 = torch.bfloat16
     ("norm", "gate", "depth"),
     [
         (Norm(0.5, 0.0, BF16, BF16, BF16), None, 576),
-        (Norm(1e-6, 1.0, sum_rounding=BF16), Gate(), 2880),
+        (Norm(1e-6, 1.0, sum_rounding=BF16), ActAndMul(), 2880),
         (Norm(1e-6), None, 960),
     ],
 )

@@ -1,4 +1,4 @@
-"""bf16 and FP8 in Triton are what they are in torch: in the corrected interpreter, and on a card."""
+"""bf16 and FP8 in Triton are what they are in torch: in the corrected interpreter, and on a GPU."""
 
 import pytest
 import torch

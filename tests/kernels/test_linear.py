@@ -8,7 +8,7 @@ from fusewright.ops import OPS
 from fusewright.ops.gemm.launch import run_linear
 from fusewright.ops.gemm.library import joined, library_linear
 from fusewright.ops.gemm.spec import LinearSpec
-from fusewright.ops.row.spec import Gate
+from fusewright.ops.row.spec import ActAndMul
 from fusewright.target import detect_target
 from tests.support.environment import DEVICE
 from tests.support.numerics import FP8_TYPES, assert_close_to_exact, randn
@@ -21,16 +21,16 @@ def uneven(*shape, dtype=torch.float32):
     return (randn(*shape, dtype=torch.float32).sin().exp() / 20).to(dtype)
 
 
-def problem(kind, tokens, widths, depth, *, bias=False, gate=None, together=False):
+def problem(kind, tokens, widths, size_k, *, bias=False, gate=None, together=False):
     fp8, kind = FP8_TYPES[-kind.startswith("last ")], kind.removeprefix("last ")  # the last is fnuz
     dtype = {"bf16": BF16, "fp16": torch.float16, "fp32": torch.float32}.get(kind, fp8)
-    x, stacked = randn(tokens, depth, dtype=dtype), randn(sum(widths), depth, dtype=dtype)
+    x, stacked = randn(tokens, size_k, dtype=dtype), randn(sum(widths), size_k, dtype=dtype)
     weights = [piece if together else piece.clone() for piece in stacked.split(widths)]
     x_scale, scales = None, []
     if kind == "block":
         x_scale, scales = (
-            uneven(depth // 128, tokens).T,
-            [uneven(-(-width // 128), depth // 128) for width in widths],
+            uneven(size_k // 128, tokens).T,
+            [uneven(-(-width // 128), size_k // 128) for width in widths],
         )
     elif kind == "tensor":
         x_scale, scales = uneven(1), [uneven(1) for _ in widths]
@@ -51,10 +51,11 @@ def assert_right(run, target, spec, operands):
 
 @pytest.mark.parametrize("kind", ["bf16", "channel"])
 @pytest.mark.parametrize(
-    ("width", "depth", "tokens"), [(576, 960, 1), (200, 2880, 17), (960, 576, 65), (2880, 576, 0), (7, 33, 3)]
+    ("width", "size_k", "tokens"),
+    [(576, 960, 1), (200, 2880, 17), (960, 576, 65), (2880, 576, 0), (7, 33, 3)],
 )
-def test_odd_sizes(target, kind, width, depth, tokens):
-    assert_right(run_linear, target, *problem(kind, tokens, [width], depth))
+def test_odd_sizes(target, kind, width, size_k, tokens):
+    assert_right(run_linear, target, *problem(kind, tokens, [width], size_k))
 
 
 @pytest.mark.parametrize("kind", ["bf16", "fp16", "fp32", "channel", "last channel", "tensor", "block"])
@@ -65,7 +66,7 @@ def test_siblings(target, kind, bias, tokens):
 
 
 @pytest.mark.parametrize("kind", ["bf16", "channel", "block", "last tensor", "last block"])
-@pytest.mark.parametrize("gate", [Gate(rounding=BF16), Gate("gelu_tanh")])
+@pytest.mark.parametrize("gate", [ActAndMul(rounding=BF16), ActAndMul("gelu_tanh")])
 def test_gates(target, kind, gate):
     assert_right(run_linear, target, *problem(kind, 3, [136, 136], 256, bias=True, gate=gate))
 
@@ -81,7 +82,7 @@ def test_strided_operands(target):
 @pytest.mark.parametrize("kind", ["bf16", "channel", "tensor", "block"])
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize(
-    ("tokens", "options"), [(68, {}), (65, {"bias": True}), (132, {"bias": True, "gate": Gate()})]
+    ("tokens", "options"), [(68, {}), (65, {"bias": True}), (132, {"bias": True, "gate": ActAndMul()})]
 )
 def test_many_tokens(kind, together, tokens, options):
     spec, operands = problem(kind, tokens, [128, 128], 512, together=together, **options)
@@ -100,15 +101,15 @@ def test_weights_in_one_block_but_out_of_order_are_not_joined():
 @pytest.mark.parametrize("kind", ["bf16", "channel", "block"])
 @pytest.mark.parametrize("tokens", [1, 32, 64])
 @pytest.mark.parametrize(
-    ("widths", "depth"), [([5120, 1024, 1024], 5120), ([5120], 17408), ([17408, 17400], 1024)]
+    ("widths", "size_k"), [([5120, 1024, 1024], 5120), ([5120], 17408), ([17408, 17400], 1024)]
 )
-def test_real_sizes(target, kind, tokens, widths, depth):
-    assert_right(run_linear, target, *problem(kind, tokens, widths, depth))
+def test_real_sizes(target, kind, tokens, widths, size_k):
+    assert_right(run_linear, target, *problem(kind, tokens, widths, size_k))
 
 
-@pytest.mark.parametrize("depth", [512, pytest.param(17408, marks=pytest.mark.gpu)])
-def test_fast_sums_are_as_close_as_the_librarys(depth):
-    spec, operands = problem("channel", 40, [5120 if depth > 512 else 128], depth)
+@pytest.mark.parametrize("size_k", [512, pytest.param(17408, marks=pytest.mark.gpu)])
+def test_fast_sums_are_as_close_as_the_librarys(size_k):
+    spec, operands = problem("channel", 40, [5120 if size_k > 512 else 128], size_k)
     spec, target = replace(spec, fast_accum=True), detect_target(DEVICE)
     (exact,) = spec.reference(operands[0].double(), *operands[1:])
     ours, theirs = (

@@ -29,14 +29,14 @@ def worst_row(actual, expected):
     return errors.max().item()
 
 
-def assert_right(layer, inputs, exact=None, quantised=False, **options):
-    """A quantised input costs a few percent, so the kernel is also held to the definition's rounding."""
+def assert_right(layer, inputs, exact=None, quantized=False, **options):
+    """A quantized input costs a few percent, so the kernel is also held to the definition's rounding."""
     exact = layer.exact(*inputs) if exact is None else exact
     ours, defined = (run(layer, *inputs, provider, **options) for provider in ("triton", "reference"))
     rounding = max(2 * torch.finfo(layer.dtype).eps, 1e-5)
     assert (ours.dtype, ours.shape) == (layer.dtype, exact.shape)
-    assert max(worst_row(ours, exact), worst_row(defined, exact)) <= (0.12 if quantised else rounding)
-    assert worst_row(ours, defined) <= (0.03 if quantised else rounding)
+    assert max(worst_row(ours, exact), worst_row(defined, exact)) <= (0.12 if quantized else rounding)
+    assert worst_row(ours, defined) <= (0.03 if quantized else rounding)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -44,7 +44,7 @@ def assert_right(layer, inputs, exact=None, quantised=False, **options):
 def test_formats(kind, tokens):
     sizes = (256, 256) if "block" in kind else (160, 96)
     layer = Layer(kind, 3, *sizes, bias=tokens == 1)
-    assert_right(layer, layer.inputs(tokens), quantised=kind in W8A8)
+    assert_right(layer, layer.inputs(tokens), quantized=kind in W8A8)
 
 
 @pytest.mark.parametrize(
@@ -66,14 +66,14 @@ def test_static_scales(kind, tokens):
         "x_scale": torch.tensor(step, device=DEVICE),
         "hidden_scale": torch.tensor([8 * step], device=DEVICE),
     }
-    assert_right(layer, layer.inputs(tokens), quantised=True, **scales)
+    assert_right(layer, layer.inputs(tokens), quantized=True, **scales)
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e6])
 def test_one_mxfp4_token_of_any_size_and_weights_of_any_alignment(size):
     layer = Layer("mxfp4", 3, 64, 32)
     x, shares, ids = layer.inputs(1)
-    for offset, kernel in ((0, "vector_kernel"), (1, "matrix_kernel")):
+    for offset, kernel in ((0, "gemv_kernel"), (1, "gemm_kernel")):
         layer.weights = [
             F.pad(weight.flatten(), (offset, 0))[offset:].view(weight.shape) for weight in layer.weights
         ]
@@ -159,7 +159,7 @@ def test_all_tokens_on_one_expert(tokens):
 def test_many_experts_and_few_tokens(kind):
     layer = Layer(kind, 70, 32, 128)
     for tokens in (2, 9):
-        assert_right(layer, layer.inputs(tokens, 3), quantised=kind != "float")
+        assert_right(layer, layer.inputs(tokens, 3), quantized=kind != "float")
 
 
 @pytest.mark.parametrize("kind", ["float", "fp8 channel"])
@@ -211,7 +211,7 @@ def test_the_library_form(on_input, monkeypatch):
 def test_replays_give_the_same_bits_and_follow_new_routes(kind, tokens):
     layer = Layer(kind, 16, 1024, 768)
     inputs = layer.inputs(tokens, 4)
-    assert_right(layer, inputs, quantised=kind in W8A8)
+    assert_right(layer, inputs, quantized=kind in W8A8)
     graph = torch.cuda.CUDAGraph()
     with without_collecting(), torch.cuda.graph(graph):
         out = run(layer, *inputs)

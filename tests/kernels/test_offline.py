@@ -1,4 +1,4 @@
-"""Every kernel compiles for AMD and NVIDIA, and fits the card. This needs no GPU."""
+"""Every kernel compiles for AMD and NVIDIA, and fits the GPU. This needs no GPU."""
 
 import json
 import os
@@ -12,11 +12,11 @@ import triton
 
 from fusewright.ops.spec import Call
 from fusewright.providers.triton import TritonProvider
-from fusewright.target import describe_card, named_target
+from fusewright.target import describe_gpu, named_target
 from fusewright.tools.doctor.examine import all_examples
 from tests.support.kernels import ALL_KERNELS
 
-CARDS = ["mi300x", "mi355x", "a100", "h100", "b200"]
+GPUS = ["mi300x", "mi355x", "a100", "h100", "b200"]
 FP8_TYPES = {"mi300x": "f8E4M3FNUZ", "mi355x": "f8E4M3FN", "h100": "f8E4M3FN", "b200": "f8E4M3FN"}
 # The wrong FP8 type compiles too, to 16-bit instructions.
 FP8_MATMULS = {
@@ -25,7 +25,7 @@ FP8_MATMULS = {
     "h100": r"wgmma.*e4m3\.e4m3",
     "b200": "tcgen05.*f8f6f4",
 }
-# Each kernel, and the shapes that fill a card's registers or shared memory most.
+# Each kernel, and the shapes that fill a GPU's registers or shared memory most.
 ESSENTIALS = [
     "row: add and norm",
     "row: per token",
@@ -44,52 +44,52 @@ ESSENTIALS = [
 ]
 
 
-def compiled(card, *cases):
+def compiled(gpu, *cases):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.offline", card, *cases]
+    command = [sys.executable, "-m", "tests.support.offline", gpu, *cases]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
     assert not re.search("warning", result.stderr, re.IGNORECASE), result.stderr[-3000:]
     return json.loads(result.stdout)
 
 
-def kernels_of(card):
-    return ALL_KERNELS - (set() if card == "h100" else {"wide_kernel"})
+def kernels_of(gpu):
+    return ALL_KERNELS - (set() if gpu == "h100" else {"wide_kernel"})
 
 
-def assert_launchable(card, case, kernel):
-    assert kernel["shared"] <= named_target(card).shared_memory, case
+def assert_launchable(gpu, case, kernel):
+    assert kernel["shared"] <= named_target(gpu).shared_memory, case
     assert kernel["threads"] <= 1024, case
     assert kernel["tensor_memory"] <= 512, case
     assert not kernel["repeats_a_cast"], f"{case}: ptxas miscompiles the FP8 cast of a repeated value"
 
 
-def assert_native_fp8(card, case, kernel):
-    assert kernel["fp8"] == [FP8_TYPES[card]], case
-    assert all(re.search(FP8_MATMULS[card], name) for name in kernel["matrix"]), case
-    in_software = card == "mi355x" and triton.__version__.startswith("3.6")
+def assert_native_fp8(gpu, case, kernel):
+    assert kernel["fp8"] == [FP8_TYPES[gpu]], case
+    assert all(re.search(FP8_MATMULS[gpu], name) for name in kernel["matrix"]), case
+    in_software = gpu == "mi355x" and triton.__version__.startswith("3.6")
     if kernel["name"] in ("row_kernel", "all_reduce_kernel") and not in_software:
         assert kernel["fp8_casts"], case
 
 
 @pytest.mark.parametrize(
-    ("card", "cases"),
+    ("gpu", "cases"),
     [
-        *(pytest.param(card, ESSENTIALS, id=f"{card}, essentials") for card in CARDS),
-        *(pytest.param(card, [], id=card, marks=pytest.mark.slow) for card in CARDS),
+        *(pytest.param(gpu, ESSENTIALS, id=f"{gpu}, essentials") for gpu in GPUS),
+        *(pytest.param(gpu, [], id=gpu, marks=pytest.mark.slow) for gpu in GPUS),
     ],
 )
-def test_kernels_compile_and_fit(card, cases):
-    found = compiled(card, *cases)
+def test_kernels_compile_and_fit(gpu, cases):
+    found = compiled(gpu, *cases)
     every = [(case, kernel) for case, kernels in found.items() for kernel in kernels]
-    assert {kernel["name"] for _, kernel in every} == kernels_of(card)
-    assert any(kernel["fp8"] and kernel["matrix"] for _, kernel in every) == (card in FP8_TYPES)
+    assert {kernel["name"] for _, kernel in every} == kernels_of(gpu)
+    assert any(kernel["fp8"] and kernel["matrix"] for _, kernel in every) == (gpu in FP8_TYPES)
     for case, kernel in every:
-        assert_launchable(card, case, kernel)
+        assert_launchable(gpu, case, kernel)
         assert kernel["spilled"] == 0, case
         if kernel["fp8"]:
-            assert_native_fp8(card, case, kernel)
-        if kernel["matrix"] and named_target(card).vendor == "nvidia":
+            assert_native_fp8(gpu, case, kernel)
+        if kernel["matrix"] and named_target(gpu).vendor == "nvidia":
             assert kernel["pipelined"], case
     for case, kernels in found.items():
         assert kernels, f"{case} launched nothing"
@@ -100,15 +100,15 @@ def test_kernels_compile_and_fit(card, cases):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", CARDS)
-def test_what_doctor_launches_compiles_and_fits(card):
-    every = [(case, kernel) for case, kernels in compiled(card, "doctor").items() for kernel in kernels]
-    assert {kernel["name"] for _, kernel in every} == kernels_of(card) - {"slots_kernel"}
+@pytest.mark.parametrize("gpu", GPUS)
+def test_what_doctor_launches_compiles_and_fits(gpu):
+    every = [(case, kernel) for case, kernels in compiled(gpu, "doctor").items() for kernel in kernels]
+    assert {kernel["name"] for _, kernel in every} == kernels_of(gpu) - {"slots_kernel"}
     for case, kernel in every:
-        assert_launchable(card, case, kernel)
+        assert_launchable(gpu, case, kernel)
 
 
-def test_a_card_without_fp8_declines_it_with_the_reason():
+def test_a_gpu_without_fp8_declines_it_with_the_reason():
     cases, declined = all_examples(torch.device("cpu"), torch.float8_e4m3fn, full=False), set()
     for name in cases:
         spec, operands = cases[name]()
@@ -118,10 +118,10 @@ def test_a_card_without_fp8_declines_it_with_the_reason():
     assert declined == {name for name in cases if "FP8" in name or "on input" in name}
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_a_card_s_driver_gives_the_target_that_is_planned_for(card):
-    named = named_target(card)
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_gpu_s_driver_gives_the_target_that_is_planned_for(gpu):
+    named = named_target(gpu)
     assert (
-        describe_card(f"Vendor {card.upper()}", named.arch, named.wave_size, named.shared_memory, named.cores)
+        describe_gpu(f"Vendor {gpu.upper()}", named.arch, named.wave_size, named.shared_memory, named.cores)
         == named
     )

@@ -29,7 +29,7 @@ both_providers = pytest.mark.parametrize("provider", ["triton", "reference"])
 
 
 @pytest.fixture(autouse=True)
-def with_the_tiles_of_a_card(monkeypatch):
+def with_the_tiles_of_a_gpu(monkeypatch):
     monkeypatch.setattr("fusewright.providers.triton.detect_target", lambda device: TARGETS[-1])
 
 

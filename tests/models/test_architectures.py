@@ -64,7 +64,7 @@ def with_fp8_rounding(stock, names):
     return stock
 
 
-def optimised(build, expected, quantize, compiles):
+def optimized(build, expected, quantize, compiles):
     """The model, once it has given the right logits, and its FP8 layers."""
     model = fw.optimize(build(), FAST_KERNELS, quantize)
     packed = [path for path, module in model.named_modules() if isinstance(module, Fp8Linear)]
@@ -80,7 +80,7 @@ def optimised(build, expected, quantize, compiles):
     return model, packed
 
 
-def outcome(model, quantised):
+def outcome(model, quantized):
     record, swapped = record_of(model), attention_implementation(model) == attention.NAME
     why = [
         note.message for note in fw.report(model).notes if note.message.startswith(("attention", "generate"))
@@ -88,7 +88,7 @@ def outcome(model, quantised):
     assert any(message.startswith("attention") for message in why) != swapped, why
     reasons = [re.sub(r"^[^:]*?(: |, since )|[\d.]+% ", "", message).replace("|", "/") for message in why]
     paths = ["fused" if swapped else "own", "own" if "generate" in record.verdicts else "fast"]
-    return [*paths, "yes" if quantised else "no", "; ".join(dict.fromkeys(reasons))]
+    return [*paths, "yes" if quantized else "no", "; ".join(dict.fromkeys(reasons))]
 
 
 def hold_to_the_page(name, cells, lock):
@@ -113,19 +113,19 @@ def test_the_swaps(name, tmp_path_factory):
     except Exception as error:
         hold_to_the_page(name, ["", "", "", "not tested: stock did not generate when built tiny"], lock)
         pytest.skip(f"stock raised {error!r}")
-    (plain, _), (quantised, packed) = (optimised(build, expected, own, False) for own in (None, "fp8"))
-    assert record_of(quantised).verdicts.keys() == record_of(plain).verdicts.keys()
+    (plain, _), (quantized, packed) = (optimized(build, expected, own, False) for own in (None, "fp8"))
+    assert record_of(quantized).verdicts.keys() == record_of(plain).verdicts.keys()
     hold_to_the_page(name, outcome(plain, packed), lock)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-@pytest.mark.parametrize("quantize", [None, "fp8"], ids=["plain", "quantised"])
+@pytest.mark.parametrize("quantize", [None, "fp8"], ids=["plain", "quantized"])
 def test_compiled(name, quantize):
     try:
         build, expected = tiny_architecture(name, functools.partial(logits, compiles=True))
     except Exception as error:
         pytest.skip(f"stock raised {error!r}")
-    optimised(build, expected, quantize, True)
+    optimized(build, expected, quantize, True)
 
 
 NOT_READ = pytest.mark.xfail(

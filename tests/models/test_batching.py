@@ -1,4 +1,4 @@
-"""Transformers' continuous batching on an optimised model."""
+"""Transformers' continuous batching on an optimized model."""
 
 from functools import partial
 
@@ -114,7 +114,7 @@ def test_on_an_accelerator_the_server_warms_up_with_the_threads_that_it_serves_w
     model, threads = tiny_model().to("meta"), []
     monkeypatch.setattr(serve, "load_model", lambda *_: model)
     monkeypatch.setattr(serve, "warm_up", lambda _: threads.append(torch.get_num_threads()))
-    serve.OptimisingLoader("any", "auto", fw.Config(level=0, target="h100"), None, None)._load_model()
+    serve.OptimizingLoader("any", "auto", fw.Config(level=0, target="h100"), None, None)._load_model()
     serve.set_torch_threads_for_serving(model.device)
     assert threads == [torch.get_num_threads()] == [1]
 
@@ -143,7 +143,7 @@ def test_after_the_servers_warm_up_nothing_compiles():
 @pytest.mark.parametrize(
     ("family", "step", "reason"),
     [
-        ("llama", fw.prepare, "prepared, but not optimised"),
+        ("llama", fw.prepare, "prepared, but not optimized"),
         pytest.param("deepseek_v3", fw.optimize, "other keys and values", marks=paged),
     ],
 )

@@ -80,7 +80,7 @@ def test_another_thread_can_draw_during_a_capture():
 
 
 @pytest.mark.gpu
-def test_a_spoilt_capture_is_reported_and_leaves_the_card_usable():
+def test_a_spoiled_capture_is_reported_and_leaves_the_gpu_usable():
     x, reasons = torch.ones(4, device=DEVICE), []
     assert three_steps(lambda x: [x * x.sum().item()], x, reasons) == [16, 16, 16]
     assert ["capturing raised" in reason for reason in reasons] == [True]

@@ -1,4 +1,4 @@
-"""A model that is changed, or shared between threads, gives what the unoptimised model would."""
+"""A model that is changed, or shared between threads, gives what the unoptimized model would."""
 
 import contextlib
 import copy
@@ -240,8 +240,8 @@ def test_autocast(family, quantize, compiles):
 EVERY_EXPERT = {"num_hidden_layers": 1, "num_experts_per_tok": 4}
 
 
-def dequantised(model, family):
-    """The unoptimised model with the weights that `model` multiplies by."""
+def dequantized(model, family):
+    """The unoptimized model with the weights that `model` multiplies by."""
     state = model.state_dict()
     for name in [name for name in state if name.endswith("weight_scale")]:
         state[name.removesuffix("_scale")] = state[name.removesuffix("_scale")].float() * state.pop(name)
@@ -259,11 +259,11 @@ def dequantised(model, family):
         slow("qwen3_moe", fw.optimize),
     ],
 )
-def test_gradients_through_fp8_are_those_of_the_dequantised_layers(family, step):
+def test_gradients_through_fp8_are_those_of_the_dequantized_layers(family, step):
     model = step(tiny_model(family, torch.float32, **EVERY_EXPERT), FAST_KERNELS, "fp8")
     assert all(experts.down_proj.itemsize == 1 for *_, experts in expert_modules(model))
     models, names = (
-        (model, dequantised(model, family)),
+        (model, dequantized(model, family)),
         (
             "model.embed_tokens.weight",
             "model.layers.0.input_layernorm.weight",
@@ -277,7 +277,7 @@ def test_gradients_through_fp8_are_those_of_the_dequantised_layers(family, step)
         assert relative_error(*(own.get_parameter(name).grad for own in models)) < 0.15, name
 
 
-def test_a_quantised_layer_s_own_gradients_are_exact():
+def test_a_quantized_layer_s_own_gradients_are_exact():
     layer = fw.prepare(nn.Linear(32, 16).to(DEVICE), quantize="fp8")
     layer.bias.requires_grad_()
     x, upstream = torch.randn(3, 32, device=DEVICE, requires_grad=True), torch.randn(3, 16, device=DEVICE)

@@ -62,17 +62,17 @@ def test_a_prepared_model_computes_saves_and_copies_as_before(family, tmp_path):
     "family",
     [slow("mixtral"), slow("qwen3_moe"), slow("granitemoe"), "deepseek_v3", "gpt_oss", "llama4_text"],
 )
-def test_fp8_experts_stay_packed_and_the_norm_quantises_for_them(family, tmp_path):
+def test_fp8_experts_stay_packed_and_the_norm_quantizes_for_them(family, tmp_path):
     model = one_layer(family, torch.bfloat16)
     exact = logits(in_fp32(model))
     actual = logits(fw.optimize(model, TRITON, "fp8"))
     assert experts_of(model).gate_up_proj.dtype == experts_of(model).down_proj.dtype == FP8
     assert outcomes(model) == outcomes(model, "route") == [("fused", "triton")]
-    quantisers = {
+    quantizers = {
         site.module.rpartition(".")[2]: site.parts for site in sites_with(fw.report(model), "quant")
     }
-    assert quantisers["post_attention_layernorm"] == ("add", "rms_norm", "quant")
-    assert "experts" not in quantisers
+    assert quantizers["post_attention_layernorm"] == ("add", "rms_norm", "quant")
+    assert "experts" not in quantizers
     assert typical_error(actual, exact) < 0.12
 
     pytest.importorskip("compressed_tensors")
@@ -171,13 +171,13 @@ def test_granite_s_real_weights(provider, layers):
     text = "Tom has 3 apples and buys 4 more. He then gives 2 to his sister. How many does he have now?"
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(DEVICE)
 
-    def run(dtype, optimise=lambda model: model):
+    def run(dtype, optimize=lambda model: model):
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, num_hidden_layers=layers).to(DEVICE)
-        return optimise(model)(ids, use_cache=False).logits, model
+        return optimize(model)(ids, use_cache=False).logits, model
 
     exact, unmodified = run(torch.float32)[0], run(torch.bfloat16)[0]
-    optimised, model = run(torch.bfloat16, lambda model: fw.optimize(model, {"providers": provider}))
-    errors = typical_error(unmodified, exact), typical_error(optimised, exact)
-    print("median error against fp32: unmodified {:.5f}, optimised {:.5f}".format(*errors))
+    optimized, model = run(torch.bfloat16, lambda model: fw.optimize(model, {"providers": provider}))
+    errors = typical_error(unmodified, exact), typical_error(optimized, exact)
+    print("median error against fp32: unmodified {:.5f}, optimized {:.5f}".format(*errors))
     assert outcomes(model) == outcomes(model, "route") == [("fused", provider)] * layers
     assert errors[1] <= 1.5 * errors[0]

@@ -85,14 +85,14 @@ def test_a_rotation_has_the_model_s_line_and_not_that_of_the_kernels_package():
 @pytest.mark.gpu
 @pytest.mark.parametrize("quantize", [None, "fp8"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
-def test_the_plan_made_on_a_cpu_is_the_real_run_on_this_card(family, quantize, tmp_path, monkeypatch):
-    card = detect_target(DEVICE).name
-    if card not in ("h100", "h200"):
+def test_the_plan_made_on_a_cpu_is_the_real_run_on_this_gpu(family, quantize, tmp_path, monkeypatch):
+    gpu = detect_target(DEVICE).name
+    if gpu not in ("h100", "h200"):
         pytest.skip("needs an H100 or H200")
     tiny_config(family, num_hidden_layers=4).save_pretrained(tmp_path)
     real = real_report(tiny_model(family, num_hidden_layers=4), None, quantize)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    plan = explained_by_command(tmp_path, "--target", card, *(["--quantize", quantize] if quantize else []))
+    plan = explained_by_command(tmp_path, "--target", gpu, *(["--quantize", quantize] if quantize else []))
     assert outline(plan) == outline(real)
 
 

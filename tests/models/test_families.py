@@ -43,7 +43,7 @@ def test_every_norm_is_fused_in_prefill_and_decode(family):
     model, inputs = tiny_model(family, num_hidden_layers=layers), left_padded()
     norms, exact = called_norms(model), generated_logits(in_fp32(model), inputs)
     unmodified = generated_logits(model, inputs)
-    optimised = generated_logits(fw.optimize(model, TRITON), inputs)
+    optimized = generated_logits(fw.optimize(model, TRITON), inputs)
     report = fw.report(model)
 
     assert [graph.name for graph in report.graphs] == ["prefill", "decode"], report
@@ -62,7 +62,7 @@ def test_every_norm_is_fused_in_prefill_and_decode(family):
     def typical_error(logits):  # the median, since rounding may flip a router's choice for some token
         return ((logits - exact).norm(dim=-1) / exact.norm(dim=-1)).median()
 
-    assert typical_error(optimised) <= 1.5 * typical_error(unmodified)
+    assert typical_error(optimized) <= 1.5 * typical_error(unmodified)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tests.support.numerics import FP8_TYPES, relative_error
 
 pytestmark = [
     pytest.mark.usefixtures("without_cpp"),
-    pytest.mark.skipif(FNUZ not in FP8_TYPES, reason="this card has no e4m3fnuz"),
+    pytest.mark.skipif(FNUZ not in FP8_TYPES, reason="this GPU has no e4m3fnuz"),
 ]
 MI300X, MI355X = (fw.Config(target=name, providers=("triton",)) for name in ("mi300x", "mi355x"))
 SIZES = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
@@ -77,7 +77,7 @@ def test_a_checkpoint_is_converted_exactly_and_saved_as_it_came(kind, tmp_path):
     assert torch.equal(logits(model), expected)
 
 
-def test_a_quantised_model_runs_in_the_card_s_type():
+def test_a_quantized_model_runs_in_the_gpu_s_type():
     model = fw.optimize(tiny_model("llama", **SIZES), MI300X, "fp8")
     assert fp8_types(model) == {FNUZ}
     assert 0.01 < relative_error(logits(model), logits(tiny_model("llama", **SIZES))) < 0.12
@@ -86,7 +86,7 @@ def test_a_quantised_model_runs_in_the_card_s_type():
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "llama4_text"])
-def test_the_state_is_the_same_for_every_card(family):
+def test_the_state_is_the_same_for_every_gpu(family):
     sizes = SIZES | {"layer_types": ["full_attention"]} if family == "gpt_oss" else SIZES
     model, other = (fw.prepare(tiny_model(family, **sizes), config, "fp8") for config in (MI300X, MI355X))
     assert (fp8_types(model), fp8_types(other)) == ({FNUZ}, {FP8})

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 import fusewright as fw
 from fusewright.hf.loading import load_model
-from fusewright.tools.bench.model import quantise_with_torchao
+from fusewright.tools.bench.model import quantize_with_torchao
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
@@ -22,7 +22,7 @@ def one_layer(family="llama"):
 
 
 def assert_runs_in_fp8(model, family="llama"):
-    """Each activation is quantised once, by the kernel that makes it where there is one."""
+    """Each activation is quantized once, by the kernel that makes it where there is one."""
     inputs = {"input_ids": tokens()}
     expected = generated_logits(one_layer(family), inputs, 2)
     assert (
@@ -30,8 +30,8 @@ def assert_runs_in_fp8(model, family="llama"):
     )
     report = fw.report(model)
     for graph in ("prefill", "decode"):
-        quantisers = ["+".join(site.parts) for site in sites_with(report, "quant", graph)]
-        assert quantisers == ["rms_norm+quant", "add+rms_norm+quant", "swiglu+quant", "quant"], report
+        quantizers = ["+".join(site.parts) for site in sites_with(report, "quant", graph)]
+        assert quantizers == ["rms_norm+quant", "add+rms_norm+quant", "swiglu+quant", "quant"], report
         linears = [site.status for site in sites_with(report, "linear", graph) if site.parts == ("linear",)]
         assert linears == ["fused"] * 8, report
     report.require("quant", "linear", "merge")
@@ -39,14 +39,14 @@ def assert_runs_in_fp8(model, family="llama"):
 
 
 @pytest.mark.parametrize("family", [slow("llama"), "qwen2"])
-def test_quantising_a_bf16_model(family):
+def test_quantizing_a_bf16_model(family):
     model = fw.prepare(one_layer(family), quantize="fp8")
     assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
     assert model.lm_head.weight.dtype == torch.bfloat16
     assert_runs_in_fp8(model, family)
 
 
-def test_a_quantised_model_saves_as_compressed_tensors_and_loads_again(tmp_path):
+def test_a_quantized_model_saves_as_compressed_tensors_and_loads_again(tmp_path):
     pytest.importorskip("compressed_tensors")
     model = fw.prepare(one_layer(), quantize="fp8")
     expected = model(tokens()).logits
@@ -75,15 +75,15 @@ def test_checkpoints_stay_in_fp8(kind, tmp_path):
     DEVICE.type == "cpu" and torch.__version__ < "2.13",
     reason="torchao's own per-row matmul needs a GPU there",
 )
-def test_a_model_that_torchao_quantised():
+def test_a_model_that_torchao_quantized():
     pytest.importorskip("torchao")
     model = one_layer()
-    quantise_with_torchao(model)
+    quantize_with_torchao(model)
     assert_runs_in_fp8(model)
     assert type(model.state_dict()["model.layers.0.mlp.up_proj.weight"]).__name__ == "Float8Tensor"
 
 
-def test_torchao_s_per_tensor_scales_keep_their_quantiser_and_gain_the_matmul():
+def test_torchao_s_per_tensor_scales_keep_their_quantizer_and_gain_the_matmul():
     torchao = pytest.importorskip("torchao.quantization")
     from torchao.float8.inference import Float8MMConfig
     from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
@@ -107,7 +107,7 @@ def test_torchao_s_per_tensor_scales_keep_their_quantiser_and_gain_the_matmul():
     ]
 
 
-def test_a_card_without_fp8_says_so_and_keeps_bf16():
+def test_a_gpu_without_fp8_says_so_and_keeps_bf16():
     with pytest.warns(fw.FusionWarning, match="a100 cannot multiply FP8"):
         model = fw.prepare(one_layer(), fw.Config(target="a100", fuse_attention=False), "fp8")
     assert torch.equal(model(tokens()).logits, one_layer()(tokens()).logits)

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import fusewright as fw
+from fusewright.compat.capture import without_collecting
 from fusewright.ops.gemm.library import joined
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
@@ -214,3 +215,14 @@ def test_bad_arguments():
         fw.optimize(lambda x: x)
     with pytest.raises(ValueError, match="has not been through"):
         fw.report(tiny_model())
+
+
+def test_a_16_bit_weight_is_freed_as_soon_as_it_is_quantized(monkeypatch):
+    model, alive = tiny_model(), []
+    weights = [weakref.ref(item) for name, item in model.named_parameters() if "_proj" in name]
+    monkeypatch.setattr(
+        "fusewright.hf.prepare.describe", lambda _: alive.append(sum(w() is not None for w in weights))
+    )
+    with without_collecting():
+        fw.prepare(model, quantize="fp8")
+    assert alive == [0]

@@ -15,8 +15,8 @@ def test_logits_are_as_accurate_as_the_unmodified_model_s(cut):
     ids = smollm.encode("Tom has 3 apples and buys 4 more. How many does he have?")
     exact, model = smollm.load(torch.float32, **cut)(ids).logits, smollm.load(**cut)
     unmodified = relative_error(model(ids).logits, exact)
-    optimised = relative_error(fw.optimize(model, TRITON)(ids, use_cache=False).logits, exact)
-    print(f"error against fp32: unmodified {unmodified:.5f}, optimised {optimised:.5f}")
+    optimized = relative_error(fw.optimize(model, TRITON)(ids, use_cache=False).logits, exact)
+    print(f"error against fp32: unmodified {unmodified:.5f}, optimized {optimized:.5f}")
 
     report, layers = fw.report(model), model.config.num_hidden_layers
     for part, count in {
@@ -27,4 +27,4 @@ def test_logits_are_as_accurate_as_the_unmodified_model_s(cut):
     }.items():
         outcomes = [(site.status, site.provider, site.check) for site in sites_with(report, part)]
         assert outcomes == [("fused", "triton", "passed")] * count
-    assert optimised <= 1.5 * unmodified
+    assert optimized <= 1.5 * unmodified

@@ -275,7 +275,7 @@ def unchanged(_, item):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt_oss", "deepseek_v3"])
-def test_an_optimised_model_and_transformers_callbacks_are_known_code(family):
+def test_an_optimized_model_and_transformers_callbacks_are_known_code(family):
     model = fw.optimize(tiny_model(family), "providers=reference", "fp8")
     callbacks = [TopKLogitsWarper(2), MaxLengthCriteria(9), TextStreamer(word_tokenizer())]
     assert (model.forward.foreign_code(), foreign_code(callbacks)) == (None, None)

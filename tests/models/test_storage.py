@@ -1,4 +1,4 @@
-"""Each usual way to save, load or cast an optimised model gives the right weights, or changes nothing."""
+"""Each usual way to save, load or cast an optimized model gives the right weights, or changes nothing."""
 
 import contextlib
 import copy
@@ -88,14 +88,14 @@ def test_a_state_dict_still_shares_memory_with_the_model_and_saves_no_more(tmp_p
 
 @pytest.mark.parametrize("options", [{}, {"strict": False}, {"assign": True}], ids=str)
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
-def test_16_bit_weights_are_quantised_as_they_load(family, options):
+def test_16_bit_weights_are_quantized_as_they_load(family, options):
     model, source = prepared(family), other_weights(family)
     assert model.load_state_dict(source.state_dict(), **options) == ([], [])
     assert torch.equal(logits(model), logits(fw.prepare(source, FAST_KERNELS, "fp8")))
 
 
 @pytest.mark.parametrize("kind", ["static", "fine-grained"])
-def test_they_are_quantised_in_a_checkpoint_s_own_layout(kind, tmp_path):
+def test_they_are_quantized_in_a_checkpoint_s_own_layout(kind, tmp_path):
     pytest.importorskip("compressed_tensors")
     source = other_weights("llama", **WIDE)
     write_fp8(tiny_model("llama", **WIDE), kind, tmp_path / "old")

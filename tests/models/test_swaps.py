@@ -163,7 +163,7 @@ def test_a_model_whose_tokens_see_later_ones_is_neither_padded_nor_split(graphs)
     model = fw.optimize(build())
     assert agrees(model, build(), {"input_ids": tokens(1, 11)})
     assert notes(model).startswith(
-        "prefill runs in one step, without CUDA graphs: on the start of a prompt alone"
+        "prefill runs in one step, without CUDA graphs (slower): on the start of a prompt alone"
     )
 
 
@@ -290,7 +290,7 @@ def t5():
     return AutoModelForSeq2SeqLM.from_config(config, dtype=torch.bfloat16).to(DEVICE).eval()
 
 
-def test_a_layer_whose_dtype_the_model_casts_to_is_not_quantised():
+def test_a_layer_whose_dtype_the_model_casts_to_is_not_quantized():
     inputs, model = (
         {"input_ids": tokens(1, 5), "decoder_input_ids": tokens(1, 3)},
         fw.prepare(t5(), quantize="fp8"),
@@ -329,7 +329,7 @@ def test_a_subclass_of_linear_that_is_not_one_keeps_its_class():
     torch.testing.assert_close(grouped(x), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_layers_that_were_never_seen_to_run_are_not_quantised():
+def test_layers_that_were_never_seen_to_run_are_not_quantized():
     model = torch.nn.ModuleDict({"layer": torch.nn.Linear(32, 32)})
     with pytest.warns(fw.FusionWarning, match="example_inputs"):
         fw.prepare(model, quantize="fp8")

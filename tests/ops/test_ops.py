@@ -1,21 +1,15 @@
 import pytest
 import torch
-from fusewright.definitions import (
-    AttentionSpec,
-    LinearSpec,
-    MoeSpec,
-    NormLinearSpec,
-    PagedAttentionSpec,
-    RopeAttentionSpec,
-    RopeCacheSpec,
-    RopeSpec,
-    RouteSpec,
-    RowSpec,
-)
 
 import fusewright as fw
 from fusewright.ops import Quant
-from fusewright.ops.row.spec import Gate, Norm
+from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
+from fusewright.ops.experts.spec import MoeSpec
+from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
+from fusewright.ops.paged_attn.spec import PagedAttentionSpec
+from fusewright.ops.rotary.spec import RopeCacheSpec, RopeSpec
+from fusewright.ops.router.spec import RouteSpec
+from fusewright.ops.row.spec import ActAndMul, Norm, RowSpec
 from tests.support.environment import DEVICE
 from tests.support.graphs import FP8
 from tests.support.numerics import ones, randn, relative_error
@@ -46,7 +40,7 @@ CALLS = {
         None,
     ),
     "gate and groups": lambda: (
-        RowSpec(BF16, gate=Gate(), quant=Quant("group", 64, FP8, column_major_scales=True)),
+        RowSpec(BF16, gate=ActAndMul(), quant=Quant("group", 64, FP8, column_major_scales=True)),
         *randn(3, 256).chunk(2, -1),
         *[None] * 3,
     ),
@@ -61,7 +55,7 @@ CALLS = {
     ),
     "route": lambda: (RouteSpec(2), randn(3, 8), None),
     "moe": lambda: (
-        MoeSpec(BF16, Gate()),
+        MoeSpec(BF16, ActAndMul()),
         *(randn(3, 32), None, randn(3, 1), ones(3, 1, dtype=torch.int64), None, None),
         *(randn(2, 32, 32), None, None, None),
         *(randn(2, 32, 16), None, None, None),
@@ -115,8 +109,8 @@ def test_opcheck_of_the_traced_nodes():
 
 
 def layer(x, weight, matrix):
-    normalised = fw.ops.rms_norm(x, weight, residual=x, quant=Quant(dtype=FP8))
-    y = fw.ops.linear(normalised.codes, matrix, x_scale=normalised.scales, weight_scale=weight[:1].abs())
+    normalized = fw.ops.rms_norm(x, weight, residual=x, quant=Quant(dtype=FP8))
+    y = fw.ops.linear(normalized.codes, matrix, x_scale=normalized.scales, weight_scale=weight[:1].abs())
     heads = fw.ops.swiglu(y).out.view(1, 1, 3, 32)
     return fw.ops.attention(*fw.ops.rope(heads, heads, heads.cos(), heads.sin()), heads, causal=True)
 
@@ -168,7 +162,7 @@ def fp8(*shape):
     return ones(*shape).to(FP8)
 
 
-QUANTISED = {
+QUANTIZED = {
     "w_gate_up": fp8(4, 64, 128),
     "w_down": fp8(4, 128, 32),
     "gate_up_scale": ones(4),
@@ -195,14 +189,14 @@ PACKED = {
         ({"down_bias": ones(4, 32)}, "down_bias is"),
         ({"down_scale": ones(4)}, "down_scale must be given exactly"),
         ({"x_scale": ones(1)}, "x_scale .* needs weight_format 'w8a8'"),
-        (QUANTISED | {"down_scale": None}, "down_scale must be given exactly"),
-        (QUANTISED | {"gate_up_scale": ones(4, 128)}, r"gate_up_scale has shape \[4, 128, 1\]"),
-        (QUANTISED | {"hidden_scale": ones(4)}, r"hidden_scale has shape \[4\]"),
-        (QUANTISED | {"down_zero_point": ones(4)}, "down_zero_point needs"),
+        (QUANTIZED | {"down_scale": None}, "down_scale must be given exactly"),
+        (QUANTIZED | {"gate_up_scale": ones(4, 128)}, r"gate_up_scale has shape \[4, 128, 1\]"),
+        (QUANTIZED | {"hidden_scale": ones(4)}, r"hidden_scale has shape \[4\]"),
+        (QUANTIZED | {"down_zero_point": ones(4)}, "down_zero_point needs"),
         (PACKED, "weight_format must be one of"),
-        (QUANTISED | PACKED | {"weight_format": "mxfp4"}, "gate_up_scale is torch.bfloat16"),
+        (QUANTIZED | PACKED | {"weight_format": "mxfp4"}, "gate_up_scale is torch.bfloat16"),
         (
-            QUANTISED
+            QUANTIZED
             | PACKED
             | {"weight_format": "int4", "down_scale": ones(4, 128, 2), "provider": "triton"},
             "down_scale has groups of 16",

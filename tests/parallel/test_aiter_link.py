@@ -138,7 +138,7 @@ def test_a_form_that_is_wrong_on_one_rank_is_dropped_by_all():
 @on_ranks(2)
 def test_a_set_up_that_aiter_refuses_leaves_the_group_s_own():
     with stand_in(stores=(dist.TCPStore,)), pytest.warns(fw.FusionWarning, match="no TCPStore"):
-        assert not fw.ops.connect(config=ALONE).is_linked
+        assert not fw.ops.connect(config=ALONE).has_peer_kernel
 
 
 @pytest.mark.parametrize("wrong_rank", [None, 1])
@@ -168,10 +168,10 @@ def test_ranks_shuffle_their_shards_together_or_not_at_all(wrong_rank, tmp_path)
         ("width is 1028", 4, 1028, {}),
         ("width is 32768", 8, 32768, {}),
         ("width is 1028", 2, 1024, {"padded": True, "pad_to": 1028}),
-        ("no quantiser", 2, 1024, {"quant": Quant()}),
+        ("no quantizer", 2, 1024, {"quant": Quant()}),
     ],
 )
-def test_what_it_cannot_honour_is_declined_with_the_reason(reason, ranks, width, options):
+def test_what_it_cannot_honor_is_declined_with_the_reason(reason, ranks, width, options):
     spec = AllReduceSpec(RowSpec(BF16, Norm(1e-6, sum_rounding=BF16), **options), "0", ranks)
     given = (ones(2, width), None, None, ones(2, width), ones(width), None, None)
     assert reason in AiterProvider().declines(Call(spec, given, named_target("mi300x"))).message

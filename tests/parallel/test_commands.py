@@ -26,7 +26,7 @@ from tests.support.words import word_tokenizer
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a card for each rank")
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
 def test_run_starts_its_ranks_and_only_the_first_prints(tmp_path):
     one_layer().save_pretrained(tmp_path)
     word_tokenizer().save_pretrained(tmp_path)
@@ -65,7 +65,7 @@ def test_the_benchmark_reports_the_slowest_rank_and_whether_the_peer_kernel_ran(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timing, "captured", lambda work: work)
         patch.setattr(timing, "seconds", lambda work: 1e-4 * (1 + dist.get_rank()))
-        rows = list(all_reduce.across_cards(DEVICE, 64, (1, 2), ["default"], config))
+        rows = list(all_reduce.across_gpus(DEVICE, 64, (1, 2), ["default"], config))
     assert [(row["peer_kernel"], round(row["fusewright_us"], 3)) for row in rows] == [(True, 2), (False, 2)]
 
 

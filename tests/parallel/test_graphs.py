@@ -47,17 +47,17 @@ def dropped(fn, *args, config=PEER):
     return site.why_unfused("all_reduce")
 
 
-@pytest.mark.parametrize("spelling", ["functional", "in place", "DTensor", "our op"])
+@pytest.mark.parametrize("pattern", ["functional", "in place", "DTensor", "our op"])
 @on_ranks(2)
-def test_spellings_with_a_dead_residual(spelling):
-    mesh = dist.init_device_mesh(DEVICE.type, (2,)) if spelling == "DTensor" else None
+def test_spellings_with_a_dead_residual(pattern):
+    mesh = dist.init_device_mesh(DEVICE.type, (2,)) if pattern == "DTensor" else None
 
     def fn(x, residual, weight):
-        if spelling == "our op":
+        if pattern == "our op":
             return fw.ops.all_reduce_rms_norm(x, weight, residual=residual).out
         if mesh is not None:
             return llama_norm(DTensor.from_local(x, mesh, [Partial()]).full_tensor() + residual, weight)
-        return llama_norm((summed if spelling == "functional" else in_place)(x) + residual, weight)
+        return llama_norm((summed if pattern == "functional" else in_place)(x) + residual, weight)
 
     fused(fn, own_rows(4, 512), rows(4, 512), rows(512))
 

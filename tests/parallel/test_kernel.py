@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 import fusewright as fw
-from fusewright.comm.rendezvous import Assembly
+from fusewright.comm.rendezvous import Rendezvous
 from fusewright.compat.capture import without_collecting
 from fusewright.compiler.check.poison import PoisonedMemory
 from fusewright.ops.all_reduce import kernel as jit
-from fusewright.ops.all_reduce.peer import PeerLink
+from fusewright.ops.all_reduce.peer import TritonComm
 from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.ops.row.spec import Norm, RowSpec
 from tests.support.environment import DEVICE
@@ -37,18 +37,18 @@ def fused(x, weight=None, config=PEER, **options):
     return fw.ops.all_reduce_rms_norm(x, weight, config=config, provider="triton", **options)
 
 
-def new_link():
-    return PeerLink(Assembly(dist.group.WORLD, DEVICE, 60))
+def new_comm():
+    return TritonComm(Rendezvous(dist.group.WORLD, DEVICE, 60))
 
 
-def wrong_calls(link, shots, sizes, delay=0.0):
+def wrong_calls(comm, shots, sizes, delay=0.0):
     """Back to back, with new data in each. Rank 1 comes late to every other call."""
     row = RowSpec(BF16, Norm(1e-6))
     spec, totals = AllReduceSpec(row, "any", dist.get_world_size(), total=True, timeout=60), []
     shares = [own_rows(*size, seed=seed) for seed, size in enumerate(sizes)]
     for number, x in enumerate(shares):
         time.sleep(delay * (dist.get_rank() == 1) * (number % 2))
-        totals.append(link.run(spec, x, *[None] * 6, shots=shots)[1])
+        totals.append(comm.run(spec, x, *[None] * 6, shots=shots)[1])
     wrong = [not torch.equal(got, summed_rows(*got.shape, seed=seed)) for seed, got in enumerate(totals)]
     return sum(of_each_rank(sum(wrong)))
 
@@ -67,7 +67,7 @@ def wrong_calls(link, shots, sizes, delay=0.0):
 @on_ranks()
 def test_the_protocol_needs_each_of_its_parts(world, shots, fault):
     """Rank 1 also dawdles after each barrier, so that the others get as far ahead as they can."""
-    link, barrier, turns = new_link(), jit._barrier, itertools.cycle(["first", "second"][:shots])
+    comm, barrier, turns = new_comm(), jit._barrier, itertools.cycle(["first", "second"][:shots])
 
     def changed(counters, own, epoch, patience, peers):
         waits = fault != f"no {next(turns)} barrier"
@@ -79,7 +79,7 @@ def test_the_protocol_needs_each_of_its_parts(world, shots, fault):
         patch.setattr(jit, "_barrier", changed)
         if fault == "one buffer":
             patch.setattr(jit, "_share_offset", lambda epoch, slab: jit.COUNTER_BYTES + 0 * epoch)
-        wrong = wrong_calls(link, shots, [(1, 64), (1, 64), (1, 64), (3, 100), (1, 40)], 0.15)
+        wrong = wrong_calls(comm, shots, [(1, 64), (1, 64), (1, 64), (3, 100), (1, 40)], 0.15)
     assert (wrong > 0) == (fault is not None)
 
 
@@ -87,8 +87,8 @@ def test_the_protocol_needs_each_of_its_parts(world, shots, fault):
 @pytest.mark.parametrize("world", [2, 4, 8])
 @on_ranks()
 def test_a_thousand_calls_back_to_back(world):
-    link, sizes = new_link(), [(1, 7168), (5, 2048), (130, 512), (2, 2560)]
-    assert [wrong_calls(link, shots, sizes * 125, 0.001) for shots in (1, 2)] == [0, 0]
+    comm, sizes = new_comm(), [(1, 7168), (5, 2048), (130, 512), (2, 2560)]
+    assert [wrong_calls(comm, shots, sizes * 125, 0.001) for shots in (1, 2)] == [0, 0]
 
 
 @pytest.mark.gpu

@@ -63,10 +63,10 @@ def collective_sites(report, graph):
     return [site for site in sites if {"all_reduce", "add"} <= set(site.parts)]
 
 
-def assert_close_to_unsharded(optimised, whole, run):
+def assert_close_to_unsharded(optimized, whole, run):
     exact = run(in_fp32(whole))
-    assert_same_bits_on_all_ranks(optimised)
-    assert relative_error(optimised, exact) <= 1.5 * relative_error(run(whole), exact)
+    assert_same_bits_on_all_ranks(optimized)
+    assert relative_error(optimized, exact) <= 1.5 * relative_error(run(whole), exact)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "deepseek_v3"])
@@ -76,14 +76,14 @@ def test_two_fused_all_reduces_a_layer(family, world, tmp_path):
     whole = tiny_model(family, num_hidden_layers=1, first_k_dense_replace=0, **SHARDABLE)
     model = fw.optimize(sharded(whole, tmp_path), QUICK)
     with peer_launches() as launches:
-        optimised = logits(model)
+        optimized = logits(model)
     report = fw.report(model)
     sites = collective_sites(report, "prefill")
     assert [(site.status, site.provider, site.check) for site in sites] == [("fused", "triton", "passed")] * 2
     assert len(launches) == len(sites_with(report, "all_reduce"))
     assert [site.status for site in sites_with(report, "moe")] == ["fused"] * len(expert_modules(whole))
     assert {site.status for site in sites_with(report, "merge")} == {"fused"}, report
-    assert_close_to_unsharded(optimised, whole, logits)
+    assert_close_to_unsharded(optimized, whole, logits)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ import fusewright as fw
 from fusewright.comm import memory
 from fusewright.compat.distributed import symmetric_addresses, symmetric_bytes
 from fusewright.ops.all_reduce import communicator
-from fusewright.ops.all_reduce import validate as trial
-from fusewright.ops.all_reduce.peer import PeerLink, rate_of
+from fusewright.ops.all_reduce import validate as case
+from fusewright.ops.all_reduce.peer import TritonComm, rate_of
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON, assert_matches_eager, llama_norm
 from tests.support.marks import slow
@@ -80,8 +80,8 @@ def _other_node(patch):
 
 
 def _wrong_in_two_shots(patch):
-    run = PeerLink.run
-    patch.setattr(PeerLink, "run", lambda *args, shots: [out * shots for out in run(*args, shots=shots)])
+    run = TritonComm.run
+    patch.setattr(TritonComm, "run", lambda *args, shots: [out * shots for out in run(*args, shots=shots)])
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_the_limit_is_where_the_slowest_rank_stops_gaining():
     times = iter([2, 1, 2, 1 + 2 * dist.get_rank()])
     disconnect()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trial, "_seconds", lambda *_, real=trial._seconds: real(*_) * 0 + next(times))
+        patch.setattr(case, "_seconds", lambda *_, real=case._seconds: real(*_) * 0 + next(times))
         fw.ops.connect(config=TRITON)
     with peer_launches() as launches:
         for width, limit in ((4096, None), (4097, None), (64, 0), (4098, 10_000)):
@@ -189,16 +189,16 @@ def test_set_ups_and_closes_leave_memory_flat(world):
     assert lost <= 1024
     for number in range(100 if DEVICE.type == "cuda" else 2):
         with pytest.MonkeyPatch.context() as patch:
-            if world > 2:  # each call waits for every process's turn on the card
-                patch.setitem(trial._ROWS, "cuda", (300,))
+            if world > 2:  # each call waits for every process's turn on the GPU
+                patch.setitem(case._ROWS, "cuda", (300,))
             with fw.ops.connect(config=PEER) as made:
-                assert made.is_linked
+                assert made.has_peer_kernel
         if number in (0, 1, 99):
             dist.barrier()
             own, other = _held()
             held.append((own - number * lost, other))
             dist.barrier()
-    assert held[-1] == held[-2], f"{held}; other processes on the card count too"
+    assert held[-1] == held[-2], f"{held}; other processes on the GPU count too"
     assert not communicator._OPEN
 
 

@@ -14,10 +14,10 @@ def no_memory_of_an_installation():
 
 @pytest.fixture
 def aiter(request, monkeypatch, tmp_path_factory):
-    """The stand-in, as an MI355X unless the test names another card."""
+    """The stand-in, as an MI355X unless the test names another GPU."""
     stand_in = StandIn(monkeypatch, tmp_path_factory.mktemp("site"), getattr(request, "param", "mi355x"))
     if stand_in.target.fp8_dtype not in detect_target(DEVICE).fp8_casts:
-        pytest.skip("this card lacks the other's FP8 type")
+        pytest.skip("this GPU lacks the other's FP8 type")
     return stand_in
 
 

@@ -1,4 +1,4 @@
-"""When AITER is used at all, and what is planned for a card that is not there."""
+"""When AITER is used at all, and what is planned for a GPU that is not there."""
 
 import sys
 
@@ -18,17 +18,17 @@ from tests.support.graphs import llama_norm
 from tests.support.models import sites_with, tiny_model, tokens
 from tests.support.numerics import randn, relative_error
 
-not_on_amd = pytest.mark.skipif(detect_target(DEVICE).vendor == "amd", reason="this is an AMD card")
+not_on_amd = pytest.mark.skipif(detect_target(DEVICE).vendor == "amd", reason="this is an AMD GPU")
 
 
-def default_order(card):
-    return [provider.name for provider in providers_for(None, named_target(card))]
+def default_order(gpu):
+    return [provider.name for provider in providers_for(None, named_target(gpu))]
 
 
 @not_on_amd
 def test_without_it_amd_gets_triton_and_a_request_for_it_a_reason():
     assert default_order("mi300x") == ["triton"]
-    assert "not installed" in library.obstacle()
+    assert "not installed" in library.unsupported()
     with pytest.raises(ValueError, match="AITER needs an AMD GPU"):
         fw.ops.rms_norm(randn(2, 64), randn(64), provider="aiter")
 
@@ -38,7 +38,7 @@ def test_it_is_first_on_amd_and_never_imported_elsewhere(monkeypatch, tmp_path):
     absent = fingerprint(fw.Config())
     register_distribution(monkeypatch, tmp_path)
     (tmp_path / "aiter.py").write_text("")
-    assert [default_order(card) for card in ("mi355x", "h100", "cpu")] == [
+    assert [default_order(gpu) for gpu in ("mi355x", "h100", "cpu")] == [
         ["aiter", "triton"],
         ["triton"],
         [],

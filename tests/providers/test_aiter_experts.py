@@ -105,7 +105,7 @@ def test_two_ranks_halves_add_up(aiter):
         ("weights are int8", "w8a8 channel", {}, {}),
     ],
 )
-def test_what_it_cannot_honour_is_declined_with_the_reason(aiter, reason, kind, sizes, options):
+def test_what_it_cannot_honor_is_declined_with_the_reason(aiter, reason, kind, sizes, options):
     layer = shuffled_layer(kind, **sizes)
     with pytest.raises(ValueError, match=reason):
         run(layer, *layer.inputs(3), **options)

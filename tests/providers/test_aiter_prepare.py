@@ -118,7 +118,7 @@ def test_a_compiled_model_runs_its_experts_on_aiter(aiter):
     assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.12
 
 
-def test_shuffled_experts_survive_gradients_pickling_a_cast_and_quantising(aiter):
+def test_shuffled_experts_survive_gradients_pickling_a_cast_and_quantizing(aiter):
     model, plain = fw.prepare(small(), config(aiter)), small()
     with torch.enable_grad(), pytest.warns(fw.FusionWarning, match="gradients"):
         assert relative_error(experts_output(model), experts_output(plain)) < 2**-6

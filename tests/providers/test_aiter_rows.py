@@ -9,7 +9,7 @@ from fusewright.ops import Quant
 from tests.support.graphs import assert_matches_eager, llama_norm, rewrite
 from tests.support.numerics import ones, randn
 
-both_cards = pytest.mark.parametrize("aiter", ["mi300x", "mi355x"], indirect=True)
+both_gpus = pytest.mark.parametrize("aiter", ["mi300x", "mi355x"], indirect=True)
 STATIC, GROUP = "fused_rms_fp8_per_tensor_static_quant", "fused_rms_fp8_group_quant"
 # The epilogue, and the entry point that serves it without and with a residual.
 NORMS = {
@@ -46,7 +46,7 @@ def assert_right(op, *args, **kwargs):
     assert_matches_eager(*zip(*pairs, strict=True))
 
 
-@both_cards
+@both_gpus
 @pytest.mark.parametrize(
     ("name", "adds"), [(n, adds) for n in NORMS for adds in (0, 1) if NORMS[n][1 + adds]]
 )
@@ -67,7 +67,7 @@ def test_gemma_s_weight_and_a_wide_row(aiter):
     assert_right(fw.ops.rms_norm, x, randn(16384, dtype=torch.float16), residual=residual, weight_offset=1.0)
 
 
-@both_cards
+@both_gpus
 @pytest.mark.parametrize(
     ("op", "quant"),
     [(fw.ops.swiglu, ("static",)), (fw.ops.swiglu, ("group", 64, True)), (fw.ops.geglu, ("group",))],
@@ -106,21 +106,21 @@ REFUSALS = {
     "offsets the weight only": lambda: norm(weight_offset=1.0),
     "only with a residual": lambda: norm(pad_to=512),
     "no plain output": lambda: norm(quant=Quant(), plain=True),
-    "both pad and quantise": lambda: norm(quant=Quant(), pad_to=512),
+    "both pad and quantize": lambda: norm(quant=Quant(), pad_to=512),
     "on mi355x AITER has float8_e4m3fn": lambda: norm(quant=Quant(dtype=torch.float8_e4m3fnuz)),
     "limited to 224": lambda: norm(quant=Quant(limit=224.0)),
     "bounded or rounded": lambda: norm(quant=Quant(scale_min=1 / (448 * 512))),
-    "quantises per token": lambda: gate(quant=Quant()),
+    "quantizes per token": lambda: gate(quant=Quant()),
     "no limit": lambda: gate(quant=Quant("group"), limit=7.0),
     "codes are its one result": gate,
     "SiLU only": lambda: gate(fw.ops.geglu, quant=Quant("static"), scale=ones(1)),
-    "quantiser alone": lambda: fw.ops.quantize(randn(2, 256), provider="aiter"),
+    "quantizer alone": lambda: fw.ops.quantize(randn(2, 256), provider="aiter"),
     "not used for linear": lambda: fw.ops.linear(randn(2, 64), randn(64, 64), provider="aiter"),
 }
 
 
 @pytest.mark.parametrize("reason", REFUSALS)
-def test_what_it_cannot_honour_is_declined_with_the_reason(aiter, reason):
+def test_what_it_cannot_honor_is_declined_with_the_reason(aiter, reason):
     with pytest.raises(ValueError, match=reason):
         REFUSALS[reason]()
     assert not aiter.calls

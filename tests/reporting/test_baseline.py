@@ -8,7 +8,7 @@ import fusewright as fw
 from fusewright.errors import ConfigError
 from fusewright.files import SIZE_LIMITS
 from fusewright.reporting.baseline import losses, read_baseline
-from fusewright.reporting.site import Code, DroppedPart, Neighbour, Reason, RejectedProvider, Site
+from fusewright.reporting.site import Code, DroppedPart, Neighbor, Reason, RejectedProvider, Site
 from tests.support.reports import report_of
 
 WIDE = Reason(Code.NOT_ROW_LOCAL, "%amax_3 spans all rows")
@@ -21,7 +21,7 @@ def site(module, parts, **fields):
 
 NORM, QUANT = site("层.0.norm", "add+rms_norm+quant"), site("层.0.proj", "quant")
 BARE = replace(NORM, parts=("add", "rms_norm"))
-READER = Neighbour("reader", "aten.mm", "model.py:11")
+READER = Neighbor("reader", "aten.mm", "model.py:11")
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_what_is_no_loss(path, before, after):
         ([NORM, QUANT], [BARE, QUANT, site("层.0.other", "quant")], ["decode/层.0.norm/0", "lost quant"]),
         (
             [replace(NORM, neighbours=(READER,))],
-            [replace(BARE, neighbours=(READER, Neighbour("reader", "aten.mm", "model.py:30")))],
+            [replace(BARE, neighbours=(READER, Neighbor("reader", "aten.mm", "model.py:30")))],
             ["why: its output is now read by aten.mm at model.py:30"],
         ),
     ],

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from fusewright.reporting.html import render_page
-from fusewright.reporting.site import Code, DroppedPart, Listing, Neighbour, Reason, Saving, Site
+from fusewright.reporting.site import Code, DroppedPart, Listing, Neighbor, Reason, Saving, Site
 from tests.support.reports import report_of
 
 MARKUP = "</title></pre></script><img src=x onerror=\"document.title='ran'\">{{ 7 * 7 }}模型"
@@ -64,8 +64,8 @@ def test_layers_are_drawn_as_regions_and_can_be_filtered(show):
     assert first.locator(".part").all_inner_texts() == ["rms_norm", "linear"]
     assert "norm, q_proj" in first.inner_text() and "saves 9 launches, 2.5 kB" in first.inner_text()
     assert "spans all rows" in declined.inner_text() and "scale per token" in declined.inner_text()
-    colours = [region.evaluate("e => getComputedStyle(e).borderLeftColor") for region in (first, declined)]
-    assert colours[0] != colours[1]
+    colors = [region.evaluate("e => getComputedStyle(e).borderLeftColor") for region in (first, declined)]
+    assert colors[0] != colors[1]
 
     assert not first.locator("pre.before").is_visible()
     first.locator("summary").click()
@@ -89,7 +89,7 @@ def test_names_paths_and_source_lines_stay_text(show):
         parts=(MARKUP,),
         provider=MARKUP,
         dropped_parts=(DroppedPart(MARKUP, reason),),
-        neighbours=(Neighbour("reader", MARKUP, MARKUP),),
+        neighbours=(Neighbor("reader", MARKUP, MARKUP),),
         listing=Listing(MARKUP, MARKUP),
     )
     page = show(replace(report_of(site), notes=[reason], subject={"model": MARKUP}))

@@ -17,7 +17,7 @@ SCHEMES = {
 }
 
 
-def _quantised(weight, kind):
+def _quantized(weight, kind):
     rows, columns = weight.shape
     tile = {"static": (rows, columns), "block": (128, 128), "fine-grained": (128, 128)}.get(
         kind, (1, columns)
@@ -47,7 +47,7 @@ def write_fp8(model, kind, folder, kv_cache_scale=None):
     model.save_pretrained(folder)
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        tensors[name], scale = _quantised(tensors[name], kind)
+        tensors[name], scale = _quantized(tensors[name], kind)
         tensors |= (
             {f"{name}_scale_inv": scale.float()} if kind == "fine-grained" else {f"{name}_scale": scale}
         )

@@ -17,36 +17,38 @@ def integers(low, high, *shape):
     return torch.randint(low, high, shape, device=DEVICE)
 
 
-def _packed(codes):
-    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+def _packed(qdata):
+    return (qdata[..., ::2] + 16 * qdata[..., 1::2]).to(torch.uint8)
 
 
-def projection(kind, experts, rows, depth, dtype):
+def projection(kind, experts, rows, size_k, dtype):
     """The stored weight, its scale, its zero point, and its values in fp64."""
     name, *options = kind.split()
-    shape, size = (experts, rows, depth), 2 * depth**-0.5
+    shape, size = (experts, rows, size_k), 2 * size_k**-0.5
     if name == "float":
         weight = (randn(*shape, dtype=torch.float32) * size).to(dtype)
         return weight, None, None, weight.double()
     if name == "mxfp4":
-        codes, exponents = integers(0, 16, *shape), integers(121, 124, experts, rows, depth // 32)
-        values = torch.tensor(E2M1, device=DEVICE)[codes] * 2.0 ** (exponents - 127).repeat_interleave(32, 2)
-        return _packed(codes).unflatten(2, (-1, 16)), exponents.to(torch.uint8), None, values.double()
+        qdata, exponents = integers(0, 16, *shape), integers(121, 124, experts, rows, size_k // 32)
+        values = torch.tensor(E2M1, device=DEVICE)[qdata] * 2.0 ** (exponents - 127).repeat_interleave(32, 2)
+        return _packed(qdata).unflatten(2, (-1, 16)), exponents.to(torch.uint8), None, values.double()
     if name.endswith("fp8"):
-        codes = stored = randn(*shape, dtype=FP8_TYPES[-(name != "fp8")])
+        qdata = stored = randn(*shape, dtype=FP8_TYPES[-(name != "fp8")])
     else:
         low, high = {"int4": (0, 16), "uint8": (0, 256)}.get(name, (-128, 128))
-        codes, size = integers(low, high, *shape), size * 3.5 / (high - low)
-        stored = _packed(codes) if name == "int4" else codes.to(torch.int8 if low else torch.uint8)
-    tile = {"tensor": (rows, depth), "channel": (1, depth), "block": (128, 128), "group": (1, 32)}[options[0]]
-    scale = size * (0.5 + torch.rand(experts, -(-rows // tile[0]), depth // tile[1], device=DEVICE))
+        qdata, size = integers(low, high, *shape), size * 3.5 / (high - low)
+        stored = _packed(qdata) if name == "int4" else qdata.to(torch.int8 if low else torch.uint8)
+    tile = {"tensor": (rows, size_k), "channel": (1, size_k), "block": (128, 128), "group": (1, 32)}[
+        options[0]
+    ]
+    scale = size * (0.5 + torch.rand(experts, -(-rows // tile[0]), size_k // tile[1], device=DEVICE))
     middle = {"int4": 8, "uint8": 128}.get(name, 0)
     zero = integers(middle - 2, middle + 3, *scale.shape) if "zero" in options else None
 
     def spread(tensor):
         return tensor.double().repeat_interleave(tile[0], 1)[:, :rows].repeat_interleave(tile[1], 2)
 
-    values = (codes.double() - (middle if zero is None else spread(zero))) * spread(scale)
+    values = (qdata.double() - (middle if zero is None else spread(zero))) * spread(scale)
     scale = {"tensor": scale.flatten(), "channel": scale[:, :, 0]}.get(options[0], scale)
     return stored, scale, zero if zero is None else zero.to(torch.uint8), values
 
@@ -57,8 +59,8 @@ class Layer:
         name = kind.split()[0]
         formats = {"uint8": "int8", "float": None, "fp8": None, "last-fp8": None}
         self.options, self.weights, self.values = {"weight_format": formats.get(name, name)}, [], []
-        for prefix, rows, depth in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
-            weight, scale, zero, values = projection(kind, experts, rows, depth, dtype)
+        for prefix, rows, size_k in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
+            weight, scale, zero, values = projection(kind, experts, rows, size_k, dtype)
             self.weights.append(weight)
             self.values.append(values)
             self.options |= {f"{prefix}_scale": scale, f"{prefix}_zero_point": zero}

@@ -1,4 +1,4 @@
-"""Spellings of norms and quantisers, and a way to run the real pass without generating code."""
+"""Patterns of norms and quantizers, and a way to run the real pass without generating code."""
 
 import torch
 from functorch.compile import make_boxed_func

@@ -8,7 +8,9 @@ import sys
 def _tracing(on_line):
     def trace(frame, event, _):
         file = frame.f_code.co_filename
-        if "fusewright/models/" not in file and "fusewright/compat/" not in file:
+        if not any(
+            f"fusewright/{package}/" in file for package in ("hf", "runtime", "quant", "models", "compat")
+        ):
             return None
         if event == "line":
             on_line((file, frame.f_lineno))

@@ -1,4 +1,4 @@
-"""Launches of every kernel at the shapes of real models, on uninitialised CPU tensors."""
+"""Launches of every kernel at the shapes of real models, on uninitialized CPU tensors."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ from fusewright.ops.router.launch import run_route
 from fusewright.ops.router.spec import RouteSpec
 from fusewright.ops.row.launch import run_row
 from fusewright.ops.row.quant import Quant
-from fusewright.ops.row.spec import Gate, Norm, RowSpec
+from fusewright.ops.row.spec import ActAndMul, Norm, RowSpec
 from fusewright.ops.weight import FORMATS, QuantWeight
 from fusewright.providers.aiter.slots import distinct_slots
 
@@ -50,10 +50,10 @@ def row_launches(target, fp8):
         ),
         "row: one head": launch(128, Norm(1e-6, 1.0)),
         "row: wider than the registers": launch(65536, add_norm, quant=token),
-        "row: swiglu": launch(17408, gate=Gate(), plain=False, quant=token),
-        "row: clamped swiglu": launch(2880, gate=Gate("silu", BF16, 1.702, 7.0, 1.0), quant=token),
-        "row: geglu": launch(6912, gate=Gate("gelu"), plain=False, quant=Quant("static", dtype=fp8)),
-        "row: quantise": launch(5120, plain=False, quant=token),
+        "row: swiglu": launch(17408, gate=ActAndMul(), plain=False, quant=token),
+        "row: clamped swiglu": launch(2880, gate=ActAndMul("silu", BF16, 1.702, 7.0, 1.0), quant=token),
+        "row: geglu": launch(6912, gate=ActAndMul("gelu"), plain=False, quant=Quant("static", dtype=fp8)),
+        "row: quantize": launch(5120, plain=False, quant=token),
     }
 
 
@@ -71,11 +71,14 @@ def all_reduce_launches(target, fp8):
 
 
 def linear_launches(target, fp8):
-    def launch(tokens, widths, depth, dtype=fp8, scale=lambda width: (width, 1), bias=False, **options):
-        x, weights = empty(tokens, depth, dtype=dtype), [empty(width, depth, dtype=dtype) for width in widths]
+    def launch(tokens, widths, size_k, dtype=fp8, scale=lambda width: (width, 1), bias=False, **options):
+        x, weights = (
+            empty(tokens, size_k, dtype=dtype),
+            [empty(width, size_k, dtype=dtype) for width in widths],
+        )
         x_scale, scales = None, []
         if dtype == fp8:
-            x_scale = empty(tokens, depth // 128 if options.get("blocks") else 1, dtype=torch.float32)
+            x_scale = empty(tokens, size_k // 128 if options.get("blocks") else 1, dtype=torch.float32)
             scales = [empty(*scale(width)) for width in widths]
         biases = [empty(width) for width in widths if bias]
         return partial(run_linear, LinearSpec(BF16, **options), target, x, x_scale, weights, scales, biases)
@@ -88,12 +91,12 @@ def linear_launches(target, fp8):
         "linear: fast sums": launch(64, (17408, 17408), 5120, fast_accum=True),
         "linear: blocks": launch(32, qkv, 5120, **blocks),
         "linear: blocks, many tokens": launch(2047, qkv, 5120, **blocks),
-        "linear: gated": launch(8, (17408, 17408), 5120, gate=Gate()),
+        "linear: gated": launch(8, (17408, 17408), 5120, gate=ActAndMul()),
         "linear: bf16 down": launch(32, (5120,), 17408, BF16),
-        "vector: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=Gate()),
+        "vector: bf16 gate": launch(1, (17408, 17408), 5120, BF16, gate=ActAndMul()),
         "vector: narrow": launch(1, (1024,), 3072, BF16),
         "vector: router": launch(1, (32,), 2880, BF16, bias=True),
-        "vector: shallow gate": launch(1, (3072, 3072), 1024, BF16, gate=Gate()),
+        "vector: shallow gate": launch(1, (3072, 3072), 1024, BF16, gate=ActAndMul()),
         "vector: narrow fp32": launch(1, (136, 24), 384, torch.float32),
         "vector: narrow FP8": launch(1, (576,), 1536),
         "linear: bf16, odd": launch(17, (576, 192, 192), 576, BF16),
@@ -142,7 +145,7 @@ def attention_launches(target):
 
 def decode_launches(target):
     norm, x = Norm(1e-6, 0.0, BF16, BF16, BF16), empty(1, 1024)
-    gated = NormLinearSpec(RowSpec(BF16, norm), LinearSpec(BF16, gate=Gate()))
+    gated = NormLinearSpec(RowSpec(BF16, norm), LinearSpec(BF16, gate=ActAndMul()))
     step = RopeAttentionSpec(RopeCacheSpec(Norm(1e-6, 0.0, BF16)), AttentionSpec(0.1))
     q, k, weight, table, cache = (
         empty(1, 16, 1, 128),
@@ -183,18 +186,18 @@ def expert_launches(target, fp8):
     def run(
         tokens, stored="float", dtype=BF16, scale=None, k=8, hidden=2048, inner=768, bias=False, shuffle=0
     ):
-        def projection(rows, depth):
+        def projection(rows, size_k):
             scales = scale and empty(
-                64, *scale(rows, depth), dtype=dtype if stored == "mxfp4" else torch.float32
+                64, *scale(rows, size_k), dtype=dtype if stored == "mxfp4" else torch.float32
             )
             zeros = empty(*scales.shape, dtype=dtype) if stored == "int4" else None
-            weight = empty(64, rows, depth // FORMATS[stored].packing, dtype=dtype)
+            weight = empty(64, rows, size_k // FORMATS[stored].packing, dtype=dtype)
             return QuantWeight(weight, scales, zeros, empty(64, rows) if bias else None).tensors
 
         routing = empty(tokens, k), empty(tokens, k, dtype=torch.int64), empty(128, dtype=torch.int32)
         weights = *projection(2 * inner, hidden), *projection(hidden, inner)
         operands = (empty(tokens, hidden), None, *routing, None, *weights)
-        run_moe(MoeSpec(BF16, Gate(), stored, shuffle=shuffle), target, *operands)
+        run_moe(MoeSpec(BF16, ActAndMul(), stored, shuffle=shuffle), target, *operands)
 
     def slots():
         routing = empty(32, 8), empty(32, 8, dtype=torch.int64), empty(256, dtype=torch.int32)
@@ -202,11 +205,11 @@ def expert_launches(target, fp8):
         distinct_slots(target, MoeOperands(empty(32, 1), None, *routing, None, weights, weights))
 
     def groups(size):
-        return lambda rows, depth: (rows, depth // size)
+        return lambda rows, size_k: (rows, size_k // size)
 
     odd = {"k": 4, "hidden": 2880, "inner": 2880, "bias": True}
     return {
-        "route: softmax": partial(run_route, RouteSpec(8, renormalise=True), target, empty(4, 128), None),
+        "route: softmax": partial(run_route, RouteSpec(8, renormalize=True), target, empty(4, 128), None),
         "route: groups": partial(
             run_route, RouteSpec(8, BF16, "sigmoid", True, 8, 4), target, empty(4, 256), empty(256)
         ),
@@ -217,7 +220,7 @@ def expert_launches(target, fp8):
         "experts: prefill": launch(1024),
         "experts: long prefill": launch(4096),
         "vector: FP8 experts": launch(1, "w8a8", fp8, lambda rows, _: (rows, 1)),
-        "experts: FP8 blocks": launch(1024, "w8a8", fp8, lambda rows, depth: (rows // 128, depth // 128)),
+        "experts: FP8 blocks": launch(1024, "w8a8", fp8, lambda rows, size_k: (rows // 128, size_k // 128)),
         "experts: wide": launch(4096, hidden=4096, inner=2048, bias=True),
         "experts: FP8, few tokens": launch(32, "w8a8", fp8, lambda rows, _: (rows, 1)),
         "experts: mxfp4 prefill": launch(1024, "mxfp4", torch.uint8, groups(32), **odd),
@@ -239,7 +242,7 @@ def uses_fp8(launch):
 
 
 def launches(target):
-    """A card without FP8 gets only the launches that have none."""
+    """A GPU without FP8 gets only the launches that have none."""
     fp8 = getattr(torch, target.fp8_dtype or "float8_e4m3fn")
     every = (
         row_launches(target, fp8)

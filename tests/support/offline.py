@@ -1,7 +1,7 @@
-"""Compiles kernels through their real launchers for a card that is not there.
+"""Compiles kernels through their real launchers for a GPU that is not there.
 
 Run as `python -m tests.support.offline TARGET [CASE ...]`, in a process without the interpreter. Prints JSON.
-The case `doctor` stands for all that `fusewright doctor` would launch on that card.
+The case `doctor` stands for all that `fusewright doctor` would launch on that GPU.
 """
 
 import json
@@ -19,18 +19,18 @@ from triton.backends.compiler import GPUTarget
 from fusewright.target import named_target
 
 
-class AbsentCard:
+class AbsentGpu:
     def __init__(self, target):
         if target.vendor == "amd":
-            self.card = GPUTarget("hip", target.arch, target.wave_size)
+            self.gpu = GPUTarget("hip", target.arch, target.wave_size)
         else:
-            self.card = GPUTarget("cuda", int(target.arch.removeprefix("sm_")), target.wave_size)
+            self.gpu = GPUTarget("cuda", int(target.arch.removeprefix("sm_")), target.wave_size)
 
     def get_current_target(self):
-        return self.card
+        return self.gpu
 
     def get_current_device(self):
-        return str(self.card.arch)
+        return str(self.gpu.arch)
 
     def get_current_stream(self, device):
         return 0
@@ -49,7 +49,7 @@ def spilled(kernel):
 def compile_only(target):
     """Make every launch compile and return. The list receives the kernels."""
     compiled, run = [], triton.JITFunction.run
-    triton.runtime.driver.set_active(AbsentCard(target))
+    triton.runtime.driver.set_active(AbsentGpu(target))
     triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
     return compiled
 

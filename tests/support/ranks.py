@@ -21,14 +21,14 @@ import torch.distributed as dist
 import fusewright as fw
 from fusewright.compat import inductor
 from fusewright.ops.all_reduce.communicator import communicators
-from fusewright.ops.all_reduce.peer import PeerLink
+from fusewright.ops.all_reduce.peer import TritonComm
 from tests.support.environment import DEVICE
 from tests.support.graphs import run_node_by_node
 
-# Where the kernel is interpreted, or its ranks share a card, it would lose the timing at every size.
+# Where the kernel is interpreted, or its ranks share a GPU, it would lose the timing at every size.
 PEER = fw.Config(providers=("triton",), allreduce_max_bytes=2**30)
 _LONGEST = 600
-# Under the bare name, a device mesh would add NCCL, which refuses ranks that share a card.
+# Under the bare name, a device mesh would add NCCL, which refuses ranks that share a GPU.
 _BACKEND = "gloo" if DEVICE.type == "cpu" else "cpu:gloo,cuda:gloo"
 _PRELOADED = [
     "tests.support.graphs",
@@ -171,14 +171,14 @@ def disconnect():
 @contextlib.contextmanager
 def peer_launches():
     """The shapes on which the peer kernel really ran."""
-    shapes, run = [], PeerLink.run
+    shapes, run = [], TritonComm.run
 
-    def counted(link, spec, x, *operands, **options):
+    def counted(comm, spec, x, *operands, **options):
         shapes.append(tuple(x.shape))
-        return run(link, spec, x, *operands, **options)
+        return run(comm, spec, x, *operands, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PeerLink, "run", counted)
+        patch.setattr(TritonComm, "run", counted)
         yield shapes
 
 

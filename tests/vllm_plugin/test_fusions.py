@@ -10,7 +10,7 @@ from tests.vllm_plugin.support.blocks import (
     experts,
     norm_then_fp8,
     norm_with_three_readers,
-    quantiser,
+    quantizer,
     run_both_ways,
 )
 from tests.vllm_plugin.support.engine import AITER, TRITON, assert_all_taken, engine
@@ -39,7 +39,7 @@ def test_norm_and_fp8_through_aiter(aiter):
     assert set(aiter.calls) == {"fused_rms_fp8_per_tensor_static_quant"}
 
 
-def test_norm_takes_the_quantiser_of_an_fp8_layer():
+def test_norm_takes_the_quantizer_of_an_fp8_layer():
     def forward(self, x, residual):
         normed, residual = self.norm(x, residual)
         return self.projection(normed)[0], residual
@@ -90,7 +90,7 @@ def test_silu_and_mul_and_fp8():
         return self.quant(self.gate(x))
 
     with engine(TRITON) as vllm:
-        run_both_ways(vllm, Block(forward, gate=SiluAndMul(compile_native=False), **quantiser("group")))
+        run_both_ways(vllm, Block(forward, gate=SiluAndMul(compile_native=False), **quantizer("group")))
         assert_all_taken(vllm, "swiglu+quant", "triton")
 
 

@@ -9,7 +9,7 @@ from fusewright.compat.dispatch import TorchDispatchMode
 from tests.support.graphs import assert_matches_eager, per_group, per_token, static
 from tests.support.ranks import rows
 from tests.vllm_plugin.support.blocks import WIDTH, Block, expected_of_experts, experts, run_both_ways
-from tests.vllm_plugin.support.engine import engine, randomised
+from tests.vllm_plugin.support.engine import engine, randomized
 
 # isort: split
 from vllm.ir import ops
@@ -41,7 +41,7 @@ def run_counted(vllm, layer, *inputs):
 @pytest.mark.parametrize("has_weight", [False, True])
 def test_norm(with_residual, has_weight):
     with engine({"providers": "triton", "kernels": "norm"}, **UNCOMPILED) as vllm:
-        layer = randomised(RMSNorm(WIDTH, has_weight=has_weight))
+        layer = randomized(RMSNorm(WIDTH, has_weight=has_weight))
         inputs = [rows(3, 2, WIDTH, seed=seed) for seed in range(1 + with_residual)]
         results, calls = run_counted(vllm, layer, *inputs)
         native = (ops.fused_add_rms_norm if with_residual else ops.rms_norm).impls["native"].impl_fn
@@ -58,7 +58,7 @@ def test_norm(with_residual, has_weight):
 def test_a_wrong_norm_is_caught_and_vllm_keeps_its_own(aiter):
     aiter.spoil("rms_norm", lambda out: out * 1.05)
     with engine({"providers": "aiter", "target": "mi355x", "kernels": "norm"}, **UNCOMPILED) as vllm:
-        layer, x = randomised(RMSNorm(WIDTH)), rows(3, WIDTH)
+        layer, x = randomized(RMSNorm(WIDTH)), rows(3, WIDTH)
         with pytest.warns(fw.FusionWarning, match="not using provider 'aiter'"):
             out, calls = run_counted(vllm, layer, x)
         assert torch.equal(out, ops.rms_norm.impls["native"].impl_fn(x, layer.weight, 1e-6)) and calls == []
@@ -73,7 +73,7 @@ def fp8_layer(scheme, monkeypatch):
     layer = ReplicatedLinear(256, 256, quant_config=config)
     kernel = layer.quant_method.fp8_linear
     kernel.quant_fp8._forward_method = kernel.quant_fp8.forward_native
-    return randomised(layer)
+    return randomized(layer)
 
 
 @pytest.mark.parametrize("scheme", ["static", "token", "blocks"])
@@ -118,16 +118,16 @@ def test_fp8_linear_in_a_compiled_graph(monkeypatch):
 )
 def test_experts(options):
     with engine({"providers": "triton", "kernels": "moe"}, **UNCOMPILED) as vllm:
-        layer, x, logits = randomised(experts(64, **options)), rows(5, 64), rows(5, 4, seed=1)
+        layer, x, logits = randomized(experts(64, **options)), rows(5, 64), rows(5, 4, seed=1)
         out, calls = run_counted(vllm, layer, x, logits)
         assert_matches_eager(out, expected_of_experts(layer.routed_experts, x, logits))
         assert calls == ["moe_triton"]
         assert vllm.outcomes() == [("fused", "moe", "triton", "passed")]
 
 
-def test_experts_that_the_kernel_cannot_honour_stay_vllm_s():
+def test_experts_that_the_kernel_cannot_honor_stay_vllm_s():
     with engine({"providers": "triton", "kernels": "moe"}, **UNCOMPILED) as vllm:
-        layer = randomised(experts(64, swiglu_limit=10.0))
+        layer = randomized(experts(64, swiglu_limit=10.0))
         assert layer.routed_experts.quant_method.moe_kernel is not None
         (site,) = vllm.report.sites
         assert site.status == "declined" and "limit" in site.reason.message
@@ -139,7 +139,7 @@ def test_kernels_belong_to_the_engine_that_asked(monkeypatch):
         assert any("'fp8_linear' was asked for" in message for message in idle)
     with engine({"providers": "triton"}, **UNCOMPILED) as vllm:
         assert "Fusewright" not in type(fp8_layer("static", monkeypatch).quant_method.fp8_linear).__name__
-        assert randomised(experts(64)).routed_experts.quant_method.moe_kernel is not None
+        assert randomized(experts(64)).routed_experts.quant_method.moe_kernel is not None
         assert run_counted(vllm, RMSNorm(WIDTH), rows(3, WIDTH))[1] == []
         assert vllm.report.sites == []
         assert [note.code for note in vllm.report.notes] == ["slow_path"]

@@ -12,7 +12,7 @@ import torch
 
 from tests.support.graphs import per_group, per_token, static
 from tests.vllm_plugin.support import extension
-from tests.vllm_plugin.support.blocks import WIDTH, Block, norm_then_fp8, quantiser, run_both_ways
+from tests.vllm_plugin.support.blocks import WIDTH, Block, norm_then_fp8, quantizer, run_both_ways
 from tests.vllm_plugin.support.engine import AITER, TRITON, assert_all_taken, engine
 
 # isort: split
@@ -28,14 +28,14 @@ pytestmark = pytest.mark.skipif(extension.is_built(), reason="a CPU build takes 
 
 @pytest.fixture
 def as_on_cuda(monkeypatch):
-    """Elsewhere vLLM quantises groups with a Triton kernel."""
+    """Elsewhere vLLM quantizes groups with a Triton kernel."""
     platform = SimpleNamespace(is_cuda_alike=lambda: True, fp8_dtype=lambda: torch.float8_e4m3fn)
     monkeypatch.setattr(fp8_utils, "current_platform", platform)
 
 
 @pytest.fixture
 def rocm(aiter, monkeypatch):
-    """vLLM's AITER ops, with the quantisers that they call and our provider does not."""
+    """vLLM's AITER ops, with the quantizers that they call and our provider does not."""
 
     def dynamic(out, x, scales, **_):
         for target, result in zip((out, scales), per_token(x), strict=True):
@@ -64,7 +64,7 @@ def rocm(aiter, monkeypatch):
     ("scheme", "options"),
     [("static", {}), ("token", {}), ("group", {}), ("group", {"column_major_scales": True})],
 )
-def test_mutating_quantisers(scheme, options, as_on_cuda):
+def test_mutating_quantizers(scheme, options, as_on_cuda):
     with engine(TRITON) as vllm:
         run_both_ways(vllm, norm_then_fp8(scheme, "forward_cuda", **options))
         assert_all_taken(vllm, "add+rms_norm+quant", "triton")
@@ -77,7 +77,7 @@ def gate_then_fp8():
     def forward(self, x, residual):
         return self.quant.forward_cuda(self.gate.forward_cuda(x))
 
-    return Block(forward, gate=gate, **quantiser("token"))
+    return Block(forward, gate=gate, **quantizer("token"))
 
 
 def test_mutating_silu_and_mul():
@@ -105,7 +105,7 @@ def test_mutating_ops_that_nobody_takes_are_put_back():
         (GroupShape(1, 128), {"column_major_scales": True, "tma_aligned_scales": True}, "strides"),
     ],
 )
-def test_a_quantiser_that_has_no_region_stays_and_says_why(shape, options, reason, as_on_cuda):
+def test_a_quantizer_that_has_no_region_stays_and_says_why(shape, options, reason, as_on_cuda):
     with engine(TRITON) as vllm:
         block = norm_then_fp8("token", "forward_cuda")
         block.quant = QuantFP8(False, shape, compile_native=False, **options)
@@ -122,7 +122,7 @@ def rocm_block(norm, scheme):
         normed, residual = norm(x, residual, self.norm.weight, 1e-6)
         return *self.quant.forward_hip(normed, self.scale), residual
 
-    block = Block(forward, norm=RMSNorm(WIDTH), **quantiser(scheme))
+    block = Block(forward, norm=RMSNorm(WIDTH), **quantizer(scheme))
     block.quant.use_aiter = True
     return block
 

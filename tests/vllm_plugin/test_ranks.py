@@ -21,7 +21,7 @@ from tests.support.ranks import (
     rows,
 )
 from tests.vllm_plugin.support.blocks import WIDTH, Block, expected_of_experts, experts, run_both_ways
-from tests.vllm_plugin.support.engine import AITER, TRITON, engine, randomised
+from tests.vllm_plugin.support.engine import AITER, TRITON, engine, randomized
 
 # isort: split
 from vllm.distributed import get_tp_group
@@ -99,7 +99,7 @@ def test_vllm_keeps_its_all_reduce_where_that_fusion_is_off(settings):
 def test_sharded_experts(expert_parallel):
     switch = {"providers": "triton", "kernels": "moe"}
     with connected(switch, level=0, custom_ops=["none"], expert_parallel=expert_parallel) as vllm:
-        layer, x, logits = randomised(experts(64, 64)), rows(5, 64), rows(5, 4, seed=1)
+        layer, x, logits = randomized(experts(64, 64)), rows(5, 64), rows(5, 4, seed=1)
         own, copies = layer.routed_experts, {}
         for name in ("w13_weight", "w2_weight"):
             getattr(own, name).mul_(1 + dist.get_rank())

@@ -23,7 +23,7 @@ from fusewright.cli.tables import Columns, collect, number, show
 from fusewright.config import Config
 from fusewright.errors import BenchmarkError, ConfigError
 
-app = typer.Typer(help="Measure against stock torch.compile and the memory floor.", no_args_is_help=True)
+app = typer.Typer(help="Measure against stock torch.compile and the roofline.", no_args_is_help=True)
 
 
 class Peer(StrEnum):
@@ -73,23 +73,22 @@ def kernels(
     output: Output = None,
 ) -> None:
     """Time add + RMSNorm + FP8 or pad."""
-    from fusewright.tools.bench import gpu as card
-    from fusewright.tools.bench import kernels
+    from fusewright.tools.bench import gpu, kernels
 
-    device = card.require_gpu()
-    bandwidth = card.memory_bandwidth(device)
+    device = gpu.require_gpu()
+    bandwidth = gpu.memory_bandwidth(device)
     columns: Columns = {
         "case": lambda row: row["case"],
         "tokens": lambda row: str(row["tokens"]),
         "Inductor us": lambda row: f"{min(row['inductor_us'].values()):.2f}",
         "Fusewright us": number("fusewright_us", ".2f"),
-        "floor us": number("floor_us", ".2f"),
+        "roofline us": number("floor_us", ".2f"),
         "speed-up": number("speedup", ".2f"),
         "of bandwidth": lambda row: f"{row['floor_us'] / row['fusewright_us']:.0%}",
     }
     rows = collect(kernels.run(device, bandwidth, tokens or kernels.TOKEN_COUNTS, peer.variants), columns)
     mean = kernels.geometric_mean(rows)
-    result = card.heading(bandwidth) | {"geometric_mean_speedup": mean, "rows": rows}
+    result = gpu.heading(bandwidth) | {"geometric_mean_speedup": mean, "rows": rows}
     show(result, columns, f"{mean:.2f} times Inductor's speed in geometric mean", as_json, output)
 
 
@@ -111,13 +110,12 @@ def model(
     output: Output = None,
 ) -> None:
     """Time eager, stock torch.compile and Fusewright on one model."""
-    config = _for_this_card(level, settings)
-    from fusewright.tools.bench import gpu as card
-    from fusewright.tools.bench import model, workloads
+    config = _for_this_gpu(level, settings)
+    from fusewright.tools.bench import gpu, model, workloads
 
-    device = card.require_gpu()
+    device = gpu.require_gpu()
     build, case = _builder(name, device, dtype, quantize, layers, vocab)
-    bandwidth = card.memory_bandwidth(device)
+    bandwidth = gpu.memory_bandwidth(device)
     columns: Columns = {
         "": lambda row: row["name"],
         "step us": number("step_us", ",.0f"),
@@ -136,7 +134,7 @@ def model(
         min(time for key, time in times.items() if key.startswith("torch.compile")) / times["fusewright"]
     )
     result = (
-        card.heading(bandwidth) | case | {"work": work, **vars(workload), "speedup": speedup, "rows": rows}
+        gpu.heading(bandwidth) | case | {"work": work, **vars(workload), "speedup": speedup, "rows": rows}
     )
     show(result, columns, f"{speedup:.2f} times the speed of stock torch.compile", as_json, output)
 
@@ -158,11 +156,10 @@ def fusions(
     output: Output = None,
 ) -> None:
     """Time a model without each of its fusions in turn."""
-    config = _for_this_card(level, settings)
-    from fusewright.tools.bench import fusions, workloads
-    from fusewright.tools.bench import gpu as card
+    config = _for_this_gpu(level, settings)
+    from fusewright.tools.bench import fusions, gpu, workloads
 
-    device = card.require_gpu()
+    device = gpu.require_gpu()
     build, case = _builder(name, device, dtype, quantize, layers, vocab)
     columns: Columns = {
         "switched off": lambda row: row["name"],
@@ -172,9 +169,7 @@ def fusions(
     }
     workload = workloads.WORKLOADS[work.value](batch, context, new_tokens)
     rows = collect(fusions.run(build, workload, config, quantize and quantize.value), columns)
-    result = (
-        card.heading(card.memory_bandwidth(device)) | case | {"work": work, **vars(workload), "rows": rows}
-    )
+    result = gpu.heading(gpu.memory_bandwidth(device)) | case | {"work": work, **vars(workload), "rows": rows}
     show(result, columns, "a switch also turns off what is built on it", as_json, output)
 
 
@@ -190,11 +185,10 @@ def startup(
     output: Output = None,
 ) -> None:
     """Time the first generate() in a new process, with empty compile caches and with full ones."""
-    config = _for_this_card(level, settings)
-    from fusewright.tools.bench import gpu as card
-    from fusewright.tools.bench import startup
+    config = _for_this_gpu(level, settings)
+    from fusewright.tools.bench import gpu, startup
 
-    device = card.require_gpu()
+    device = gpu.require_gpu()
     build, case = _builder(name, device, dtype, quantize, layers)
     columns: Columns = {
         "": lambda row: row["name"],
@@ -203,7 +197,7 @@ def startup(
     }
     stock, ours = rows = collect(startup.run(build, config, quantize and quantize.value), columns)
     cold, warm = (ours[key] / stock[key] for key in ("cold_seconds", "warm_seconds"))
-    result = card.heading(card.memory_bandwidth(device)) | case | {"rows": rows}
+    result = gpu.heading(gpu.memory_bandwidth(device)) | case | {"rows": rows}
     show(result, columns, f"{cold:.2f} times stock's time cold, and {warm:.2f} warm", as_json, output)
 
 
@@ -227,12 +221,11 @@ def batching(
     as_json: AsJson = False,
     output: Output = None,
 ) -> None:
-    """Time Transformers' continuous batching, as it comes and with the model optimised."""
-    config = _for_this_card(level, settings)
-    from fusewright.tools.bench import batching
-    from fusewright.tools.bench import gpu as card
+    """Time Transformers' continuous batching, as it comes and with the model optimized."""
+    config = _for_this_gpu(level, settings)
+    from fusewright.tools.bench import batching, gpu
 
-    device = card.require_gpu()
+    device = gpu.require_gpu()
     build, case = _builder(name, device, dtype, quantize, layers)
     load = batching.Load(requests, concurrency, context, new_tokens, passes)
     columns: Columns = {
@@ -248,7 +241,7 @@ def batching(
     if not peers:
         raise BenchmarkError("the engine failed at every stock setting")
     case |= vars(load)
-    result = card.heading(card.memory_bandwidth(device)) | case | {"speedup": ours / max(peers), "rows": rows}
+    result = gpu.heading(gpu.memory_bandwidth(device)) | case | {"speedup": ours / max(peers), "rows": rows}
     show(result, columns, f"{ours / max(peers):.2f} times the best stock setting", as_json, output)
 
 
@@ -264,24 +257,24 @@ def experts(
 ) -> None:
     """Time one layer's experts, with random weights. Only bf16 has a stock peer."""
     from fusewright.hf import loading
-    from fusewright.tools.bench import gpu as card
+    from fusewright.tools.bench import gpu
 
-    device = card.require_gpu()
+    device = gpu.require_gpu()
     from fusewright.tools.bench import experts
 
     model = loading.random_model(loading.up_to_first_experts(loading.load_config(name)), device, "bfloat16")
-    bandwidth, peers = card.memory_bandwidth(device), peer.variants * (weights is Weights.bf16)
+    bandwidth, peers = gpu.memory_bandwidth(device), peer.variants * (weights is Weights.bf16)
     columns: Columns = {
         "tokens": lambda row: str(row["tokens"]),
         "stock us": lambda row: f"{min(row['stock_us'].values()):.1f}" if "stock_us" in row else "",
         "Fusewright us": number("fusewright_us", ".1f"),
-        "floor us": number("floor_us", ".1f"),
+        "roofline us": number("floor_us", ".1f"),
         "speed-up": number("speedup", ".2f"),
-        "times the floor": lambda row: f"{row['fusewright_us'] / row['floor_us']:.2f}",
+        "times the roofline": lambda row: f"{row['fusewright_us'] / row['floor_us']:.2f}",
     }
     counts = tokens or (1, 32, 256, 2048, 8192)
     rows = collect(experts.run(model, weights.value, counts, skewed, peers, bandwidth), columns)
-    result = card.heading(bandwidth) | {"model": name, "weights": weights, "skewed": skewed, "rows": rows}
+    result = gpu.heading(bandwidth) | {"model": name, "weights": weights, "skewed": skewed, "rows": rows}
     show(result, columns, f"{weights} experts, {'skewed' if skewed else 'even'} routing", as_json, output)
 
 
@@ -289,7 +282,7 @@ def experts(
 def allreduce(
     tp: Ranks = None,
     emulate: Annotated[
-        int | None, typer.Option(min=2, max=8, help="Use one card, with this many streams as the ranks.")
+        int | None, typer.Option(min=2, max=8, help="Use one GPU, with this many streams as the ranks.")
     ] = None,
     width: Annotated[int, typer.Option(min=8, max=16384)] = 7168,
     tokens: Tokens = None,
@@ -300,9 +293,9 @@ def allreduce(
 ) -> None:
     """Time all-reduce + add + RMSNorm against NCCL or RCCL and the compiled norm."""
     config = configuration(None, settings)
-    from fusewright.tools.bench import gpu as card
+    from fusewright.tools.bench import gpu
 
-    card.require_gpu()
+    gpu.require_gpu()
     from fusewright.tools.bench import all_reduce
 
     columns: Columns = {
@@ -315,22 +308,22 @@ def allreduce(
     with on_ranks(tp, config.collective_timeout) as ranks:
         if (ranks == 1) == (emulate is None):
             raise ConfigError("give either --tp for several GPUs, or --emulate for one")
-        device, counts = card.require_gpu(), tokens or all_reduce.TOKEN_COUNTS
+        device, counts = gpu.require_gpu(), tokens or all_reduce.TOKEN_COUNTS
         if emulate:
             measured = all_reduce.emulated(device, width, counts, emulate)
             summary = f"an emulation with {emulate} streams, against the same all-reduce and then the norm"
         else:
-            measured = all_reduce.across_cards(device, width, counts, peer.variants, config)
+            measured = all_reduce.across_gpus(device, width, counts, peer.variants, config)
             summary = f"{ranks} ranks, against the group's all-reduce and then the compiled norm"
         case = {"ranks": emulate or ranks, "emulated": bool(emulate), "width": width}
-        result = card.heading(card.memory_bandwidth(device)) | case | {"rows": collect(measured, columns)}
+        result = gpu.heading(gpu.memory_bandwidth(device)) | case | {"rows": collect(measured, columns)}
         show(result, columns, summary, as_json, output if is_first_rank() else None)
 
 
-def _for_this_card(level: int | None, settings: list[str] | None) -> Config:
+def _for_this_gpu(level: int | None, settings: list[str] | None) -> Config:
     config = configuration(level, settings)
     if config.target:
-        raise ConfigError("a benchmark runs on the card that is present; leave target out")
+        raise ConfigError("a benchmark runs on the GPU that is present; leave target out")
     return config
 
 

@@ -23,7 +23,7 @@ Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub name, a folder or a config.json.", show_default=False)
 ]
 TargetName = Annotated[
-    str | None, typer.Option("--target", help="Plan for this card, such as h100 or mi355x.")
+    str | None, typer.Option("--target", help="Plan for this GPU, such as h100 or mi355x.")
 ]
 Ranks = Annotated[int | None, typer.Option("--tp", min=1, help="Plan for so many tensor-parallel ranks.")]
 AllLayers = Annotated[bool, typer.Option("--all-layers", help="Trace the layers that repeat, too.")]

@@ -30,17 +30,17 @@ def on_ranks(wanted: int | None, timeout: float) -> Iterator[int]:
     import torch
     import torch.distributed as dist
 
-    cards, here = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", started or wanted or 1))
-    if 0 < cards < here:
-        raise ConfigError(f"{here} ranks need as many GPUs, but torch sees {cards}")
+    gpus, here = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", started or wanted or 1))
+    if 0 < gpus < here:
+        raise ConfigError(f"{here} ranks need as many GPUs, but torch sees {gpus}")
     if not started:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command = [*torchrun, f"--nproc-per-node={wanted}", "-m", "fusewright", *sys.argv[1:]]
         os.execv(sys.executable, [sys.executable, *command])
-    card = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if cards else None
-    if card:
-        torch.cuda.set_device(card)
-    dist.init_process_group("nccl" if card else "gloo", timeout=timedelta(seconds=timeout), device_id=card)
+    gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpus else None
+    if gpu:
+        torch.cuda.set_device(gpu)
+    dist.init_process_group("nccl" if gpu else "gloo", timeout=timedelta(seconds=timeout), device_id=gpu)
     with _silenced() if dist.get_rank() else contextlib.nullcontext():
         yield started
     torch.compiler.reset()  # NCCL waits for the CUDA graphs that recorded it

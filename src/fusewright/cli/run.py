@@ -35,7 +35,7 @@ def run(
     settings: Settings = None,
     report_file: ReportFile = None,
 ) -> None:
-    """Load a model, optimise it and stream its answer."""
+    """Load a model, optimize it and stream its answer."""
     config = configuration(level, settings)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     options = {"max_new_tokens": max_new_tokens, "num_beams": 1} | sampling

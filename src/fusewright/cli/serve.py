@@ -38,11 +38,11 @@ def serve(
     prefix_caching: Annotated[bool, typer.Option(help="Share the cache of equal prompt starts.")] = True,
     report_file: ReportFile = None,
 ) -> None:
-    """Serve an optimised model with OpenAI's API. This is `transformers serve` with continuous batching."""
+    """Serve an optimized model with OpenAI's API. This is `transformers serve` with continuous batching."""
     config = configuration(level, settings)
     _require_engine()
     from fusewright.hf.loading import load_config, load_tokenizer
-    from fusewright.integrations.serve.server import OptimisingLoader, Server, table_width
+    from fusewright.integrations.serve.server import OptimizingLoader, Server, table_width
 
     load_tokenizer(name)  # a wrong name gets a clear error here, and a traceback in the engine
     batching = {
@@ -52,7 +52,7 @@ def serve(
         "max_blocks_per_request": table_width(load_config(name), max_model_len),
         "allow_block_sharing": prefix_caching,
     }
-    loader = OptimisingLoader(name, dtype.value, config, quantize and quantize.value, report_file)
+    loader = OptimizingLoader(name, dtype.value, config, quantize and quantize.value, report_file)
     Server(name, loader, batching, host, port, max_model_len=max_model_len)
 
 

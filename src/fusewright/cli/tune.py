@@ -15,7 +15,7 @@ def tune(
     dtype: DtypeOption = Dtype.auto,
     again: Annotated[bool, typer.Option("--again", help="Measure what is stored already too.")] = False,
 ) -> None:
-    """Tune the launch settings of a model's experts on this card. They are stored for later runs."""
+    """Tune the launch settings of a model's experts on this GPU. They are stored for later runs."""
     from fusewright.hf import loading
     from fusewright.hf.experts.adapters import adapted_experts
     from fusewright.hf.experts.tune import TOKEN_COUNTS, tune_experts

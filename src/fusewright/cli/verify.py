@@ -41,7 +41,7 @@ def verify(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare the optimised model with the unmodified one. If it is worse, find the fusion at fault."""
+    """Compare the optimized model with the unmodified one. If it is worse, find the fusion at fault."""
     config, quantization = configuration(level, settings), quantize and quantize.value
     names = [task.strip() for task in (tasks or "").split(",") if task.strip()]
     if not names and (limit or task_folder):

@@ -18,7 +18,7 @@ class Refused(Exception):
 
 
 @dataclass(frozen=True)
-class Assembly:
+class Rendezvous:
     group: dist.ProcessGroup
     device: torch.device
     timeout: float

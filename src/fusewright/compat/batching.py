@@ -57,8 +57,8 @@ class CacheGroup:
     page: int
     window: int | None
     spare_slot: int  # takes the writes of padding
-    pool: Tensor  # [slots, heads, width]
-    key_starts: Tensor
+    pool: Tensor  # [slots, heads, head_dim]
+    cu_seqlens_k: Tensor
     pages: Tensor  # a table, or a slot for each key
     write_slots: Tensor | None  # without them, each sequence has one token and the table gives its slot
 
@@ -88,14 +88,14 @@ class _PageNumbers:
         return [block * pages_in_block for block in blocks[: -(-(past_length + query_length) // page)]]
 
 
-def _as_table(numbers: Tensor, key_starts: Tensor, page: int, most_keys: int) -> Tensor:
+def _as_table(numbers: Tensor, cu_seqlens_k: Tensor, page: int, most_keys: int) -> Tensor:
     """A row for each sequence's page numbers. What follows them in the row is never read."""
-    counts = (key_starts.diff() + page - 1) // page
+    counts = (cu_seqlens_k.diff() + page - 1) // page
     columns = torch.arange(most_keys // page + 2, device=numbers.device)  # a size of one would compile anew
     return numbers[((counts.cumsum(0) - counts)[:, None] + columns).clamp(max=len(numbers) - 1)].int()
 
 
-def query_starts_of(kwargs: dict[str, Any]) -> Tensor:
+def cu_seqlens_q_of(kwargs: dict[str, Any]) -> Tensor:
     return _never_alone(kwargs["cu_seq_lens_q"], kwargs)
 
 
@@ -109,16 +109,16 @@ def cache_groups(kwargs: dict[str, Any]) -> list[CacheGroup]:
     for kind, allocator in kwargs["cache"].cache_allocators.items():
         layers, page = tuple(allocator.layer_indices), allocator.tokens_per_page
         pool, index = _pool_of(allocator), allocator.index
-        key_starts = _never_alone(kwargs["cu_seq_lens_k"][kind], kwargs)
+        cu_seqlens_k = _never_alone(kwargs["cu_seq_lens_k"][kind], kwargs)
         if table is None:
             writes, reads = kwargs["write_index"][index], kwargs["read_index"][index]
             pages = reads if len(reads) else writes  # never read then, and an empty one would recompile
             if isinstance(allocator.get_read_indices, _PageNumbers):
-                pages = _as_table(pages, key_starts, page, kwargs["max_length_k"][kind])
+                pages = _as_table(pages, cu_seqlens_k, page, kwargs["max_length_k"][kind])
         else:
             writes, pages = None, table[index]
         window = getattr(allocator, "sliding_window", None)
         groups.append(
-            CacheGroup(layers, page, window, allocator.write_trash_index, pool, key_starts, pages, writes)
+            CacheGroup(layers, page, window, allocator.write_trash_index, pool, cu_seqlens_k, pages, writes)
         )
     return groups

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-# Before 2.13, torch's capture takes over the card's random generator, and other threads' draws raise.
+# Before 2.13, torch's capture takes over the GPU's random generator, and other threads' draws raise.
 _TAKES_GENERATOR = torch.__version__ < "2.13"
 _USES_DRIVER = _TAKES_GENERATOR and torch.version.hip is None
 _CAPTURING = threading.RLock()
@@ -132,9 +132,9 @@ class GraphPool:
         return graph.replay, outputs
 
 
-def _recover(spoilt: Graph, device: torch.device, pool: Any) -> None:
-    """A spoilt capture can leave the allocator unable to free, and the generator unable to draw."""
-    if isinstance(spoilt, DriverGraph):
+def _recover(spoiled: Graph, device: torch.device, pool: Any) -> None:
+    """A spoiled capture can leave the allocator unable to free, and the generator unable to draw."""
+    if isinstance(spoiled, DriverGraph):
         return
     with contextlib.suppress(RuntimeError):  # where torch has seen to it
         torch._C._cuda_endAllocateToPool(device.index, pool)

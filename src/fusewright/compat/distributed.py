@@ -61,7 +61,7 @@ def can_be_captured(group: str) -> bool:
     return "cuda:nccl" in dist.get_backend_config(named_group(group))
 
 
-def keep_card_busy() -> None:
+def keep_gpu_busy() -> None:
     """For a few milliseconds, in which the host can queue launches."""
     torch.cuda._sleep(5_000_000)
 

@@ -30,7 +30,7 @@ def _zero_of(tensor: Tensor) -> Any:
 
 
 class MetaReadsZero(TorchDispatchMode):
-    """Lets a model that reads a number from a tensor make a trial run on the meta device."""
+    """Lets a model that reads a number from a tensor make a probe on the meta device."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _zero_of(args[0]) if func is _ITEM and args[0].is_meta else func(*args, **kwargs or {})

@@ -33,7 +33,7 @@ def fake_ranks(count: int, group_name: str | None = None) -> Iterator[None]:
 
 
 def shard_skeleton(model: Any, ranks: int) -> None:
-    """As `from_pretrained` does before it reads the weights, but on the CPU whatever cards there are."""
+    """As `from_pretrained` does before it reads the weights, but on the CPU whatever GPUs there are."""
     with mock.patch.object(torch._C, "_get_accelerator", lambda: torch.device("cpu")):
         plan, _, mesh = model.prepare_distribute_model(distributed_config(model.config, ranks))
         model.maybe_distribute_model(model, plan, mesh)

@@ -63,14 +63,14 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def stand_in(module: nn.Module, tensors: dict[str, Tensor], children: dict[str, nn.Module]) -> Any:
-    """A shallow copy for a trial run: in eval mode, without hooks, and with these tensors and children."""
-    twin = copy.copy(module)
-    state = vars(twin)
+    """A shallow copy for a probe: in eval mode, without hooks, and with these tensors and children."""
+    clone = copy.copy(module)
+    state = vars(clone)
     state |= {name: OrderedDict() for name, item in state.items() if name.endswith("_hooks")}
     state |= {"_parameters": module._parameters | tensors, "_buffers": {}, "training": False}
     state["_parameters"] = module._buffers | state["_parameters"]
     state["_modules"] = module._modules | children
-    return twin
+    return clone
 
 
 def plain_forward(module: nn.Module) -> Callable[..., Any]:

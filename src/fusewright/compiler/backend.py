@@ -7,7 +7,7 @@ from torch.fx import GraphModule
 
 from fusewright.compat import dynamo, inductor
 from fusewright.compiler.fusion_pass import FusionPass
-from fusewright.compiler.piecewise import CannotCut, CutGraph, Piece, cut
+from fusewright.compiler.piecewise import CannotSplit, PiecewiseGraph, Subgraph, cut
 from fusewright.config import ConfigLike
 from fusewright.errors import FusionError, cause_of
 from fusewright.graph.provenance import module_path
@@ -55,20 +55,20 @@ class Backend:
         example_inputs: Sequence[Any],
         settings: dict[str, Any],
         *,
-        in_pieces: bool = False,
+        piecewise: bool = False,
     ) -> Callable[..., Any]:
-        """Compile one graph, and report it under `name`. `in_pieces` compiles equal layers once."""
+        """Compile one graph, and report it under `name`. `piecewise` compiles equal layers once."""
         dynamo.specialize_kernel_constants(module)
         if where := dynamo.graph_break(module):
             self.journal.add_note(Reason(Code.GRAPH_BREAK, f"a graph break may hide sites: {where}"))
-        graph = self._cut(name, module) if in_pieces and self._generate_code else None
+        graph = self._cut(name, module) if piecewise and self._generate_code else None
         first_new = len(self.journal.sites)
         self._pass.skip_remarks()
         self._pass.graph_name = name
         try:
             try:
                 compiled = (
-                    self._compile_pieces(name, graph, example_inputs, settings)
+                    self._compile_piecewise(name, graph, example_inputs, settings)
                     if graph
                     else self._compile_whole(module, example_inputs, settings)
                 )
@@ -82,10 +82,10 @@ class Backend:
             return _raising(str(cause))
         return compiled
 
-    def _cut(self, name: str, module: GraphModule) -> CutGraph | None:
+    def _cut(self, name: str, module: GraphModule) -> PiecewiseGraph | None:
         try:
             return cut(module)
-        except CannotCut as why:
+        except CannotSplit as why:
             self.journal.add_note(
                 Reason(Code.SLOW_PATH, f"{name} compiles slowly, with all its layers in one graph: {why}")
             )
@@ -99,19 +99,19 @@ class Backend:
         with inductor.cached_apart(sorted({module_path([node]) or "" for node in module.graph.nodes})):
             return compile_graph(module, example_inputs, self._pass, settings)
 
-    def _compile_pieces(
-        self, name: str, graph: CutGraph, example_inputs: Sequence[Any], settings: dict[str, Any]
+    def _compile_piecewise(
+        self, name: str, graph: PiecewiseGraph, example_inputs: Sequence[Any], settings: dict[str, Any]
     ) -> Callable[..., Any]:
-        compiled: dict[Piece, Callable[..., Any]] = {}
-        found: dict[Piece, list[Site]] = {}
+        compiled: dict[Subgraph, Callable[..., Any]] = {}
+        found: dict[Subgraph, list[Site]] = {}
         sites, cached = list[Site](), True
-        for piece, twin in graph.twins.items():
-            if twin not in compiled:
-                compiled[twin] = self._compile_whole(*graph.extract(twin, example_inputs), settings)
+        for subgraph, original in graph.originals.items():
+            if original not in compiled:
+                compiled[original] = self._compile_whole(*graph.extract(original, example_inputs), settings)
                 taken = list(self._pass.take())
-                found[twin] = [site for own, _ in taken for site in own]
+                found[original] = [site for own, _ in taken for site in own]
                 cached &= all(was_cached for _, was_cached in taken)
-            sites += piece.sites_like(twin, found[twin])
+            sites += subgraph.sites_like(original, found[original])
         self.journal.add_graph(name, sites, cached=cached)
         return graph.joined(compiled)
 

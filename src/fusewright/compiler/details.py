@@ -1,4 +1,4 @@
-"""What an explanation says of a site beyond its outcome: its savings, its graphs and its neighbours."""
+"""What an explanation says of a site beyond its outcome: its savings, its graphs and its neighbors."""
 
 import math
 from dataclasses import replace
@@ -14,14 +14,14 @@ from fusewright.graph.listing import listing
 from fusewright.graph.nodes import aten, is_op, is_tensor, operand, value
 from fusewright.graph.subgraph import size_hint
 from fusewright.ops import OPS
-from fusewright.reporting.site import Listing, Neighbour, Saving, Site
+from fusewright.reporting.site import Listing, Neighbor, Saving, Site
 
 
 class Details:
     def __init__(self, graph: Graph) -> None:
-        """Neighbours are noted before any rewrite, so that they do not depend on what fuses."""
+        """Neighbors are noted before any rewrite, so that they do not depend on what fuses."""
         self._known: dict[Node, dict[str, Any]] = {
-            node: {"position": position, "neighbours": _neighbours(node)}
+            node: {"position": position, "neighbours": _neighbors(node)}
             for position, node in enumerate(graph.nodes)
             if node.users
         }
@@ -37,10 +37,8 @@ class Details:
         return [first, *(replace(site, region=first.id) for site in others)]
 
 
-def _neighbours(node: Node) -> tuple[Neighbour, ...]:
-    return tuple(
-        dict.fromkeys(found for op in OPS.values() if op.neighbours for found in op.neighbours(node))
-    )
+def _neighbors(node: Node) -> tuple[Neighbor, ...]:
+    return tuple(dict.fromkeys(found for op in OPS.values() if op.neighbors for found in op.neighbors(node)))
 
 
 def _is_kernel(node: Node) -> bool:

@@ -1,6 +1,6 @@
-"""Cuts a traced model into pieces, so that the layers that repeat are compiled once.
+"""Cuts a traced model into subgraphs, so that the layers that repeat are compiled once.
 
-Each cut follows an attention, whose result no region reads. A piece therefore holds the end of one layer and
+Each cut follows an attention, whose result no region reads. So a subgraph holds the end of one layer and
 the start of the next, and the fusions that span two layers stay whole.
 """
 
@@ -27,21 +27,21 @@ _ATTENTIONS = (
 _FEWEST_LAYERS = 5  # below that, a compile's fixed cost outweighs the saving
 
 
-class CannotCut(Exception):
+class CannotSplit(Exception):
     """Says why a deep graph has to be compiled whole."""
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Subgraph:
     nodes: Sequence[Node]
     inputs: Sequence[Node]
     outputs: Sequence[Node]
 
-    def sites_like(self, twin: "Piece", sites: Iterable[Site]) -> list[Site]:
-        """The `sites` of an equal piece, moved to this one's modules."""
+    def sites_like(self, original: "Subgraph", sites: Iterable[Site]) -> list[Site]:
+        """The `sites` of an equal subgraph, moved to this one's modules."""
         own: dict[Any, Any] = {
             module_path([theirs]): module_path([ours])
-            for theirs, ours in zip(twin.nodes, self.nodes, strict=True)
+            for theirs, ours in zip(original.nodes, self.nodes, strict=True)
         }
         return [
             replace(
@@ -59,8 +59,8 @@ class _Place:
     index: int
 
 
-class CutGraph:
-    """`pieces` in their order, and for each the first of its equals in `twins`."""
+class PiecewiseGraph:
+    """`subgraphs` in their order, and for each the first of its equals in `originals`."""
 
     def __init__(self, module: GraphModule, runs: list[list[Node]]) -> None:
         self._module = module
@@ -68,41 +68,45 @@ class CutGraph:
         self._symbols = traced.symbol_arguments(self._arguments)
         # Fixed now, since compiling one subgraph may find more sizes equal.
         self._stand_ins = {node: self._symbols.get(traced.symbol(node), node) for node in self._arguments}
-        self._sizes = _from_sizes_alone(module.graph)  # each piece computes those that it needs
+        self._sizes = _from_sizes_alone(module.graph)  # each subgraph computes those that it needs
         self._windows = {node: None for node in module.graph.nodes if self._is_window(node)}
         runs = [
             [node for node in run if node not in self._sizes and node not in self._windows] for run in runs
         ]
-        self.pieces = [self._piece(self._with_sizes(nodes)) for nodes in _counters_first(runs, self._sizes)]
-        first: dict[Hashable, Piece] = {}
-        self.twins = {piece: first.setdefault(self._outline(piece), piece) for piece in self.pieces}
-        if 2 * len(first) > len(self.pieces):
-            raise CannotCut("its layers differ, or have sizes that vary apart")
+        self.subgraphs = [
+            self._subgraph(self._with_sizes(nodes)) for nodes in _counters_first(runs, self._sizes)
+        ]
+        first: dict[Hashable, Subgraph] = {}
+        self.originals = {
+            subgraph: first.setdefault(self._outline(subgraph), subgraph) for subgraph in self.subgraphs
+        }
+        if 2 * len(first) > len(self.subgraphs):
+            raise CannotSplit("its layers differ, or have sizes that vary apart")
 
-    def extract(self, piece: Piece, arguments: Sequence[Any]) -> tuple[GraphModule, list[Any]]:
-        """The piece as a graph, and its example inputs. `arguments` are those of the whole graph."""
+    def extract(self, subgraph: Subgraph, arguments: Sequence[Any]) -> tuple[GraphModule, list[Any]]:
+        """The subgraph as a graph, and its example inputs. `arguments` are those of the whole graph."""
         graph, given = Graph(), dict(zip(self._arguments, arguments, strict=True))
-        copies = {node: graph.placeholder(node.name) for node in piece.inputs}
+        copies = {node: graph.placeholder(node.name) for node in subgraph.inputs}
         for node, copy in copies.items():
             copy.meta = traced.input_meta(node)
-        for node in piece.nodes:
+        for node in subgraph.nodes:
             copies[node] = graph.node_copy(node, lambda source: copies[self._standing_for(source)])
-        graph.output(tuple(copies[node] for node in piece.outputs))
-        inputs = [given[node] if node in given else traced.fake_for_backend(node) for node in piece.inputs]
+        graph.output(tuple(copies[node] for node in subgraph.outputs))
+        inputs = [given[node] if node in given else traced.fake_for_backend(node) for node in subgraph.inputs]
         return GraphModule(self._module, graph), inputs
 
-    def joined(self, compiled: dict[Piece, Callable[..., Any]]) -> Callable[..., Any]:
-        """The whole graph's function, from those of the twins."""
+    def joined(self, compiled: dict[Subgraph, Callable[..., Any]]) -> Callable[..., Any]:
+        """The whole graph's function, from those of the originals."""
         graph = Graph()
-        functions = {twin: graph.placeholder(f"piece_{index}") for index, twin in enumerate(compiled)}
+        functions = {original: graph.placeholder(f"piece_{index}") for index, original in enumerate(compiled)}
         values = {node: graph.placeholder(node.name) for node in self._arguments}
         *before, output = self._with_sizes([*self._windows, self._module.graph.output_node()])
         for node in before:
             values[node] = graph.node_copy(node, values.__getitem__)
-        for piece in self.pieces:
-            arguments = (functions[self.twins[piece]], *(values[node] for node in piece.inputs))
+        for subgraph in self.subgraphs:
+            arguments = (functions[self.originals[subgraph]], *(values[node] for node in subgraph.inputs))
             results = graph.call_function(operator.call, arguments)
-            for index, node in enumerate(piece.outputs):
+            for index, node in enumerate(subgraph.outputs):
                 values[node] = graph.call_function(operator.getitem, (results, index))
         graph.node_copy(output, values.__getitem__)
         return functools.partial(GraphModule({}, graph).forward, *compiled.values())
@@ -111,19 +115,21 @@ class CutGraph:
         """Sizes that were found equal are one input, or each layer's cache would bring its own."""
         return self._stand_ins.get(node, node)
 
-    def _outline(self, piece: Piece) -> Hashable:
-        """Equal for pieces that one compiled graph can run."""
-        places: dict[Node, Any] = {node: _Place(i) for i, node in enumerate((*piece.inputs, *piece.nodes))}
+    def _outline(self, subgraph: Subgraph) -> Hashable:
+        """Equal for subgraphs that one compiled graph can run."""
+        places: dict[Node, Any] = {
+            node: _Place(i) for i, node in enumerate((*subgraph.inputs, *subgraph.nodes))
+        }
 
         def call(node: Node) -> Hashable:
             arguments = map_arg((node.args, node.kwargs), lambda source: places[self._standing_for(source)])
             return node.op, node.target, repr(arguments), node.stack_trace
 
-        layouts = tuple(traced.layout(traced.example(node)) for node in piece.inputs)
-        return layouts, tuple(map(call, piece.nodes)), tuple(places[node] for node in piece.outputs)
+        layouts = tuple(traced.layout(traced.example(node)) for node in subgraph.inputs)
+        return layouts, tuple(map(call, subgraph.nodes)), tuple(places[node] for node in subgraph.outputs)
 
     def _is_window(self, node: Node) -> bool:
-        """A layer's part of a shared cache. Each starts elsewhere, so it is taken outside the pieces."""
+        """A layer's part of a shared cache. Each starts elsewhere, so it is taken outside the subgraphs."""
         return (
             node.target == "narrow"
             and all(source.op == "placeholder" or source in self._sizes for source in node.all_input_nodes)
@@ -137,27 +143,27 @@ class CutGraph:
             found |= dict.fromkeys([*self._with_sizes(sizes), node])
         return list(found)
 
-    def _piece(self, nodes: list[Node]) -> Piece:
+    def _subgraph(self, nodes: list[Node]) -> Subgraph:
         own = set(nodes)
         read = {self._standing_for(s): None for node in nodes for s in node.all_input_nodes if s not in own}
         outputs = [node for node in nodes if node not in self._sizes and not own.issuperset(node.users)]
         for node in (*read, *outputs):
             if node.op != "placeholder" and not isinstance(traced.example(node), Tensor | SymInt):
-                raise CannotCut(f"{node.name}, which is neither a tensor nor a size, spans its layers")
+                raise CannotSplit("a value that is neither a tensor nor a size spans its layers")
         for node in filter(traced.changes_state, nodes):
-            raise CannotCut(f"{node.name} changes a setting of torch")
+            raise CannotSplit(f"{getattr(node.target, '__name__', node.target)} changes a setting of torch")
         memory = traced.storages(
             n for n in read if n not in self._windows and not isinstance(traced.example(n), nn.Parameter)
         )
         if len(set(memory)) < len(memory):  # a write to one would have to show in the other
-            raise CannotCut("two inputs of a layer share their memory")
+            raise CannotSplit("two inputs of a layer share their memory")
         sizes = {symbol: None for node in read for symbol in traced.symbols_in(traced.example(node))}
         if not self._symbols.keys() >= sizes.keys():
-            raise CannotCut("a size between its layers depends on data")
-        return Piece(nodes, list({self._symbols[symbol]: None for symbol in sizes} | read), outputs)
+            raise CannotSplit("a size between its layers depends on data")
+        return Subgraph(nodes, list({self._symbols[symbol]: None for symbol in sizes} | read), outputs)
 
 
-def cut(module: GraphModule) -> CutGraph | None:
+def cut(module: GraphModule) -> PiecewiseGraph | None:
     """`None` for a graph that is too shallow to gain, or that records gradients."""
     runs: list[list[Node]] = [[]]
     for node in module.graph.nodes:
@@ -167,7 +173,7 @@ def cut(module: GraphModule) -> CutGraph | None:
                 runs.append([])
     if len(runs) <= _FEWEST_LAYERS or torch.is_grad_enabled():
         return None
-    return CutGraph(module, [run for run in runs if run])
+    return PiecewiseGraph(module, [run for run in runs if run])
 
 
 def _from_sizes_alone(graph: Graph) -> set[Node]:
@@ -179,7 +185,7 @@ def _from_sizes_alone(graph: Graph) -> set[Node]:
 
 
 def _counters_first(runs: list[list[Node]], sizes: set[Node]) -> list[list[Node]]:
-    """Move each layer's arithmetic on its cache's counter to the first piece, where all share a launch."""
+    """Move each layer's arithmetic on its cache's counter to the first subgraph, where all share a launch."""
     moved: dict[Node, None] = {}
     in_use: set[Hashable] = set()  # by the nodes that stay, which no moved node may overtake
     for node in (node for run in runs[1:] for node in run):

@@ -1,6 +1,8 @@
 """One graph's way through recognize, plan, select, check and commit."""
 
+import re
 from dataclasses import replace
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -8,6 +10,7 @@ from fusewright.compat.inductor import declare_opaque_ops, graph_kind, is_erased
 from fusewright.compiler.details import Details
 from fusewright.compiler.select import Selector
 from fusewright.config import Config
+from fusewright.graph.listing import op_name
 from fusewright.graph.order import number_collectives, pin_order
 from fusewright.graph.provenance import calling_frame, module_path
 from fusewright.graph.subgraph import splice
@@ -30,7 +33,7 @@ def prune(graph: Graph, config: Config) -> None:
 def fuse(graph: Graph, config: Config, selector: Selector, details: Details | None = None) -> list[Site]:
     """Rewrite `graph`, and return its sites. An `id` holds the site's scope until the report completes it.
 
-    Each site is committed before the next is recognised, so no record points at a replaced node.
+    Each site is committed before the next is recognized, so no record points at a replaced node.
     """
     kind = graph_kind(graph)
     if kind == "backward":
@@ -50,6 +53,8 @@ def fuse(graph: Graph, config: Config, selector: Selector, details: Details | No
             if kind == "training":
                 plan = Plan(plan.anchors, plan.parts, declined=_TRAINING)
             choice = selector.choose(plan)
+            if not config.dump:
+                choice = replace(choice, site=without_node_names(choice.site, graph))
             found = [(anchor, located(choice.site, anchor)) for anchor in plan.anchors]
             for anchor, parts in choice.region.absorbed.items() if choice.region else ():
                 found.append((anchor, located(replace(choice.site, parts=parts), anchor)))
@@ -61,6 +66,23 @@ def fuse(graph: Graph, config: Config, selector: Selector, details: Details | No
         stable_topological_sort(graph)
         declare_opaque_ops(graph)
     return sites
+
+
+def without_node_names(site: Site, graph: Graph) -> Site:
+    """A node's name means something only beside a dump of its graph."""
+
+    def plain(found: re.Match[str]) -> str:
+        node = next((node for node in graph.nodes if node.name == found[1]), None)
+        return found[0] if node is None else "an input" if node.op == "placeholder" else op_name(node)
+
+    def worded(item: Any) -> Any:
+        return replace(item, reason=Reason(item.reason.code, re.sub(r"%(\w+)", plain, item.reason.message)))
+
+    return replace(
+        worded(site) if site.reason else site,
+        dropped_parts=tuple(map(worded, site.dropped_parts)),
+        rejected_providers=tuple(map(worded, site.rejected_providers)),
+    )
 
 
 def located(site: Site, anchor: Node) -> Site:

@@ -26,10 +26,10 @@ class Choice:
 
 @dataclass
 class _Search:
-    """What has been learnt so far about one site."""
+    """What has been learned so far about one site."""
 
     plan: Plan
-    obstacles: list[Reason] = field(default_factory=list)
+    reasons: list[Reason] = field(default_factory=list)
     rejected: dict[str, Reason] = field(default_factory=dict)
     failed: set[str] = field(default_factory=set)
 
@@ -41,7 +41,7 @@ class _Search:
         check: Verdict,
         reason: Reason | None,
     ) -> Site:
-        lost = [DroppedPart(part, self.obstacles[0]) for part in self.plan.parts if part not in parts]
+        lost = [DroppedPart(part, self.reasons[0]) for part in self.plan.parts if part not in parts]
         rejected = [RejectedProvider(name, why) for name, why in self.rejected.items() if name != provider]
         return Site(
             status=status,
@@ -74,7 +74,7 @@ class Selector:
         for region in plan.regions:
             call = _as_call(region, target)
             if isinstance(call, Reason):
-                search.obstacles.append(call)
+                search.reasons.append(call)
             elif not providers:
                 reason = Reason(Code.NO_PROVIDER, f"no provider is faster than Inductor on {target.name}")
                 return search.unfused("delegated", region.spec.parts, reason)
@@ -83,7 +83,7 @@ class Selector:
             elif choice := self._first_that_passes(search, region, call, providers):
                 return choice
         failures = [search.rejected[name] for name in search.rejected if name in search.failed]
-        return search.unfused("declined", plan.parts, (failures or search.obstacles)[0])
+        return search.unfused("declined", plan.parts, (failures or search.reasons)[0])
 
     def _first_that_passes(
         self, search: _Search, region: Region, call: Call, providers: list[Provider]
@@ -97,7 +97,7 @@ class Selector:
                 try:
                     replacement = region.replacement(provider.emit(call))
                 except LookupError as error:
-                    search.obstacles.append(Reason(Code.UNSUPPORTED, str(error)))
+                    search.reasons.append(Reason(Code.UNSUPPORTED, str(error)))
                     return None
                 if self._plans_only and (unavailable or call.target.arch != detect_target(call.device).arch):
                     outcome = Outcome("unchecked")
@@ -125,7 +125,7 @@ class Selector:
                     f"not using provider {provider.name!r} for {what}: {reason}", FusionWarning, stacklevel=1
                 )
             search.rejected.setdefault(provider.name, reason)
-            search.obstacles.append(reason)
+            search.reasons.append(reason)
         return None
 
 

@@ -53,7 +53,7 @@ def collectives_behind(nodes: Iterable[Node]) -> set[Node]:
 
 def pin_order(graph: Graph) -> None:
     """Inductor orders its own collectives, but takes ours for ordinary ops. Where data flow does not already
-    tie one of ours to its neighbour, as it does in a transformer, a copy does.
+    tie one of ours to its neighbor, as it does in a transformer, a copy does.
     """
     for earlier, later in itertools.pairwise(sorted(filter(_is_collective, graph.nodes), key=turn)):
         has_ours = is_all_reduce_op(earlier) or is_all_reduce_op(later)

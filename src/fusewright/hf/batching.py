@@ -37,8 +37,8 @@ class StartBatching:
         if record is None or managers.has_kept_manager(model):
             return type(model).init_continuous_batching(model, *args, **kwargs)
         settings = managers.manager_settings(model, *args, **kwargs)
-        if obstacle := _obstacle(model, record):
-            why = f"continuous batching runs uncompiled, with Transformers' attention: {obstacle}"
+        if unsupported := _unsupported_reason(model, record):
+            why = f"continuous batching runs uncompiled, with Transformers' attention: {unsupported}"
             record.note(Reason(Code.SLOW_PATH, why), warn=record.config.enabled("fuse_attention"))
             current = attention_implementation(model)
             stock = record.replaced_attention if current == attention.NAME else current
@@ -55,9 +55,9 @@ def _is_capturable(model: PreTrainedModel, config: Config) -> bool:
     return target.is_gpu and len(devices) == 1 and has_kernel
 
 
-def _obstacle(model: PreTrainedModel, record: Record) -> str | None:
+def _unsupported_reason(model: PreTrainedModel, record: Record) -> str | None:
     if not isinstance(model.forward, CompiledForward):
-        return "the model is prepared, but not optimised"
+        return "the model is prepared, but not optimized"
     if not record.config.enabled("fuse_attention"):
         return "fuse_attention is off"
     if not batching.IS_KNOWN_ENGINE:
@@ -69,14 +69,14 @@ def _obstacle(model: PreTrainedModel, record: Record) -> str | None:
     if verdict := record.verdicts.get("attention"):
         return verdict.message
     try:
-        with replica(model) as twin:
-            use_attention(twin, attention.NAME)
-            return _Trial().run(twin)
+        with replica(model) as clone:
+            use_attention(clone, attention.NAME)
+            return _ProbeCache().run(clone)
     except Exception as error:  # any model may refuse the made-up input
-        return f"a trial run raised {first_line(error)!r}"
+        return f"a probe raised {first_line(error)!r}"
 
 
-class _Trial(batching.MasklessCache):
+class _ProbeCache(batching.MasklessCache):
     """Shows whether each layer attends once, to just the keys and values that it stores."""
 
     def __init__(self) -> None:

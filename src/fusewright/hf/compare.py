@@ -90,21 +90,21 @@ def compare(
         for device in devices:
             modes.enter_context(torch.autocast(device, enabled=False))
         for shortens in (True, False):
-            twin = modes.enter_context(replica(model))
-            restore(twin)
+            clone = modes.enter_context(replica(model))
+            restore(clone)
             if shortens:
-                _shorten(twin)
-            tape, expected = _Tape(twin), {}
+                _shorten(clone)
+            tape, expected = _Tape(clone), {}
             for probe in probes:
                 try:
-                    expected[probe.name] = tape.record(functools.partial(probe.run, twin))
+                    expected[probe.name] = tape.record(functools.partial(probe.run, clone))
                 except Exception as error:  # any model may refuse a made-up input
                     why = f"the model raised {first_line(error)!r} on {probe.name}"
                     if is_out_of_memory(error):
                         return Reason(Code.UNCHECKED, why)
             if any(probe.name in expected for probe in probes if probe.generates == probes[-1].generates):
                 known = [(probe, expected[probe.name]) for probe in probes if probe.name in expected]
-                return _first_fault(tape, known, change(twin), summing_groups(model))
+                return _first_fault(tape, known, change(clone), summing_groups(model))
     return Reason(Code.UNCHECKED, why)
 
 

@@ -1,4 +1,4 @@
-"""The compiled `forward` of an optimised model."""
+"""The compiled `forward` of an optimized model."""
 
 import contextlib
 import threading
@@ -172,7 +172,7 @@ class CompiledForward(ShapedForward):
             was_compiled, result = callers[variant](function, args, kwargs)
         finally:
             self._launch = None
-        # Decode must not wait for the card, so there a lost rank gives NaN now and the error a step later.
+        # Decode must not wait for the GPU, so there a lost rank gives NaN now and the error a step later.
         self.check_ranks(wait=not variant.phase.endswith("decode"))
         if not was_compiled:
             self.backend.journal.add_note(_GAVE_UP)
@@ -191,8 +191,8 @@ class CompiledForward(ShapedForward):
             devices = _devices(module)
             on_gpu = len(devices) == 1 and next(iter(devices)).type == "cuda"
             settings = _INDUCTOR_SETTINGS | (_ON_A_GPU if on_gpu else {})
-            in_pieces = _compiles_in_pieces(self.backend.config, inputs)
-            code = self.backend.compile(phase, module, inputs, settings, in_pieces=in_pieces)
+            piecewise = _compiles_piecewise(self.backend.config, inputs)
+            code = self.backend.compile(phase, module, inputs, settings, piecewise=piecewise)
             if not self._generates_code or phase not in ("prefill", "decode"):
                 return code
             if why := self._why_not_captured(devices, dynamo.is_whole_call(module, caller)):
@@ -226,7 +226,7 @@ def _devices(module: GraphModule) -> set[torch.device]:
     return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
-def _compiles_in_pieces(config: Config, inputs: Sequence[Any]) -> bool:
-    """Where all is left to Inductor, as on a CPU, calling the pieces makes decode 3% slower."""
+def _compiles_piecewise(config: Config, inputs: Sequence[Any]) -> bool:
+    """Where all is left to Inductor, as on a CPU, calling the subgraphs makes decode 3% slower."""
     has_kernels = config.providers or any(isinstance(item, torch.Tensor) and item.is_cuda for item in inputs)
     return config.enabled("compile_layers_once") and bool(has_kernels or config.compile_layers_once)

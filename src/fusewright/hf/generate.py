@@ -1,4 +1,4 @@
-"""The `generate` of an optimised model. Transformers still prepares every call."""
+"""The `generate` of an optimized model. Transformers still prepares every call."""
 
 import contextlib
 import copy
@@ -55,10 +55,10 @@ class FastGenerate:
         config, for_model = Generation(self._model).settings(kwargs.get("generation_config"), extra)
         outline, cast = self._model.forward.refresh(), autocast_dtype(self._model.device)
         unchecked = self._check_inputs(kwargs, for_model, outline.layers)
-        if obstacle := self._obstacle(config, kwargs) or unchecked:
-            message = f"generate() used Transformers' own loop and cache, because of {obstacle}"
+        if unsupported := self._unsupported_reason(config, kwargs) or unchecked:
+            message = f"generate() used Transformers' loop and no CUDA graphs, because of {unsupported}"
             self._model.forward.note_slow_path(message)
-        if obstacle or (held := self._take_runner((outline.layers, outline.layouts, cast))) is None:
+        if unsupported or (held := self._take_runner((outline.layers, outline.layouts, cast))) is None:
             result = self._original(**kwargs)
             self._model.forward.check_ranks(wait=True)
             return result
@@ -96,7 +96,7 @@ class FastGenerate:
         self._checked.add((layers, names))
         return None
 
-    def _obstacle(self, config: Any, kwargs: dict[str, Any]) -> str | None:
+    def _unsupported_reason(self, config: Any, kwargs: dict[str, Any]) -> str | None:
         model = self._model
         if (mode := config.get_generation_mode(kwargs.get("assistant_model"))) not in (
             "greedy_search",

@@ -33,7 +33,7 @@ class Manager(ContinuousBatchingManager):
         super().switch_to_cb_friendly_attn(model, *options)
 
     def _get_batch_processor(self) -> Any:
-        """This sizes the cache by trial runs, which hook the model and measure its memory."""
+        """This sizes the cache by probes, which hook the model and measure its memory."""
         with self._uncompiled():
             return super()._get_batch_processor()
 
@@ -54,7 +54,7 @@ class PagedManager(Manager):
         initialization.resolve_using_hints(asked, settings["workload_hints"])
         initialization.resolve_without_hints(asked)
         self.continuous_batching_config.max_blocks_per_request = asked.max_blocks_per_request
-        # Without a card, a CUDA build of torch 2.11 leaves its device guard to the first thread that traces,
+        # Without a GPU, a CUDA build of torch 2.11 leaves its device guard to the first thread that traces,
         # and crashes once that has ended, as the engine's does.
         with FakeTensorMode():
             pass

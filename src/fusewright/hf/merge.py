@@ -24,8 +24,8 @@ _NO_MEMORY = Reason(Code.SKIPPED, "there was too little memory to copy the group
 def merge_group(group: list[Layer], record: Record) -> None:
     kinds: dict[object, list[Layer]] = {}
     for layer in group if len(group) > 1 else ():
-        if layer.obstacle:
-            record.enter("merge", layer.name, layer.obstacle)
+        if layer.unsupported:
+            record.enter("merge", layer.name, layer.unsupported)
         else:
             kinds.setdefault((layer.stored.dtype, layer.stored.device), []).append(layer)
     for alike in kinds.values():
@@ -58,14 +58,14 @@ def _move_together(weights: list[torch.Tensor]) -> Reason | None:
     if values[0].is_meta or joined(values) is not None:
         return None
     try:
-        pieces = torch.cat(values).split([len(value) for value in values])
+        chunks = torch.cat(values).split([len(value) for value in values])
     except (torch.OutOfMemoryError, MemoryError):
         return _NO_MEMORY
     if not all(
         torch.equal(*(t.contiguous().view(torch.uint8) for t in pair))
-        for pair in zip(pieces, values, strict=True)
+        for pair in zip(chunks, values, strict=True)
     ):
         return Reason(Code.CHECK_FAILED, "the copy differs from the weight")
-    for weight, piece in zip(weights, pieces, strict=True):
-        weight.data = piece
+    for weight, chunk in zip(weights, chunks, strict=True):
+        weight.data = chunk
     return None

@@ -40,7 +40,7 @@ def optimize(
 
 
 def install(model: nn.Module, config: Config, *, generate_code: bool = True) -> None:
-    """Optimising again replaces what the last call installed."""
+    """Optimizing again replaces what the last call installed."""
     own = vars(model)
     forward, generate = own.get("forward"), own.get("generate")
     forward = forward.replaced if isinstance(forward, CompiledForward) else forward

@@ -68,12 +68,12 @@ def prepare(
         if changes:
             guard_storage(inner)
             adopt_checkpoint(inner, target, record)
-        packs = quantize is not None and _may_quantise(inner, target, record)
+        packs = quantize is not None and _may_quantize(inner, target, record)
         adapt_experts(inner, target, record, packs)
-        quantises = packs and not _is_quantised(inner)
-        in_fp8 = quantises or any(isinstance(module, Fp8Linear) for module in inner.modules())
+        quantizes = packs and not _is_quantized(inner)
+        in_fp8 = quantizes or any(isinstance(module, Fp8Linear) for module in inner.modules())
         if in_fp8 or settings.enabled("merge_projections"):
-            _prepare_layers(inner, _groups(inner, in_fp8, record), quantises, record)
+            _prepare_layers(inner, _groups(inner, in_fp8, record), quantizes, record)
     wanted = settings.enabled("fuse_attention") and providers_for(settings.providers, target)
     if isinstance(inner, PreTrainedModel):
         if wanted:
@@ -112,31 +112,31 @@ def _uncover_sites(model: nn.Module, record: Record) -> None:
         record.note(Reason(Code.SKIPPED, message))
 
 
-def _is_quantised(model: Any) -> bool:
+def _is_quantized(model: Any) -> bool:
     return getattr(model, "hf_quantizer", None) is not None
 
 
-def _may_quantise(model: Any, target: Target, record: Record) -> bool:
+def _may_quantize(model: Any, target: Target, record: Record) -> bool:
     """Transformers expands a compressed-tensors checkpoint's experts, so those may be packed again."""
-    obstacle = missing_fp8(target)
-    if _is_quantised(model) and all(
+    unsupported = missing_fp8(target)
+    if _is_quantized(model) and all(
         found[-1].down_proj.dtype not in PLAIN_DTYPES for found in expert_modules(model)
     ):
-        obstacle = "the checkpoint is quantised already"
-    if obstacle:
-        record.note(Reason(Code.UNSUPPORTED, f"quantize='fp8' has no effect: {obstacle}"), warn=True)
-    return obstacle is None
+        unsupported = "the checkpoint is quantized already"
+    if unsupported:
+        record.note(Reason(Code.UNSUPPORTED, f"quantize='fp8' has no effect: {unsupported}"), warn=True)
+    return unsupported is None
 
 
 def _survey_runs(model: nn.Module, decodes: bool, inputs: Sequence[Any] | None) -> list[Callable[[Any], Any]]:
     """With `decodes` a decode step is preferred, since it may use a layer in another way."""
     if inputs is not None:
-        return [lambda twin: twin(*inputs)]
+        return [lambda clone: clone(*inputs)]
     if (tokens := probe_tokens(model)) is None:
         return []
     options = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), **generate_options(2)}
-    runs: list[Callable[[Any], Any]] = [lambda twin: twin(tokens)]
-    runs += [lambda twin: twin.generate(**options)] if can_generate(model) else []
+    runs: list[Callable[[Any], Any]] = [lambda clone: clone(tokens)]
+    runs += [lambda clone: clone.generate(**options)] if can_generate(model) else []
     return runs[::-1] if decodes else runs
 
 
@@ -147,29 +147,29 @@ def _groups(model: nn.Module, in_fp8: bool, record: Record) -> list[list[Layer]]
         type(module) is nn.Sequential for module in model.modules() if list(module.children())
     ):
         return [[replace(layer, needs_plain_weight=None)] for layer in layers.values()]  # it only calls them
-    obstacle = "no input is known for it; give example_inputs"
+    unsupported = "no input is known for it; give example_inputs"
     if expands_on_first_call(model):
-        obstacle = "running it would expand its weights"
+        unsupported = "running it would expand its weights"
     elif runs:
         try:
             return survey(model, layers, runs)
         except Exception as error:  # any model may refuse the made-up input
-            obstacle = f"a trial run raised {first_line(error)!r}; give example_inputs"
+            unsupported = f"a probe raised {first_line(error)!r}; give example_inputs"
     if layers:
-        message = f"the model's linear layers are neither merged nor quantised: {obstacle}"
-        record.note(Reason(Code.SKIPPED, message), warn=in_fp8 and not _is_quantised(model))
+        message = f"the model's linear layers are neither merged nor quantized: {unsupported}"
+        record.note(Reason(Code.SKIPPED, message), warn=in_fp8 and not _is_quantized(model))
     return [[layer] for layer in layers.values()]
 
 
-def _prepare_layers(model: nn.Module, groups: list[list[Layer]], quantises: bool, record: Record) -> None:
+def _prepare_layers(model: nn.Module, groups: list[list[Layer]], quantizes: bool, record: Record) -> None:
     dtype = activation_dtype(model)
     for group in groups:
         for layer in group:
             fp8.expand_if_read(layer, dtype, record)
-            if quantises:
-                fp8.quantise_layer(model, layer, record)
+            if quantizes:
+                fp8.quantize_layer(model, layer, record)
         fp8.share_input_scales(group, record)
         if record.config.enabled("merge_projections"):
             merge_group(group, record)
-    if quantises:
+    if quantizes:
         describe(model)

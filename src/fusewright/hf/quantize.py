@@ -1,4 +1,4 @@
-"""Chooses which of a model's linear layers run in FP8, and quantises them."""
+"""Chooses which of a model's linear layers run in FP8, and quantizes them."""
 
 from typing import Any
 
@@ -23,12 +23,12 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def share_input_scales(group: list[Layer], record: Record) -> None:
-    """Siblings with one static scale then quantise their input once.
+    """Siblings with one static scale then quantize their input once.
 
     A plan has no values. It takes them for equal, since calibration shows siblings the same input.
     """
     leaders: dict[float | None, Tensor] = {}
-    for module in (layer.module for layer in group if not layer.obstacle):
+    for module in (layer.module for layer in group if not layer.unsupported):
         if isinstance(module, Fp8Linear) and module.layout.scheme == "static":
             scale = getattr(module, module.layout.input_scale)
             if record.weightless:
@@ -39,12 +39,12 @@ def share_input_scales(group: list[Layer], record: Record) -> None:
             setattr(module, module.layout.input_scale, leaders.setdefault(value, scale))
 
 
-def quantise_layer(model: Any, layer: Layer, record: Record) -> None:
+def quantize_layer(model: Any, layer: Layer, record: Record) -> None:
     """A scale for each output channel, in the model's dtype, which is how compressed-tensors loads it."""
     module = layer.module
     if layer.stored is not None and layer.stored.dtype not in PLAIN_DTYPES:
         return
-    if declined := layer.obstacle or _better_unquantised(model, module) or layer.needs_plain_weight:
+    if declined := layer.unsupported or _better_unquantized(model, module) or layer.needs_plain_weight:
         record.enter("fp8", layer.name, declined)
         return
     if (quantized := quantize_per_channel(module.weight, row_maxima(module, module.weight.detach()))) is None:
@@ -59,14 +59,14 @@ def quantise_layer(model: Any, layer: Layer, record: Record) -> None:
 
 
 def expand_if_read(layer: Layer, dtype: torch.dtype, record: Record) -> None:
-    """For a checkpoint's layer whose codes the model would take for its weight."""
+    """For a checkpoint's layer whose quantized values the model would take for its weight."""
     if isinstance(layer.module, Fp8Linear) and layer.needs_plain_weight is READ_OUTSIDE:
         with all_or_nothing(layer.module):
             layer.module.give_back(dtype)
             record.enter("fp8", layer.name, READ_OUTSIDE)
 
 
-def _better_unquantised(model: Any, module: nn.Linear) -> Reason | None:
+def _better_unquantized(model: Any, module: nn.Linear) -> Reason | None:
     if hasattr(model, "get_output_embeddings") and module is model.get_output_embeddings():
         return Reason(Code.SKIPPED, "the output head keeps its precision")
     config = (

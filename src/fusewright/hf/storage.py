@@ -20,7 +20,7 @@ from fusewright.dtypes import FP8_DTYPES, PLAIN_DTYPES
 from fusewright.hf.experts.adapters import expert_modules
 from fusewright.models.modules import all_or_nothing
 from fusewright.quant.expert_state import storage_of
-from fusewright.quant.layouts import leave_unquantised
+from fusewright.quant.layouts import leave_unquantized
 from fusewright.quant.linear import Fp8Linear
 from fusewright.quant.quantize import NOT_FINITE
 
@@ -62,7 +62,7 @@ def _misfit(module: nn.Module, name: str, given: Tensor) -> str | None:
         return "the layer has FP8 scales of another kind" if is_packed and "scale" in name else None
     if is_packed and own.shape != given.shape and not own.numel() == given.numel() == 1:
         return f"it has shape {list(given.shape)}, but the layer's has {list(own.shape)}"
-    saves_wide = storage is not None and storage.quantised_from is not None
+    saves_wide = storage is not None and storage.quantized_from is not None
     if given.dtype in FP8_DTYPES:
         fits = own.dtype in FP8_DTYPES and not saves_wide
         return None if fits else "the layer would drop its FP8 scales; load it with from_pretrained"
@@ -89,9 +89,9 @@ def describe(model: nn.Module) -> None:
     """Makes the `quantization_config` say which layers `state_dict()` gives in FP8 now."""
     if not isinstance(model, PreTrainedModel) or not any(isinstance(m, Fp8Linear) for m in model.modules()):
         return
-    stored, ignored = getattr(model.config, "quantization_config", None), _unquantised(model)
+    stored, ignored = getattr(model.config, "quantization_config", None), _unquantized(model)
     if getattr(model, "hf_quantizer", None) is not None:
-        leave_unquantised(stored, ignored)
+        leave_unquantized(stored, ignored)
         return
     scheme = {
         "targets": ["Linear"],
@@ -135,7 +135,7 @@ def _stored_as(model: PreTrainedModel) -> dict[str, Tensor] | None:
     return stored if packed(stored) == packed(own) else None
 
 
-def _unquantised(model: PreTrainedModel) -> list[str]:
+def _unquantized(model: PreTrainedModel) -> list[str]:
     """vLLM takes `Linear` to cover routers and experts too, and knows layers by their names in the file."""
     both = _matrices(model) | (_stored_as(model) or {})
     names = [key.removesuffix(".weight") for key, weight in both.items() if weight.dtype in PLAIN_DTYPES]
@@ -149,6 +149,6 @@ def _unquantised(model: PreTrainedModel) -> list[str]:
 
 def _is_saved_wide(experts: Any) -> bool:
     storage = storage_of(experts)
-    if storage is not None and storage.quantised_from is not None:
+    if storage is not None and storage.quantized_from is not None:
         return not loads_as_separate_experts(experts)
     return bool(experts.down_proj.dtype in PLAIN_DTYPES)

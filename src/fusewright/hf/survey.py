@@ -15,7 +15,7 @@ from fusewright.compat.dispatch import tree_map
 from fusewright.compat.modules import has_hooks, is_adapter, is_offloaded
 from fusewright.dtypes import FLOAT_DTYPES
 from fusewright.models.probe import probing, replica
-from fusewright.quant.layouts import torchao_codes
+from fusewright.quant.layouts import torchao_qdata
 from fusewright.quant.linear import Fp8Linear, expanded_weight
 from fusewright.reporting.site import Code, Reason
 
@@ -40,15 +40,15 @@ _LAYOUT = (
 class Layer:
     name: str
     module: nn.Linear
-    obstacle: Reason | None
+    unsupported: Reason | None
     needs_plain_weight: Reason | None = _NOT_CALLED  # until a run has shown otherwise
 
     @property
     def stored(self) -> Any:
         """The plain tensor that holds the weight, or `None` if a library has packed that."""
         weight: Any = getattr(self.module, "weight", None)
-        codes = torchao_codes(weight)
-        return weight if codes is None else codes
+        qdata = torchao_qdata(weight)
+        return weight if qdata is None else qdata
 
 
 def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Module, Layer]:
@@ -56,7 +56,7 @@ def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Modu
     uses = Counter(map(_address, plain))
     adapters = tuple(f"{name}." for name, module in model.named_modules() if is_adapter(module))
 
-    def obstacle(name: str, module: nn.Linear) -> str | None:
+    def unsupported(name: str, module: nn.Linear) -> str | None:
         if name.startswith(adapters):
             return "it is wrapped in an adapter; merge the adapter into the weights first"
         if is_offloaded(module) and not weightless:
@@ -70,14 +70,14 @@ def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Modu
         if type(module) not in (nn.Linear, Fp8Linear):
             return f"it is a {type(module).__name__}, which may use its weight in another way"
         if type(module.weight) is not nn.Parameter:
-            known = torchao_codes(module.weight) is not None
+            known = torchao_qdata(module.weight) is not None
             return None if known else f"its weight is a {type(module.weight).__name__}"
         return "its weight is tied to another" if uses[_address(module.weight)] > 1 else None
 
     layers: dict[nn.Module, Layer] = {}
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear):
-            why = obstacle(name, module)
+            why = unsupported(name, module)
             layers[module] = Layer(name, module, Reason(Code.SKIPPED, why) if why else None)
     return layers
 
@@ -93,26 +93,26 @@ def survey(
 
     The first of `runs` that the model takes is watched. If it takes none, the first one's error is raised.
     """
-    with replica(model) as twin:
-        return _watched_groups(model, twin, layers, runs)
+    with replica(model) as clone:
+        return _watched_groups(model, clone, layers, runs)
 
 
 def _watched_groups(
-    model: nn.Module, twin: nn.Module, layers: dict[nn.Module, Layer], runs: Sequence[Callable[[Any], Any]]
+    model: nn.Module, clone: nn.Module, layers: dict[nn.Module, Layer], runs: Sequence[Callable[[Any], Any]]
 ) -> list[list[Layer]]:
     errors = []
     pairs = {
         own: layers[module]
-        for module, own in zip(model.modules(), twin.modules(), strict=True)
+        for module, own in zip(model.modules(), clone.modules(), strict=True)
         if module in layers
     }
     watcher = _Watcher(pairs, activation_dtype(model))
     for run in runs:
         try:
             with probing(), watcher:
-                if isinstance(twin, PreTrainedModel):
-                    _ = twin.dtype  # that of its first weight, which any caller may cast to
-                run(twin)
+                if isinstance(clone, PreTrainedModel):
+                    _ = clone.dtype  # that of its first weight, which any caller may cast to
+                run(clone)
         except Exception as error:  # any model may refuse a made-up input
             errors.append(error)
             watcher.inputs.clear()

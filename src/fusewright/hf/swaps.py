@@ -20,8 +20,8 @@ from fusewright.runtime.generate import generate_with
 from fusewright.runtime.runner import ModelRunner
 from fusewright.runtime.shapes import first_capacity
 
-OWN_LOOP = "generate() uses Transformers' loop and cache, without CUDA graphs"
-_WHOLE_PROMPTS = "prefill runs in one step, without CUDA graphs"
+OWN_LOOP = "generate() uses Transformers' loop and cache, without CUDA graphs (slower)"
+_WHOLE_PROMPTS = "prefill runs in one step, without CUDA graphs (slower)"
 _PACKED = Reason(Code.UNCHECKED, "its library expands its weights at the first call")
 # The check's cache outgrows each size in the configuration whose name has one of these words, up to a limit.
 _LENGTHS = {"window": 2**16, "chunk": 2**16, "position": 2**13}
@@ -90,20 +90,20 @@ def _use_attention(model: PreTrainedModel, record: Record, fault: Reason | None)
 
 
 def _attention_fault(model: PreTrainedModel, record: Record, probes: Sequence[Probe]) -> Reason | None:
-    def restore(twin: Any) -> None:
-        if attention_implementation(twin) == attention.NAME:
-            use_attention(twin, _stock_attention(model, record))
+    def restore(clone: Any) -> None:
+        if attention_implementation(clone) == attention.NAME:
+            use_attention(clone, _stock_attention(model, record))
 
-    def swap(twin: Any) -> Callable[[Probe], Any]:
-        use_attention(twin, attention.NAME)
-        _shape_calls(twin)
-        return lambda probe: probe.run(twin)
+    def swap(clone: Any) -> Callable[[Probe], Any]:
+        use_attention(clone, attention.NAME)
+        _shape_calls(clone)
+        return lambda probe: probe.run(clone)
 
     return _PACKED if expands_on_first_call(model) else compare(model, probes, restore, swap)
 
 
-def _shape_calls(twin: Any) -> None:
-    twin.forward = ShapedForward(twin, vars(twin).get("forward"))
+def _shape_calls(clone: Any) -> None:
+    clone.forward = ShapedForward(clone, vars(clone).get("forward"))
 
 
 def _unsupported_kind(model: PreTrainedModel) -> Reason | None:
@@ -126,19 +126,19 @@ def _loop_fault(model: PreTrainedModel, record: Record, probes: Sequence[Probe])
 def _runner_fault(model: PreTrainedModel, probes: Sequence[Probe], *, splits: bool) -> Reason | None:
     """The last probe's cache is larger than any window, and that of the others has to grow."""
 
-    def swap(twin: Any) -> Callable[[Probe], Any]:
-        layout = cache_layout(twin, whole=False)
-        _shape_calls(twin)
+    def swap(clone: Any) -> Callable[[Probe], Any]:
+        layout = cache_layout(clone, whole=False)
+        _shape_calls(clone)
 
         def run(probe: Probe) -> Any:
             def capacity(prompt_len: int, new_tokens: int) -> int:
-                roomy = max(first_capacity(prompt_len, new_tokens), _longest_length(twin) + 1)
+                roomy = max(first_capacity(prompt_len, new_tokens), _longest_length(clone) + 1)
                 return roomy if probe is probes[-1] else prompt_len + 1
 
             if not probe.generates:
-                return twin(**{name: item[:, :PREFIX] for name, item in probe.kwargs.items()})
-            runner = ModelRunner(twin, layout, None, chunks=splits, pads=splits, capacity_for=capacity)
-            return generate_with(twin.generate, dict(probe.kwargs), runner)
+                return clone(**{name: item[:, :PREFIX] for name, item in probe.kwargs.items()})
+            runner = ModelRunner(clone, layout, None, chunks=splits, pads=splits, capacity_for=capacity)
+            return generate_with(clone.generate, dict(probe.kwargs), runner)
 
         return run
 

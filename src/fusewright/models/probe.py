@@ -57,29 +57,29 @@ def replica(model: nn.Module) -> Iterator[Any]:
         )
 
     for module in model.modules():
-        state, twin = own_state(module), copies[id(module)]
+        state, clone = own_state(module), copies[id(module)]
         for name in _INSTALLED:
             if hasattr(state.get(name), "replaced") and (replaced := state.pop(name).replaced):
                 state[name] = replaced
-        vars(twin).update({name: rebound(item) for name, item in state.items()}, training=False)
-        for name, child in twin._modules.items():
-            twin._modules[name] = rebound(child)
-        for table in hook_tables(twin):
+        vars(clone).update({name: rebound(item) for name, item in state.items()}, training=False)
+        for name, child in clone._modules.items():
+            clone._modules[name] = rebound(child)
+        for table in hook_tables(clone):
             for key, hook in list(table.items()):
                 if module is model or is_users_hook(hook):
                     del table[key]
-    twin = copies[id(model)]
+    clone = copies[id(model)]
     if can_generate(model):
         special = {name: getattr(model.generation_config, name, None) for name in _SPECIAL_TOKENS}
-        twin.generation_config = GenerationConfig(
+        clone.generation_config = GenerationConfig(
             pad_token_id=0, use_cache=True, disable_compile=True, **special
         )
     try:
-        yield twin
+        yield clone
     finally:  # it lies in cycles, and would keep weights that are replaced until the collector runs
         for module in model.modules():
-            for table in (*module_tables(copies[id(module)]), copies[id(module)]._buffers):
-                table.clear()
+            for members in (*module_tables(copies[id(module)]), copies[id(module)]._buffers):
+                members.clear()
 
 
 def can_generate(model: nn.Module) -> bool:

@@ -100,7 +100,7 @@ def _take_over(model: nn.Module) -> None:
     model.requires_grad_(False)  # the backward pass would lack its collectives
     groups: dict[tuple[int, ...], str] = {}  # experts have a mesh of their own, often of the same ranks
     for block, module in found:
-        _localise(block, module, groups)
+        _localize(block, module, groups)
     for module in model.modules():
         drop_gradient_hooks(module)
         if style_of(module) == "mla_kv_a_proj":  # it only sums gradients
@@ -130,7 +130,7 @@ def _can_take(module: nn.Module) -> bool:
     return bool(split) and all(_split_size(weight) % weight.device_mesh.size() == 0 for weight in split)
 
 
-def _localise(block: nn.Module, module: Any, groups: dict[tuple[int, ...], str]) -> None:
+def _localize(block: nn.Module, module: Any, groups: dict[tuple[int, ...], str]) -> None:
     style, weights = style_of(module), _sharded(module)
     whole = next(weight for weight in weights.values() if _split_size(weight) > 1)
     group = whole.device_mesh.get_group()
@@ -142,7 +142,7 @@ def _localise(block: nn.Module, module: Any, groups: dict[tuple[int, ...], str])
     }
     layouts = {key: (weight.device_mesh, weight.placements) for key, weight in weights.items()}
     if style == "colwise":
-        layouts.setdefault("weight_scale", layouts["weight"])  # which quantising may add
+        layouts.setdefault("weight_scale", layouts["weight"])  # which quantizing may add
     drop_style(module)
     vars(module)[_ATTRIBUTE] = _Shard(layouts, None if style == "colwise" else name)
     for key, weight in weights.items():

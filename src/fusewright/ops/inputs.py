@@ -43,14 +43,16 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckCase:
     inputs: list[Any]  # one value for each of the region's inputs
     seed: int
     rows: Rows | None = None  # how the region's own reshapes follow a changed token count
     rehearsal: int = 0  # see `AllReduceSpec`
 
     @classmethod
-    def of(cls, region: Region, tensors: dict[Node, Tensor], seed: int, rows: Rows | None = None) -> "Trial":
+    def of(
+        cls, region: Region, tensors: dict[Node, Tensor], seed: int, rows: Rows | None = None
+    ) -> "CheckCase":
         return cls(
             [tensors[node] if is_tensor(node) else size_hint(value(node)) for node in region.inputs],
             seed,

@@ -58,37 +58,39 @@ def prefetch(pointers, COUNT: tl.constexpr):
 
 
 @triton.jit
-def prefetch_rows(weight, first, width, STRIDE: tl.constexpr, TILE: tl.constexpr):
+def prefetch_rows(weight, first, width, STRIDE: tl.constexpr, CONFIG: tl.constexpr):
     """Weights do not depend on the kernel before, so memory need not idle while that one runs.
 
-    `TILE.prefetch` is a multiple of 512 bytes, so each piece is a multiple of 16, as the instruction needs.
+    `CONFIG.prefetch` is a multiple of 512 bytes, so each piece is a multiple of 16, as the instruction needs.
     """
-    PIECES: tl.constexpr = max(min(TILE.warps * 32 // TILE.columns, 32 if TILE.prefetch >= 512 else 16), 1)
-    SIZE: tl.constexpr = TILE.prefetch // PIECES
-    lanes = tl.arange(0, TILE.columns * PIECES)
+    PIECES: tl.constexpr = max(
+        min(CONFIG.warps * 32 // CONFIG.block_n, 32 if CONFIG.prefetch >= 512 else 16), 1
+    )
+    SIZE: tl.constexpr = CONFIG.prefetch // PIECES
+    lanes = tl.arange(0, CONFIG.block_n * PIECES)
     rows = weight + tl.minimum(first + lanes // PIECES, width - 1).to(tl.int64) * STRIDE
     prefetch(rows + lanes % PIECES * SIZE, SIZE)
 
 
 @triton.jit
-def gated(gate, up, GATE: tl.constexpr):
-    if GATE.limit is not None:
-        gate = tl.minimum(gate, GATE.limit, propagate_nan=tl.PropagateNan.ALL)
-        up = tl.clamp(up, -GATE.limit, GATE.limit, propagate_nan=tl.PropagateNan.ALL)
-    if GATE.up_offset != 0:
-        up += GATE.up_offset
-    if GATE.activation == "gelu":
+def gated(gate, up, ACT: tl.constexpr):
+    if ACT.limit is not None:
+        gate = tl.minimum(gate, ACT.limit, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -ACT.limit, ACT.limit, propagate_nan=tl.PropagateNan.ALL)
+    if ACT.up_offset != 0:
+        up += ACT.up_offset
+    if ACT.activation == "gelu":
         activated = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476))
-    elif GATE.activation == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
+    elif ACT.activation == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
         activated = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     else:
-        activated = gate * tl.sigmoid(gate * GATE.alpha)
-    return rounded(activated, GATE.rounding) * up
+        activated = gate * tl.sigmoid(gate * ACT.alpha)
+    return rounded(activated, ACT.rounding) * up
 
 
 @triton.jit
-def weighted(normalised, gain, NORM: tl.constexpr):
+def weighted(normalized, gain, NORM: tl.constexpr):
     gain = gain.to(tl.float32)
     if NORM.weight_offset != 0:
         gain += NORM.weight_offset
-    return rounded(normalised, NORM.rounding) * gain
+    return rounded(normalized, NORM.rounding) * gain

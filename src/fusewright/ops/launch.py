@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from fusewright.ops.row.quant import Quant
-from fusewright.ops.row.spec import Gate, Norm
+from fusewright.ops.row.spec import ActAndMul, Norm
 from fusewright.target import Target
 
 TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -35,7 +35,7 @@ class NormOptions(NamedTuple):
     sum_rounding: tl.dtype | None
 
 
-class GateOptions(NamedTuple):
+class ActAndMulOptions(NamedTuple):
     activation: str
     rounding: tl.dtype
     alpha: float
@@ -70,11 +70,11 @@ def norm_options(norm: Norm | None, has_weight: bool) -> NormOptions | None:
 
 
 @functools.cache
-def gate_options(gate: Gate | None) -> GateOptions | None:
+def act_and_mul_options(gate: ActAndMul | None) -> ActAndMulOptions | None:
     if gate is None:
         return None
     limit = None if gate.limit is None else float(gate.limit)
-    return GateOptions(gate.activation, TRITON_DTYPES[gate.rounding], gate.alpha, limit, gate.up_offset)
+    return ActAndMulOptions(gate.activation, TRITON_DTYPES[gate.rounding], gate.alpha, limit, gate.up_offset)
 
 
 def launch_options(target: Target, warps: int) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def launch_options(target: Target, warps: int) -> dict[str, Any]:
 
 
 def on_device(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current card, which need not be the tensor's."""
+    """Triton launches on the current GPU, which need not be the tensor's."""
     if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
         return torch.cuda.device(tensor.device)
     return contextlib.nullcontext()

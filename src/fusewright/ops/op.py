@@ -11,11 +11,11 @@ from torch.fx import Graph, Node
 
 from fusewright.config import Config
 from fusewright.dtypes import FP8_DTYPES, dtype_name
-from fusewright.ops.inputs import Example, Examples, Trial
+from fusewright.ops.inputs import CheckCase, Example, Examples
 from fusewright.ops.region import Plan, Region
 from fusewright.ops.spec import Spec
 from fusewright.ops.traced import Traced
-from fusewright.reporting.site import Neighbour
+from fusewright.reporting.site import Neighbor
 from fusewright.target import Target
 
 Matcher = Callable[[Node], Plan | None]
@@ -25,13 +25,13 @@ Matcher = Callable[[Node], Plan | None]
 class Op:
     spec: type[Spec]
     launcher: str  # "module:function" of `(spec, target, *operands)`; by name, since it imports Triton
-    inputs: Callable[[Region], Iterator[Trial]]  # on which a region's replacement is checked
+    inputs: Callable[[Region], Iterator[CheckCase]]  # on which a region's replacement is checked
     examples: Callable[[Examples], dict[str, Example]] | None = None  # for `doctor`, one for each kernel
     unsupported: Callable[..., str | None] | None = None  # why the launcher cannot take its arguments
     # For one graph, by round. Each round sees every node, and what the earlier ones have replaced.
     matchers: Callable[[Config, Graph], Mapping[int, Matcher]] | None = None
     traced: Traced | None = None
-    neighbours: Callable[[Node], Iterable[Neighbour]] | None = None  # of a node that may anchor a site
+    neighbors: Callable[[Node], Iterable[Neighbor]] | None = None  # of a node that may anchor a site
 
     @functools.cached_property
     def launch(self) -> Callable[..., list[Tensor]]:

@@ -1,4 +1,4 @@
-"""The order in which AITER's matrix kernels read a weight. The shape stays as it was.
+"""The order in which AITER's GEMM kernels read a weight. The shape stays as it was.
 
 In each band of 16 rows, the first few columns of every row come first, then the next few of every row.
 """

@@ -61,7 +61,7 @@ class Spec(ABC):
 
     @abstractmethod
     def allocate(self, *operands: Any) -> list[Tensor]:
-        """The new outputs, uninitialised, with the shapes and strides that every provider must return."""
+        """The new outputs, uninitialized, with the shapes and strides that every provider must return."""
 
     @abstractmethod
     def reference(self, *operands: Any) -> list[Tensor]:

@@ -144,7 +144,8 @@ class QuantWeight(NamedTuple):
         if (scale is None) != (format.scale_shapes is None):
             raise ValueError(f"{name}_scale must be given exactly when the weights are quantized")
         if zero_point is not None and format.midpoint is None:
-            raise ValueError(f"{name}_zero_point is given, but weight_format {kind!r} has none")
+            takers = " or ".join(repr(key) for key, other in FORMATS.items() if other.midpoint)
+            raise ValueError(f"{name}_zero_point needs weight_format {takers}, not {kind!r}")
         if scale is None or format.scale_shapes is None:
             return
         if scale.dtype not in format.scale_dtypes:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.comm.rendezvous import Assembly
-from fusewright.ops.all_reduce.link import Link
+from fusewright.comm.rendezvous import Rendezvous
+from fusewright.ops.all_reduce.peer_comm import PeerComm
 from fusewright.ops.spec import Call, Spec, TorchOp
 from fusewright.reporting.site import Reason
 
@@ -24,7 +24,7 @@ class Provider(ABC):
 
     @abstractmethod
     def declines(self, call: Call) -> Reason | None:
-        """Why the provider cannot honour `call` on `call.target`, or `None` if it can."""
+        """Why the provider cannot honor `call` on `call.target`, or `None` if it can."""
 
     @abstractmethod
     def emit(self, call: Call) -> TorchOp:
@@ -34,10 +34,10 @@ class Provider(ABC):
         """Why the provider cannot run on this machine's `device`. It may still plan for a named target."""
         return None
 
-    def open_link(self, assembly: Assembly) -> Link | None:
+    def open_link(self, rendezvous: Rendezvous) -> PeerComm | None:
         """Its peer memory for a group, if it has an all-reduce of its own. Called on all ranks at once.
 
-        Local steps go through `assembly.everywhere`. `fusewright.ops.connect` then tests and times the link.
+        Local steps go through `rendezvous.everywhere`. `fusewright.ops.connect` then tests and times it.
         """
         return None
 
@@ -49,7 +49,7 @@ class Provider(ABC):
         """
 
         def returned(outputs: list[Tensor]) -> Tensor | list[Tensor]:
-            """torch cannot functionalise an op that both mutates and returns a list."""
+            """torch cannot functionalize an op that both mutates and returns a list."""
             return outputs[0] if kind.mutated else outputs
 
         def implementation(*args: Any) -> Tensor | list[Tensor]:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.comm.rendezvous import Assembly, Refused
+from fusewright.comm.rendezvous import Refused, Rendezvous
 from fusewright.ops import OPS
-from fusewright.ops.all_reduce.link import Link
+from fusewright.ops.all_reduce.peer_comm import PeerComm
 from fusewright.ops.spec import Call, Spec, TorchOp
 from fusewright.providers.base import Provider
 from fusewright.reporting.site import Code, Reason
@@ -51,9 +51,9 @@ class TritonProvider(Provider):
     def emit(self, call: Call) -> TorchOp:
         return _OPS[call.spec.op]
 
-    def open_link(self, assembly: Assembly) -> Link:
-        if reason := next(filter(None, assembly.gather(self.unavailable(assembly.device))), None):
+    def open_link(self, rendezvous: Rendezvous) -> PeerComm:
+        if reason := next(filter(None, rendezvous.gather(self.unavailable(rendezvous.device))), None):
             raise Refused(reason.message)
-        from fusewright.ops.all_reduce.peer import PeerLink
+        from fusewright.ops.all_reduce.peer import TritonComm
 
-        return PeerLink(assembly)
+        return TritonComm(rendezvous)

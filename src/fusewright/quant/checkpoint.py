@@ -18,8 +18,8 @@ from fusewright.quant.layouts import (
     drop_idle_offloading,
     expands_on_first_call,
     keep_compressed,
-    torchao_codes,
-    torchao_obstacle,
+    torchao_qdata,
+    torchao_unsupported_reason,
 )
 from fusewright.quant.linear import Fp8Linear, expanded_weight
 from fusewright.reporting.site import Code, Reason
@@ -31,9 +31,9 @@ _FP8_ERROR = 0.1  # of a product whose input was rounded to FP8
 def adopt_checkpoint(model: nn.Module, target: Target, record: Record) -> None:
     found: dict[str, tuple[Any, Fp8Layout | str]] = {}
     for name, module in model.named_modules():
-        if torchao_codes(weight := getattr(module, "weight", None)) is not None:  # type: ignore[arg-type]
-            if obstacle := torchao_obstacle(weight):
-                record.enter("fp8", name, Reason(Code.UNSUPPORTED, obstacle))
+        if torchao_qdata(weight := getattr(module, "weight", None)) is not None:  # type: ignore[arg-type]
+            if unsupported := torchao_unsupported_reason(weight):
+                record.enter("fp8", name, Reason(Code.UNSUPPORTED, unsupported))
         elif not isinstance(module, Fp8Linear) and (layout := checkpoint_layout(module)):
             found[name] = (module, missing_fp8(target) or _if_linear(module, layout))
     refused = {name: why for name, (_, why) in found.items() if isinstance(why, str)}
@@ -49,14 +49,14 @@ def adopt_checkpoint(model: nn.Module, target: Target, record: Record) -> None:
                 Fp8Linear.take_over(module, layout, FP8)
     for name, (_, layout) in found.items():
         record.enter("fp8", name, Reason(Code.UNSUPPORTED, layout) if isinstance(layout, str) else None)
-    for module in model.modules():  # it may have been prepared for another card
+    for module in model.modules():  # it may have been prepared for another GPU
         if isinstance(module, Fp8Linear) and module.weight.dtype != native_type(target):
             with all_or_nothing(module):
                 module.use_type(native_type(target))
     if refused:
         name, why = next(iter(refused.items()))
         record.note(
-            Reason(Code.SLOW_PATH, f"quantised layers are left to their library, first {name}: {why}"),
+            Reason(Code.SLOW_PATH, f"quantized layers are left to their library, first {name}: {why}"),
             warn=True,
         )
 

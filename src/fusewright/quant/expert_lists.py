@@ -19,9 +19,9 @@ def can_stack(module: nn.Module) -> bool:
         layers: list[Any] = [getattr(expert, name, None) for expert in module for name in names]
         if not all(isinstance(layer, Fp8Linear) and layer.layout == Fp8Layout() for layer in layers):
             return False
-        rows, depth = layers[0].weight.shape
+        rows, size_k = layers[0].weight.shape
         if {(m.weight.shape, m.weight_scale.shape, m.bias is None) for m in layers} != {
-            ((rows, depth), (rows, 1), True)
+            ((rows, size_k), (rows, 1), True)
         }:
             return False
     return True
@@ -37,18 +37,18 @@ def stack(module: Any) -> None:
 def share(module: Any, _: Any = None) -> None:
     for fused, names in LAYERS.items():
         for buffer, parameter in ((fused, "weight"), (f"{fused}_channel_scale", "weight_scale")):
-            pieces = [getattr(getattr(expert, name), parameter) for expert in module for name in names]
-            block = torch.stack([piece.detach() for piece in pieces])
-            for piece, own in zip(pieces, block, strict=True):
-                piece.data = own
+            chunks = [getattr(getattr(expert, name), parameter) for expert in module for name in names]
+            block = torch.stack([chunk.detach() for chunk in chunks])
+            for chunk, own in zip(chunks, block, strict=True):
+                chunk.data = own
             module.register_buffer(buffer, block.view(len(module), -1, block.shape[2]), persistent=False)
 
 
-def as_layers(fused: str, codes: Tensor, scales: Tensor) -> dict[str, Tensor]:
+def as_layers(fused: str, qdata: Tensor, scales: Tensor) -> dict[str, Tensor]:
     """Views of fused `[experts, rows, ...]` tensors, under the names that the list's layers have."""
     return {
-        f"{index}.{name}.{parameter}": piece
-        for parameter, tensor in (("weight", codes), ("weight_scale", scales))
+        f"{index}.{name}.{parameter}": chunk
+        for parameter, tensor in (("weight", qdata), ("weight_scale", scales))
         for index, expert in enumerate(tensor)
-        for name, piece in zip(LAYERS[fused], expert.chunk(len(LAYERS[fused])), strict=True)
+        for name, chunk in zip(LAYERS[fused], expert.chunk(len(LAYERS[fused])), strict=True)
     }

@@ -1,6 +1,6 @@
 """`state_dict()` and `load_state_dict` of experts whose weights are held in another form than they are saved.
 
-What is saved does not depend on the card: it is unshuffled, and its FP8 is e4m3fn.
+What is saved does not depend on the GPU: it is unshuffled, and its FP8 is e4m3fn.
 """
 
 from collections.abc import Callable
@@ -27,15 +27,15 @@ _ATTRIBUTE = "_fusewright_storage"
 @dataclass(frozen=True)
 class Storage:
     transposed: bool
-    quantised_from: torch.dtype | None = None
+    quantized_from: torch.dtype | None = None
     shuffle_step: int = 0
 
     def by_rows(self, weight: Tensor) -> Tensor:
-        """To or from `[experts, rows, depth]`."""
+        """To or from `[experts, rows, size_k]`."""
         return weight.mT if self.transposed else weight
 
-    def quantised(self, weight: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The codes, and a scale for each output channel."""
+    def quantized(self, weight: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The quantized values, and a scale for each output channel."""
         found = quantize_per_channel(self.by_rows(weight))
         return found and (self.by_rows(found[0]), found[1].float())
 
@@ -86,9 +86,9 @@ def _fnuz_keys(module: Any, prefix: str) -> tuple[list[str], list[str]]:
 
 
 def _save(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """Copies go to the host, since the card may have no room for all experts twice.
+    """Copies go to the host, since the GPU may have no room for all experts twice.
 
-    Experts that were quantised here are given as Transformers will load them again: as a list's FP8 layers,
+    Experts that were quantized here are given as Transformers will load them again: as a list's FP8 layers,
     or else in 16 bits, since it knows no names for the scales of fused experts.
     """
     storage: Storage = vars(module)[_ATTRIBUTE]
@@ -97,27 +97,27 @@ def _save(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
             state[prefix + name], unshuffled, storage.shuffle_step, storage.transposed, "cpu"
         )
     to_checkpoint(state, *_fnuz_keys(module, prefix))
-    if (dtype := storage.quantised_from) is None:
+    if (dtype := storage.quantized_from) is None:
         return
     for name in WEIGHTS:
-        codes = storage.by_rows(state.pop(prefix + name).detach())
-        scales = getattr(module, f"{name}_channel_scale").to(codes.device) / scale_factor(
+        qdata = storage.by_rows(state.pop(prefix + name).detach())
+        scales = getattr(module, f"{name}_channel_scale").to(qdata.device) / scale_factor(
             module.down_proj.dtype
         )
         if loads_as_separate_experts(module):
-            layers = as_layers(name, codes, scales.to(dtype))
-            state.update({prefix + key: with_own_storage(piece) for key, piece in layers.items()})
+            layers = as_layers(name, qdata, scales.to(dtype))
+            state.update({prefix + key: with_own_storage(chunk) for key, chunk in layers.items()})
             continue
         state[prefix + name] = weight = torch.empty(getattr(module, name).shape, dtype=dtype, device="cpu")
         for index, expert in enumerate(storage.by_rows(weight)):
             expert.copy_(
-                QuantWeight(codes, scales, format="w8a8").expert(index).dequantize(torch.float32).to(dtype)
+                QuantWeight(qdata, scales, format="w8a8").expert(index).dequantize(torch.float32).to(dtype)
             )
 
 
 def _load(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     storage: Storage = vars(module)[_ATTRIBUTE]
-    for name in WEIGHTS if storage.quantised_from else ():
+    for name in WEIGHTS if storage.quantized_from else ():
         if packed := _packed(module, storage, name, state, prefix):
             state[prefix + name] = packed[0]
             getattr(module, f"{name}_channel_scale").copy_(packed[1] * scale_factor(module.down_proj.dtype))
@@ -135,16 +135,16 @@ def _packed(
     if (weight := state.get(prefix + name)) is not None:
         if weight.shape != own.shape:
             return None
-        if (packed := storage.quantised(weight)) is None:
+        if (packed := storage.quantized(weight)) is None:
             raise ValueError(f"cannot load {prefix + name}: {NOT_FINITE.message}")
         return packed
-    codes, scales = (
+    qdata, scales = (
         torch.empty_like(own, dtype=FP8),
         torch.empty_like(getattr(module, f"{name}_channel_scale")),
     )
-    layers = as_layers(name, storage.by_rows(codes), scales)
+    layers = as_layers(name, storage.by_rows(qdata), scales)
     if not all(prefix + key in state for key in layers):
         return None
-    for key, piece in layers.items():
-        piece.copy_(state.pop(prefix + key))
-    return codes, scales
+    for key, chunk in layers.items():
+        chunk.copy_(state.pop(prefix + key))
+    return qdata, scales

@@ -1,4 +1,4 @@
-"""Experts whose weights are FP8: from a checkpoint, or quantised here."""
+"""Experts whose weights are FP8: from a checkpoint, or quantized here."""
 
 import functools
 from dataclasses import replace
@@ -36,7 +36,7 @@ def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec
         )
     if getattr(module, "block_size", ()) is None and gate_up.shape[1] == 2:  # one for the gate, one for up
         gate_up = gate_up.repeat_interleave(given.inner, 1)
-    # Tokens are quantised once for all experts, so a static scale must cover them all.
+    # Tokens are quantized once for all experts, so a static scale must cover them all.
     static = [getattr(module, f"{name}_activation_scale", None) for name in WEIGHTS]
     x_scale, hidden_scale = (None if scale is None else scale.amax() for scale in static)
     return replace(spec, format="w8a8"), given._replace(
@@ -47,18 +47,18 @@ def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec
     )
 
 
-def quantise(module: Any, transposed: bool, path: str, record: Record) -> None:
+def quantize(module: Any, transposed: bool, path: str, record: Record) -> None:
     """A scale for each output channel."""
     if module.down_proj.dtype not in PLAIN_DTYPES:
         return
     storage = open_storage(module, transposed)
-    quantised = [storage.quantised(getattr(module, name)) for name in WEIGHTS]
-    if None in quantised:
+    quantized = [storage.quantized(getattr(module, name)) for name in WEIGHTS]
+    if None in quantized:
         record.enter("fp8", path, NOT_FINITE)
         return
-    set_storage(module, replace(storage, quantised_from=module.down_proj.dtype))
-    for name, (codes, scales) in zip(WEIGHTS, filter(None, quantised), strict=True):
-        setattr(module, name, nn.Parameter(codes, requires_grad=False))
+    set_storage(module, replace(storage, quantized_from=module.down_proj.dtype))
+    for name, (qdata, scales) in zip(WEIGHTS, filter(None, quantized), strict=True):
+        setattr(module, name, nn.Parameter(qdata, requires_grad=False))
         module.register_buffer(f"{name}_channel_scale", scales, persistent=False)
     module.requires_grad_(False)
     record.enter("fp8", path)

@@ -1,6 +1,6 @@
 """Between e4m3fn, which checkpoints hold, and e4m3fnuz, which gfx942 multiplies.
 
-The same bits mean half as much in e4m3fnuz, so the codes stay and their scales double. Only two kinds of
+The same bits mean half as much in e4m3fnuz, so the bits stay and their scales double. Only two kinds of
 byte differ: 0x80 is minus zero in e4m3fn and NaN in e4m3fnuz, and 0x7F and 0xFF are NaN only in e4m3fn.
 """
 
@@ -18,23 +18,23 @@ def native_type(target: Target) -> torch.dtype:
 
 
 def scale_factor(dtype: torch.dtype) -> float:
-    """How much larger the scales of such codes are than a checkpoint's."""
+    """How much larger the scales of such quantized values are than a checkpoint's."""
     return 2.0 if dtype == FNUZ else 1.0
 
 
-def recoded(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    """`codes` is never changed. The way back to e4m3fn copies nothing, unless there is a NaN."""
-    if codes.dtype == dtype or codes.is_meta:
-        return codes.view(dtype)
-    bits, rows = codes.detach().view(torch.uint8), max(_ELEMENTS_AT_ONCE // codes[0].numel(), 1)
-    if dtype == FP8 and not any((piece == 0x80).any() for piece in bits.split(rows)):
+def recoded(qdata: Tensor, dtype: torch.dtype) -> Tensor:
+    """`qdata` is never changed. The way back to e4m3fn copies nothing, unless there is a NaN."""
+    if qdata.dtype == dtype or qdata.is_meta:
+        return qdata.view(dtype)
+    bits, rows = qdata.detach().view(torch.uint8), max(_ELEMENTS_AT_ONCE // qdata[0].numel(), 1)
+    if dtype == FP8 and not any((chunk == 0x80).any() for chunk in bits.split(rows)):
         return bits.view(dtype)
     bits = bits.clone()
-    for piece in bits.split(rows):
+    for chunk in bits.split(rows):
         if dtype == FP8:
-            piece.masked_fill_(piece == 0x80, 0x7F)
+            chunk.masked_fill_(chunk == 0x80, 0x7F)
         else:
-            piece.masked_fill_(piece == 0x80, 0).masked_fill_(piece & 0x7F == 0x7F, 0x80)
+            chunk.masked_fill_(chunk == 0x80, 0).masked_fill_(chunk & 0x7F == 0x7F, 0x80)
     return bits.view(dtype)
 
 

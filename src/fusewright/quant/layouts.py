@@ -12,16 +12,16 @@ from fusewright.compat.fake import lacks_values
 from fusewright.dtypes import PLAIN_DTYPES, is_fp8
 
 
-def torchao_codes(weight: Tensor) -> Tensor | None:
+def torchao_qdata(weight: Tensor) -> Tensor | None:
     """The FP8 values inside torchao's `Float8Tensor`."""
-    codes = getattr(weight, "qdata", None)
-    return codes if type(codes) is Tensor and is_fp8(codes.dtype) else None
+    qdata = getattr(weight, "qdata", None)
+    return qdata if type(qdata) is Tensor and is_fp8(qdata.dtype) else None
 
 
-def torchao_obstacle(weight: Any) -> str | None:
-    """Why this `Float8Tensor` does not reach the graph as a scaled matmul."""
+def torchao_unsupported_reason(weight: Any) -> str | None:
+    """Why this `Float8Tensor` does not reach the graph as a scaled GEMM."""
     if weight.act_quant_kwargs is None:
-        return "torchao quantised only the weight, and multiplies in 16 bits; use a dynamic-activation config"
+        return "torchao quantized only the weight, and multiplies in 16 bits; use a dynamic-activation config"
     if weight.scale.numel() not in (1, weight.shape[0]):
         return "torchao multiplies block-scaled weights with a kernel of its own; use PerRow or PerTensor"
     return None
@@ -29,7 +29,7 @@ def torchao_obstacle(weight: Any) -> str | None:
 
 @dataclass(frozen=True)
 class Fp8Layout:
-    """How a layer stores its FP8 scales, and how its input is quantised."""
+    """How a layer stores its FP8 scales, and how its input is quantized."""
 
     scheme: Literal["static", "token", "group"] = "token"
     weight_scale: str = "weight_scale"
@@ -41,7 +41,7 @@ class Fp8Layout:
 
 
 def checkpoint_layout(module: nn.Module) -> Fp8Layout | str | None:
-    """The layout of a layer that a quantised checkpoint made, or why it cannot be taken over."""
+    """The layout of a layer that a quantized checkpoint made, or why it cannot be taken over."""
     scheme: Any = getattr(module, "quantization_scheme", None)
     weight: Any = getattr(module, "weight", None)
     in_fp8 = isinstance(module, nn.Linear) and weight is not None and weight.dtype == torch.float8_e4m3fn
@@ -75,7 +75,7 @@ def _compressed_tensors_layout(scheme: Any) -> Fp8Layout | str:
         or scheme.output_activations is not None
         or (inputs.type, inputs.num_bits) != ("float", 8)
     ):
-        return "it does not quantise just its weights and inputs to FP8"
+        return "it does not quantize just its weights and inputs to FP8"
     if not (weights.symmetric and inputs.symmetric):
         return "it has zero points"
     if weights.strategy == "block":
@@ -118,8 +118,8 @@ def keep_compressed(model: Any) -> None:
         del model.ct_decompress_hook
 
 
-def leave_unquantised(settings: Any, names: list[str]) -> None:
-    """Adds layers, or `re:` patterns, to those that a checkpoint's settings say are not quantised."""
+def leave_unquantized(settings: Any, names: list[str]) -> None:
+    """Adds layers, or `re:` patterns, to those that a checkpoint's settings say are not quantized."""
     if (inner := getattr(settings, "quantization_config", None)) is not None:  # compressed-tensors
         inner.ignore = list(dict.fromkeys([*(inner.ignore or ()), *names]))
     elif hasattr(settings, "modules_to_not_convert"):
@@ -134,5 +134,5 @@ def unshare_storage(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -
     for key in itertools.takewhile(lambda key: key.startswith(prefix), list(reversed(state))):
         if type(state[key]) is torch.Tensor and not lacks_values(state[key]):
             state[key] = with_own_storage(state[key])
-        elif not isinstance(state[key], nn.Parameter) and (codes := torchao_codes(state[key])) is not None:
-            state[key].qdata = with_own_storage(codes)
+        elif not isinstance(state[key], nn.Parameter) and (qdata := torchao_qdata(state[key])) is not None:
+            state[key].qdata = with_own_storage(qdata)

@@ -19,8 +19,8 @@ from fusewright.quant.fp8 import FNUZ, FP8, convert, from_checkpoint, to_checkpo
 from fusewright.quant.layouts import Fp8Layout
 from fusewright.quant.quantize import NOT_FINITE, quantize_under, scales_like
 
-_SCALED = "_fusewright_scaled"  # on a weight that is known to hold codes
-_LEAST_PEAK = 16  # scaled codes reach hundreds, and a layer's plain weights do not
+_SCALED = "_fusewright_scaled"  # on a weight that is known to hold quantized values
+_LEAST_PEAK = 16  # scaled quantized values reach hundreds, and a layer's plain weights do not
 
 
 class Fp8Linear(nn.Linear):
@@ -43,12 +43,12 @@ class Fp8Linear(nn.Linear):
         drop_library_forward(module)
         module.requires_grad_(False)
         scale = getattr(module, layout.weight_scale)
-        vars(module)["stored_scale_dtype"], scale.data = scale.dtype, scale.data.float()  # as matmuls take it
+        vars(module)["stored_scale_dtype"], scale.data = scale.dtype, scale.data.float()  # as GEMMs take it
         vars(module)["layout"] = layout
         cast(Fp8Linear, module).use_type(dtype)
 
     def give_back(self, dtype: torch.dtype) -> None:
-        """Become a plain layer with the dequantised weight."""
+        """Become a plain layer with the dequantized weight."""
         self.weight = nn.Parameter(expanded_weight(self, self.layout, dtype), requires_grad=False)
         for name in [name for name in self._parameters if name not in ("weight", "bias")]:
             delattr(self, name)
@@ -56,7 +56,7 @@ class Fp8Linear(nn.Linear):
         self.__class__ = nn.Linear  # type: ignore[assignment]
 
     def use_type(self, dtype: torch.dtype) -> None:
-        """Hold the weight, and quantise the input, in this FP8 type."""
+        """Hold the weight, and quantize the input, in this FP8 type."""
         convert(self, *_names(self.layout), dtype)
         vars(self.weight)[_SCALED] = True
         scheme = self.layout.scheme
@@ -74,18 +74,18 @@ class Fp8Linear(nn.Linear):
         with torch.no_grad():
             out = self._multiply(input)
         scale, blocks = getattr(self, self.layout.weight_scale), self.layout.blocks
-        attached: Tensor = _AsIfDequantised.apply(out, input, self.bias, self.weight, scale, blocks)
+        attached: Tensor = _AsIfDequantized.apply(out, input, self.bias, self.weight, scale, blocks)
         return attached
 
     def _multiply(self, input: Tensor) -> Tensor:
         static = getattr(self, self.layout.input_scale) if self.layout.scheme == "static" else None
         if torch.compiler.is_compiling():  # the same nodes as the op gives, for less tracing
-            codes, *scales = self.quant.reference(input, static)
+            qdata, *scales = self.quant.reference(input, static)
         else:
             require_scaled([self])
-            codes, *scales = (out for out in ops.quantize(input, self.quant, scale=static) if out is not None)
+            qdata, *scales = (out for out in ops.quantize(input, self.quant, scale=static) if out is not None)
         return ops.linear(
-            codes,
+            qdata,
             self.weight,
             self.bias,
             x_scale=scales[0] if static is None else static,
@@ -113,7 +113,7 @@ class Fp8Linear(nn.Linear):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         state_dict = dict(state_dict)
-        self._quantise_given(state_dict, prefix)
+        self._quantize_given(state_dict, prefix)
         if self.weight.dtype == FNUZ:
             from_checkpoint(state_dict, *_names(self.layout, prefix))
         own, given = (
@@ -126,14 +126,16 @@ class Fp8Linear(nn.Linear):
             state_dict[name] = state_dict[name].float()  # `assign=True` would keep its dtype
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _quantise_given(self, state: dict[str, Tensor], prefix: str) -> None:
-        """Puts codes and their scales in place of a weight that is not FP8."""
+    def _quantize_given(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Puts quantized values and their scales in place of a weight that is not FP8."""
         (name,), (scale_name, _) = _names(self.layout, prefix)
         weight = state.get(name)
         if weight is None or weight.dtype not in PLAIN_DTYPES or weight.shape != self.weight.shape:
             return
         weight = weight.detach() if self.weight.is_meta else weight.detach().to(self.weight.device)
-        if scale_name in state and torch.equal(weight.to(FP8).to(weight.dtype), weight):  # codes, only cast
+        if scale_name in state and torch.equal(
+            weight.to(FP8).to(weight.dtype), weight
+        ):  # quantized values, only cast
             state[name] = weight.to(FP8)
             return
         if not weight.isfinite().all():
@@ -166,7 +168,7 @@ def expanded_weight(module: Any, layout: Fp8Layout, dtype: torch.dtype) -> Tenso
     return weight.dequantize(torch.float32).to(dtype)
 
 
-class _AsIfDequantised(torch.autograd.Function):
+class _AsIfDequantized(torch.autograd.Function):
     """Gives an output the gradients of the plain layer. Those of rounding to FP8 would be mostly zero."""
 
     @staticmethod

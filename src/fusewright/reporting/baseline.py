@@ -118,7 +118,7 @@ def _causes(old: Site, now: Site | None, lost: list[str], report: Report) -> lis
     if now is not None:
         reasons = [reason for part in lost if (reason := now.why_unfused(part) or now.reason)]
         passed_over = [item.reason for item in now.rejected_providers]
-        if causes := _explained(reasons or passed_over) + list(_new_neighbours(old, now)):
+        if causes := _explained(reasons or passed_over) + list(_new_neighbors(old, now)):
             return causes
     hiding = [note for note in report.notes if note.code in (Code.GRAPH_BREAK, Code.SKIPPED, Code.SLOW_PATH)]
     prepared = [s.reason for s in report.sites if (s.graph, s.module) == ("prepare", old.module) and s.reason]
@@ -133,8 +133,8 @@ def _switched_off(baseline: Report, report: Report) -> list[str]:
     return [f"{name} is off, and was not in the baseline" for name in off]
 
 
-def _new_neighbours(old: Site, now: Site) -> Iterator[str]:
-    """Lines may have moved, so they only tell apart neighbours that run the same op."""
+def _new_neighbors(old: Site, now: Site) -> Iterator[str]:
+    """Lines may have moved, so they only tell apart neighbors that run the same op."""
     surplus = Counter((n.role, n.op) for n in now.neighbours) - Counter(
         (n.role, n.op) for n in old.neighbours
     )

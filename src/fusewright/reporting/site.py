@@ -88,7 +88,7 @@ class Saving:
 
 
 @dataclass(frozen=True)
-class Neighbour:
+class Neighbor:
     role: Literal["input", "reader"]
     op: str
     source: str | None
@@ -119,7 +119,7 @@ class Site:
     module: str | None = None
     saved: Saving | None = None
     region: str | None = None  # the id of the site whose op does this one's work too, and holds the saving
-    neighbours: tuple[Neighbour, ...] = ()
+    neighbours: tuple[Neighbor, ...] = ()
     listing: Listing | None = None
     position: int = 0  # in the graph's order
 
@@ -148,7 +148,7 @@ class Site:
                 for item in data["rejected_providers"]
             ),
             "saved": Saving(**data["saved"]) if data.get("saved") else None,
-            "neighbours": tuple(Neighbour(**item) for item in data.get("neighbours", ())),
+            "neighbours": tuple(Neighbor(**item) for item in data.get("neighbours", ())),
             "listing": Listing(**data["listing"]) if data.get("listing") else None,
         }
         return cls(**(data | nested))

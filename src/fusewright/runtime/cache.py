@@ -141,7 +141,7 @@ def cache_layout(model: PreTrainedModel, *, whole: bool = True) -> CacheLayout:
     for index, layer in enumerate(cache.layers or [None]):
         if (kind := next((kind for kind in _KINDS if kind.replaces(layer)), None)) is None:
             raise UnsupportedCache(
-                f"layer {index} does not cache just keys and values ({type(layer).__name__})"
+                f"layer {index} has a {type(layer).__name__} cache, which is not supported"
             )
         layout.append((kind, layer))
     record = record_of(model)

@@ -18,7 +18,7 @@ from fusewright.compat.batching import (
     CacheGroup,
     MasklessCache,
     cache_groups,
-    query_starts_of,
+    cu_seqlens_q_of,
 )
 from fusewright.compat.dynamo import mark_varying
 from fusewright.runtime.attention import PAGED
@@ -39,7 +39,7 @@ def run_step(forward: Callable[..., Any], kwargs: dict[str, Any], run: Run) -> A
     decode = kwargs["max_length_q"] == 1
     traits = (tokens == 1, groups[0].write_slots is None, groups[0].page, torch.is_grad_enabled())
     variant = Variant("paged_decode" if decode else "paged_prefill", traits=traits)
-    starts = _varying(query_starts_of(kwargs), 0)
+    starts = _varying(cu_seqlens_q_of(kwargs), 0)
     output, writes = run(variant, _step, (forward, given, starts, groups, decode), {})
     for group, (slots, rows) in zip(groups, writes, strict=True):
         group.pool.index_copy_(0, slots, rows)
@@ -61,7 +61,7 @@ def _with_varying_sizes(group: CacheGroup) -> CacheGroup:
     return replace(
         group,
         pool=pool,
-        key_starts=_varying(group.key_starts, 0),
+        cu_seqlens_k=_varying(group.cu_seqlens_k, 0),
         pages=_varying(group.pages, 0, -1),
         write_slots=None if group.write_slots is None else _varying(group.write_slots, 0),
     )
@@ -70,8 +70,8 @@ def _with_varying_sizes(group: CacheGroup) -> CacheGroup:
 class _Step(MasklessCache):
     """Stands in for the engine's cache. It keeps what the layers store, and gives them their attention."""
 
-    def __init__(self, query_starts: Tensor, groups: list[CacheGroup], decode: bool) -> None:
-        self._query_starts, self._groups, self._decode = query_starts, groups, decode
+    def __init__(self, cu_seqlens_q: Tensor, groups: list[CacheGroup], decode: bool) -> None:
+        self._cu_seqlens_q, self._groups, self._decode = cu_seqlens_q, groups, decode
         self.stored: dict[int, tuple[Tensor, Tensor]] = {}
 
     def update(self, k: Tensor, v: Tensor, layer_idx: int, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -86,7 +86,7 @@ class _Step(MasklessCache):
         first = 2 * group.layers.index(layer) * group.page
         k_cache, v_cache = (group.pool.narrow(0, start, length) for start in (first, first + group.page))
         page = group.page if group.pages.dim() == 2 else 1
-        indices = (self._query_starts, group.key_starts, group.pages)
+        indices = (self._cu_seqlens_q, group.cu_seqlens_k, group.pages)
         return ops.paged_attention(
             q,
             k,
@@ -104,22 +104,22 @@ class _Step(MasklessCache):
 def _step(
     forward: Callable[..., Any],
     given: dict[str, Any],
-    query_starts: Tensor,
+    cu_seqlens_q: Tensor,
     groups: list[CacheGroup],
     decode: bool,
 ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
-    step, writes = _Step(query_starts, groups, decode), []
+    step, writes = _Step(cu_seqlens_q, groups, decode), []
     output = forward(**given, cache=step)
     for group in groups:
         rows = [heads[0].transpose(0, 1) for layer in group.layers for heads in step.stored[layer]]
-        slots = _next_slots(group, query_starts) if group.write_slots is None else group.write_slots
+        slots = _next_slots(group, cu_seqlens_q) if group.write_slots is None else group.write_slots
         planes = torch.arange(len(rows), device=slots.device)[:, None] * group.page
         writes.append(((planes + slots).flatten(), torch.cat(rows)))
     return output, writes
 
 
-def _next_slots(group: CacheGroup, query_starts: Tensor) -> Tensor:
-    place = (group.key_starts[1:] - group.key_starts[:-1] - 1).clamp(min=0).long()
+def _next_slots(group: CacheGroup, cu_seqlens_q: Tensor) -> Tensor:
+    place = (group.cu_seqlens_k[1:] - group.cu_seqlens_k[:-1] - 1).clamp(min=0).long()
     pages = group.pages.gather(1, place[:, None] // group.page)[:, 0].long()
-    is_real = query_starts[1:] > query_starts[:-1]
+    is_real = cu_seqlens_q[1:] > cu_seqlens_q[:-1]
     return torch.where(is_real, pages * group.page + place % group.page, group.spare_slot)

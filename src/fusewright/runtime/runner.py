@@ -70,7 +70,9 @@ class ModelRunner:
         for start in range(0, count, size):
             real = min(size, count - start)
             query_len = self._query_len(real)
-            chunk = {name: _padded(inputs[name][..., start : start + real], query_len) for name in _PER_TOKEN}
+            chunk = {
+                name: _extended(inputs[name][..., start : start + real], query_len) for name in _PER_TOKEN
+            }
             chunk["attention_mask"] = inputs["attention_mask"][:, : cached + start + real]
             if query_len > 1:
                 chunk["logits_to_keep"] = inputs["input_ids"].new_full([1], real - 1)
@@ -104,7 +106,7 @@ class ModelRunner:
         if causal:
             inputs = inputs | {"attention_mask": None}
         elif isinstance(mask, Tensor) and mask.dim() == 2:
-            inputs = inputs | {"attention_mask": _padded(mask, cache.capacity)}
+            inputs = inputs | {"attention_mask": F.pad(mask, (0, max(cache.capacity - mask.shape[1], 0)))}
         shape = StepShape(cache.batch, query_len, cache.capacity, causal)
         step = functools.partial(self._guarded_step, shape)
         cache.begin_step(query_len)
@@ -129,5 +131,8 @@ class ModelRunner:
             self.graphs.expire()
 
 
-def _padded(tensor: Tensor, length: int) -> Tensor:
-    return F.pad(tensor, (0, length - tensor.shape[-1])) if tensor.shape[-1] < length else tensor
+def _extended(tensor: Tensor, length: int) -> Tensor:
+    """By its last entry. The pad token's row may be zero, which some FP8 layers turn into NaN."""
+    if (missing := length - tensor.shape[-1]) == 0:
+        return tensor
+    return torch.cat([tensor, tensor[..., -1:].expand(*tensor.shape[:-1], missing)], -1)

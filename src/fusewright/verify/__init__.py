@@ -1,4 +1,4 @@
-"""The optimised model against the unmodified one, on real text."""
+"""The optimized model against the unmodified one, on real text."""
 
 from fusewright.verify.text import read_passages, token_windows
 from fusewright.verify.verdict import Verification, verify

@@ -68,10 +68,10 @@ def _generated(model: Any, row: Tensor, sample: Sample) -> Tensor:
     def force(ids: Tensor, scores: Tensor) -> Tensor:
         return torch.zeros_like(scores).scatter(1, row[:, ids.shape[1], None], 1.0)
 
-    pieces: list[Tensor] = []
+    chunks: list[Tensor] = []
     prompt = row[:, : sample.prompt]
     every_logit = {"logits_to_keep": 0} if "logits_to_keep" in model.forward.__signature__.parameters else {}
-    with model.register_forward_hook(lambda _, __, output: pieces.append(_log_probabilities(output.logits))):
+    with model.register_forward_hook(lambda _, __, output: chunks.append(_log_probabilities(output.logits))):
         model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
@@ -83,7 +83,7 @@ def _generated(model: Any, row: Tensor, sample: Sample) -> Tensor:
             logits_processor=[force],
             **every_logit,
         )
-    return torch.cat(pieces)
+    return torch.cat(chunks)
 
 
 @contextlib.contextmanager

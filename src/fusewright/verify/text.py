@@ -15,7 +15,7 @@ from fusewright.files import PathLike, read_text
 
 _WINDOW = 128
 _FEWEST_TOKENS = 32
-_CHARACTERS_PER_TOKEN = 64  # more than any text averages, so that a long file is not tokenised whole
+_CHARACTERS_PER_TOKEN = 64  # more than any text averages, so that a long file is not tokenized whole
 
 
 def read_passages(path: PathLike | None = None) -> str:

@@ -1,4 +1,4 @@
-"""Judges the optimised model by how far rounding alone moves the unmodified one from fp32."""
+"""Judges the optimized model by how far rounding alone moves the unmodified one from fp32."""
 
 import contextlib
 import gc
@@ -31,7 +31,7 @@ _FP8_MARGIN = (torch.finfo(torch.float8_e4m3fn).eps / torch.finfo(torch.bfloat16
 class Verification:
     scores: dict[str, Score]  # against fp32
     against_unmodified: Score
-    limits: tuple[float, float]  # of the optimised model's KL in prefill and decode
+    limits: tuple[float, float]  # of the optimized model's KL in prefill and decode
     tokens: tuple[int, int]
     report: Report
     fault: Fault | None
@@ -45,7 +45,7 @@ class Verification:
 
     def __str__(self) -> str:
         rows = {f"{name} against fp32": own for name, own in self.scores.items()}
-        rows["optimised against unmodified"] = self.against_unmodified
+        rows["optimized against unmodified"] = self.against_unmodified
         graphs = [site for site in self.report.sites if site.graph != "prepare"]
         providers = ", ".join(sorted({site.provider for site in graphs if site.provider}))
         return "\n".join(
@@ -87,21 +87,21 @@ def verify(
         del scores["bf16 noise"]
     if quantize:
         with stage("Running FP8 without fusions"):
-            floor = scores["unfused FP8"] = score(_quantised(load, settings, quantize, sample), exact, sample)
+            floor = scores["unfused FP8"] = score(_quantized(load, settings, quantize, sample), exact, sample)
     limits = _limits(_MARGIN, noise, floor)
 
-    def optimised(own: Config) -> tuple[Tensor, Report]:
-        gc.collect()  # an optimised model refers to itself
+    def optimized(own: Config) -> tuple[Tensor, Report]:
+        gc.collect()  # an optimized model refers to itself
         model = optimize(load(), own, quantize)
         return predict_by_generating(model, sample), report(model)
 
     def attempt(changes: dict[str, Any]) -> tuple[bool, Report]:
         with stage(f"Bisecting: {', '.join(changes)} {'changed' if 'providers' in changes else 'off'}"):
-            predictions, found = optimised(replace(settings, require=(), **changes))
+            predictions, found = optimized(replace(settings, require=(), **changes))
         return _within(score(predictions, exact, sample), limits), found
 
-    with stage("Compiling and running the optimised model"):
-        predictions, found = optimised(settings)
+    with stage("Compiling and running the optimized model"):
+        predictions, found = optimized(settings)
     scores["optimised"], direct = (score(predictions, other, sample) for other in (exact, unmodified))
     fault = None
     if quantize and not _within(floor, _limits(_FP8_MARGIN, noise)):
@@ -126,7 +126,7 @@ def _unmodified(model: Any, sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
     return exact, own, rounded
 
 
-def _quantised(load: Callable[[], Any], config: Config, quantize: str, sample: Sample) -> Tensor:
+def _quantized(load: Callable[[], Any], config: Config, quantize: str, sample: Sample) -> Tensor:
     gc.collect()
     model = prepare(load(), Config(1, ("reference",), fuse_moe=config.enabled("fuse_moe")), quantize)
     with without_providers():

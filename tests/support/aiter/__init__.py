@@ -40,7 +40,7 @@ MODULES = {
 
 def forget_installation():
     library.version.cache_clear()
-    library.obstacle.cache_clear()
+    library.unsupported.cache_clear()
 
 
 def register_distribution(monkeypatch, folder, version=RELEASE):
@@ -52,12 +52,12 @@ def register_distribution(monkeypatch, folder, version=RELEASE):
 
 
 class StandIn:
-    """Installs itself, and has the provider take this machine for the card."""
+    """Installs itself, and has the provider take this machine for the GPU."""
 
-    def __init__(self, monkeypatch, folder, card="mi355x", version=RELEASE):
-        self.target, self.calls = named_target(card), Counter()
+    def __init__(self, monkeypatch, folder, gpu="mi355x", version=RELEASE):
+        self.target, self.calls = named_target(gpu), Counter()
         self.fp8 = getattr(torch, self.target.fp8_dtype)
-        self.config = Config(target=card)
+        self.config = Config(target=gpu)
         register_distribution(monkeypatch, folder, version)
         for module in ("providers.aiter", "ops.dispatch"):
             monkeypatch.setattr(f"fusewright.{module}.detect_target", lambda device: self.target)

@@ -42,7 +42,7 @@ class CustomAllreduce:
         self.stages.append(1 if use_1stage else 2)
         total = input.float()
         dist.all_reduce(total, group=self.group)
-        values, total = rows.normalised(total.to(input.dtype), weight, eps, residual_inp, gemma_norm)
+        values, total = rows.normalized(total.to(input.dtype), weight, eps, residual_inp, gemma_norm)
         return F.pad(values, (0, (out_hidden_dim or width) - width)).to(input.dtype), total.to(input.dtype)
 
     def close(self):

@@ -45,14 +45,14 @@ def _values(weight, scale, quant_type):
 
 
 def _input(x, scale, quant_type):
-    assert (scale is not None) == (quant_type is QuantType.per_Tensor), "only static per-tensor is modelled"
+    assert (scale is not None) == (quant_type is QuantType.per_Tensor), "only static per-tensor is modeled"
     if quant_type is QuantType.No:
         return x.float()
     if scale is not None:
         assert scale.dtype == torch.float32 and scale.shape == (1,)
         return rows.cast(x.float() / scale, rows.FP8).float() * scale
     size = 128 if quant_type is QuantType.per_1x128 else x.shape[1]
-    codes, scales = rows.quantised(x, size, rows.FP8)
+    codes, scales = rows.quantized(x, size, rows.FP8)
     return codes.float() * scales.repeat_interleave(size, 1)
 
 

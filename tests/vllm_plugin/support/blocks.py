@@ -5,7 +5,7 @@ from torch import nn
 
 from tests.support.graphs import assert_matches_eager
 from tests.support.ranks import rows
-from tests.vllm_plugin.support.engine import Compiled, randomised
+from tests.vllm_plugin.support.engine import Compiled, randomized
 
 # isort: split
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul, SwigluOAIAndMul
@@ -31,8 +31,8 @@ class Block(nn.Module):
         return self.body(self, x, residual)
 
 
-def quantiser(scheme, **options):
-    """The layers for `quantise`."""
+def quantizer(scheme, **options):
+    """The layers for `quantize`."""
     static = scheme == "static"
     layer = QuantFP8(static, SCHEMES[scheme], compile_native=False, **options)
     return {"quant": layer, "scale": torch.tensor([0.0061], dtype=torch.float32) if static else None}
@@ -43,7 +43,7 @@ def norm_then_fp8(scheme, method="forward", **options):
         normed, residual = self.norm(x, residual)
         return *getattr(self.quant, method)(normed, self.scale), residual
 
-    return Block(forward, norm=RMSNorm(WIDTH), **quantiser(scheme, **options))
+    return Block(forward, norm=RMSNorm(WIDTH), **quantizer(scheme, **options))
 
 
 def softmax_top_k(hidden_states, gating_output, topk, renormalize):
@@ -72,7 +72,7 @@ def norm_with_three_readers():
 
 def run_both_ways(engine, block, width=WIDTH, inputs=rows):
     """Through vLLM's compiler at two token counts, against vLLM's layers called one by one."""
-    compiled = Compiled(randomised(block))
+    compiled = Compiled(randomized(block))
     for count in (7, 3):
         x, residual = inputs(count, width), rows(count, width, seed=1)
         results = engine.run(compiled, x, residual)

@@ -124,7 +124,7 @@ def engine(switch, *, expert_parallel=False, **settings):
         yield Engine(config, witness)
 
 
-def randomised(module):
+def randomized(module):
     """The same on all ranks."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in module.named_parameters():

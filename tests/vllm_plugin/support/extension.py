@@ -47,8 +47,8 @@ def _attend(query, keys, values, out, starts, lengths, scale, causal, slopes, wi
         out[first:end] = heads.transpose(0, 1)
 
 
-def _native_quantiser(**options):
-    """vLLM's own plain form of the same quantiser."""
+def _native_quantizer(**options):
+    """vLLM's own plain form of the same quantizer."""
     from vllm.model_executor.layers.quantization.input_quant_fp8 import GroupShape, QuantFP8
 
     layer = object.__new__(QuantFP8)
@@ -64,19 +64,19 @@ def _fill(targets, results):
 
 
 def _static(out, x, scale, group_shape=None):
-    _fill([out], _native_quantiser(static=True, group_shape=(-1, -1))(x, scale))
+    _fill([out], _native_quantizer(static=True, group_shape=(-1, -1))(x, scale))
 
 
 def _per_tensor(out, x, scale):
-    _fill([out, scale], _native_quantiser(group_shape=(-1, -1))(x))
+    _fill([out, scale], _native_quantizer(group_shape=(-1, -1))(x))
 
 
 def _per_token(out, x, scales, bound):
-    _fill([out, scales], _native_quantiser(group_shape=(1, -1))(x, None, bound))
+    _fill([out, scales], _native_quantizer(group_shape=(1, -1))(x, None, bound))
 
 
 def _per_group(x, out, scales, size, floor, low, high, powers_of_two, *_):
-    _fill([out, scales], _native_quantiser(group_shape=(1, size), use_ue8m0=powers_of_two)(x))
+    _fill([out, scales], _native_quantizer(group_shape=(1, size), use_ue8m0=powers_of_two)(x))
 
 
 def _silu_and_mul(out, x):

@@ -1,4 +1,4 @@
-"""The verdict on one replacement, memoised so that equal layers cost one check."""
+"""The verdict on one replacement, memoized so that equal layers cost one check."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -36,16 +36,16 @@ class Checker:
         if key in self._outcomes:
             return self._outcomes[key]
         with real_tensors():
-            outcome = self._run_trials(region, original, replacement, provider)
+            outcome = self._run_cases(region, original, replacement, provider)
         if outcome.verdict != "unchecked":  # memory may be free next time
             self._outcomes[key] = outcome
         return outcome
 
-    def _run_trials(self, region: Region, original: Graph, replacement: Graph, provider: Provider) -> Outcome:
+    def _run_cases(self, region: Region, original: Graph, replacement: Graph, provider: Provider) -> Outcome:
         criteria = Criteria.of(region)
         try:
-            for trial in OPS[region.spec.op].inputs(region):
-                if fault := fault_in(replacement, original, trial, criteria):
+            for case in OPS[region.spec.op].inputs(region):
+                if fault := fault_in(replacement, original, case, criteria):
                     break
             else:
                 return Outcome("passed")
@@ -58,7 +58,7 @@ class Checker:
                 "unchecked", Reason(Code.UNCHECKED, f"the original did not run: {first_line(error)}")
             )
         if self._dump:
-            script = write_script(self._dump, provider, original, replacement, trial, criteria)
+            script = write_script(self._dump, provider, original, replacement, case, criteria)
             fault += f"; {script} reproduces it"
         return Outcome("failed", Reason(Code.CHECK_FAILED, fault))
 

@@ -58,7 +58,7 @@ def _call(node: Node, args: Any, kwargs: Any, rows: Rows | None) -> Any:
     reshapes = is_op(node, *RESHAPES, aten.expand) or (is_op(node, aten.slice) and is_view(node))
     if rows and reshapes and list(args[0].shape) != traced_shape(operand(node)):
         sizes = rows.resize(traced_shape(node))
-        if sizes[-1:] == traced_shape(operand(node))[-1:]:  # a trial may have cut an output head
+        if sizes[-1:] == traced_shape(operand(node))[-1:]:  # a test case may have cut an output head
             sizes[-1:] = args[0].shape[-1:]
         return args[0].expand(sizes) if is_op(node, aten.expand) else args[0].reshape(sizes)
     if target is FUNCTIONALIZED:

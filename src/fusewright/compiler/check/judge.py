@@ -1,4 +1,4 @@
-"""Judges a replacement on one trial."""
+"""Judges a replacement on one test case."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from fusewright.dtypes import FLOAT_DTYPES
 from fusewright.errors import first_line
 from fusewright.graph.nodes import is_tensor, narrowest, value
 from fusewright.graph.subgraph import same_strides
-from fusewright.ops.inputs import Trial
+from fusewright.ops.inputs import CheckCase
 from fusewright.ops.region import Region
 
 _MOST_WATCHED = 2**25
@@ -41,26 +41,26 @@ class Criteria:
         )
 
 
-def fault_in(replacement: Graph, original: Graph, trial: Trial, criteria: Criteria) -> str | None:
+def fault_in(replacement: Graph, original: Graph, case: CheckCase, criteria: Criteria) -> str | None:
     """What is wrong, if anything. Raises only if the original does, or memory runs out."""
-    expected = [execute(original, trial.inputs, trial.rows, exact=exact) for exact in (False, True)]
+    expected = [execute(original, case.inputs, case.rows, exact=exact) for exact in (False, True)]
     try:
-        _judge(replacement, trial, criteria, *expected)
+        _judge(replacement, case, criteria, *expected)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # a provider's kernel may fail in any way
         fault = str(error) if isinstance(error, WrongResult) else f"it raised {first_line(error)!r}"
-        return f"{fault} (shape {list(trial.inputs[0].shape)}, seed {trial.seed})"
+        return f"{fault} (shape {list(case.inputs[0].shape)}, seed {case.seed})"
     return None
 
 
 def _judge(
-    replacement: Graph, trial: Trial, criteria: Criteria, original: list[Tensor], exact: list[Tensor]
+    replacement: Graph, case: CheckCase, criteria: Criteria, original: list[Tensor], exact: list[Tensor]
 ) -> None:
-    tensors = [item for item in trial.inputs if isinstance(item, Tensor)]
+    tensors = [item for item in case.inputs if isinstance(item, Tensor)]
     before = [_watched_bytes(tensor).clone() for tensor in tensors]
     with PoisonedMemory():
-        actual = execute(replacement, trial.inputs, trial.rows, rehearsal=trial.rehearsal)
+        actual = execute(replacement, case.inputs, case.rows, rehearsal=case.rehearsal)
     if not all(map(torch.equal, map(_watched_bytes, tensors), before)):
         raise WrongResult("it changes an input")
     actual = excuse_idle_scales(list(criteria.names), actual, original)
@@ -68,7 +68,7 @@ def _judge(
     for name, any_strides, got, source, truth in results:
         if not (any_strides or got.shape != source.shape or same_strides(got, source)):
             raise WrongResult(f"{name} differs in strides")
-        rows = trial.rows.count if trial.rows else source.numel() // source.shape[-1]
+        rows = case.rows.count if case.rows else source.numel() // source.shape[-1]
         compare(name, got, source, truth, rows, criteria.noise, mixes=name == "out" and criteria.mixes)
         if criteria.padded:
             compare_padding(name, got, source, rows, tensors[0].shape[-1])

@@ -19,7 +19,7 @@ from fusewright.files import PathLike, fresh_path, write_atomically
 from fusewright.graph.listing import Verbatim, arguments
 from fusewright.graph.nodes import is_tensor, value
 from fusewright.graph.subgraph import Builder, size_hint
-from fusewright.ops.inputs import Rows, Trial, traced_shape
+from fusewright.ops.inputs import CheckCase, Rows, traced_shape
 from fusewright.providers.base import Provider
 
 _FORMAT = 1
@@ -52,7 +52,7 @@ def write_script(
     provider: Provider,
     original: Graph,
     replacement: Graph,
-    trial: Trial,
+    case: CheckCase,
     criteria: Criteria,
 ) -> Path:
     path, home = fresh_path(folder, "failed_check", ".py"), type(provider).__module__
@@ -60,7 +60,7 @@ def write_script(
     stored = {
         "format": _FORMAT,
         "traced": [_layout(node) for node in original.find_nodes(op="placeholder")],
-        "trial": (trial.inputs, trial.seed, trial.rows and astuple(trial.rows), trial.rehearsal),
+        "test case": (case.inputs, case.seed, case.rows and astuple(case.rows), case.rehearsal),
         "criteria": astuple(criteria),
         "group": (named_group(groups[0]).size(), groups[0]) if groups else (1, None),
     }
@@ -87,15 +87,15 @@ def _function(name: str, graph: Graph) -> str:
     inputs = ", ".join(node.name for node in graph.find_nodes(op="placeholder"))
     lines = [f"def {name}(call, {inputs}):"]
     for node in graph.nodes:
-        given = arguments(*map_aggregate((node.args, node.kwargs), _spelled))
+        given = arguments(*map_aggregate((node.args, node.kwargs), _as_pattern))
         if node.op == "call_function":
-            lines.append(f"    {node.name} = call({_spelled(node.target)}, {given})")
+            lines.append(f"    {node.name} = call({_as_pattern(node.target)}, {given})")
         elif node.op == "output":
             lines.append(f"    return {given}")
     return "\n".join(lines)
 
 
-def _spelled(item: Any) -> Any:
+def _as_pattern(item: Any) -> Any:
     if isinstance(item, Node):
         return Verbatim(item.name)
     if hasattr(item, "namespace"):
@@ -108,11 +108,11 @@ def reproduce(original: Callable[..., Any], replacement: Callable[..., Any], scr
     stored = torch.load(data := Path(script).with_suffix(".pt"), weights_only=True)
     if stored["format"] != _FORMAT:
         sys.exit(f"{data} has format {stored['format']}, but this release reads format {_FORMAT}")
-    inputs, seed, rows, rehearsal = stored["trial"]
+    inputs, seed, rows, rehearsal = stored["test case"]
     with fake_ranks(*stored["group"]):
         graphs = _graph(replacement, stored["traced"]), _graph(original, stored["traced"])
         fault = fault_in(
-            *graphs, Trial(inputs, seed, rows and Rows(*rows), rehearsal), Criteria(*stored["criteria"])
+            *graphs, CheckCase(inputs, seed, rows and Rows(*rows), rehearsal), Criteria(*stored["criteria"])
         )
     print(fault or "The replacement passes.")
     sys.exit(bool(fault))

@@ -29,7 +29,7 @@ from fusewright.ops.region import switched_off
 from fusewright.ops.router.op import run_route
 from fusewright.ops.spec import Call
 from fusewright.providers.resolve import providers_for
-from fusewright.quant import expert_lists as separate_experts
+from fusewright.quant import expert_lists
 from fusewright.quant import experts as fp8_experts
 from fusewright.reporting.site import Code, Reason, RejectedProvider
 from fusewright.target import Target
@@ -37,27 +37,31 @@ from fusewright.target import Target
 _KIND = "_fusewright_kind"
 
 
-def adapt_experts(model: nn.Module, target: Target, record: Record, quantises: bool) -> None:
+def adapt_experts(model: nn.Module, target: Target, record: Record, quantizes: bool) -> None:
     for block in filter(_routers, model.modules()):
-        for listed in filter(separate_experts.can_stack, block.children()):
+        for listed in filter(expert_lists.can_stack, block.children()):
             with all_or_nothing(listed):
-                separate_experts.stack(listed)
+                expert_lists.stack(listed)
     layouts = LayoutChooser(target, record)
     for path, block, name, module in expert_modules(model):
-        found = vars(module).get(_KIND) or _obstacle(block, module, record) or _identify(block, name, module)
+        found = (
+            vars(module).get(_KIND)
+            or _unsupported_reason(block, module, record)
+            or _identify(block, name, module)
+        )
         if isinstance(found, Reason):
             record.enter("moe", path, found)
             continue
-        is_new, in_fp8 = not is_adapted(module), quantises or fp8_experts.is_fp8(module)
+        is_new, in_fp8 = not is_adapted(module), quantizes or fp8_experts.is_fp8(module)
         if is_new and (
             unwanted := _unwanted(_empty_call(model, block, module, found), in_fp8, target, record)
         ):
             record.enter("moe", path, *unwanted)
             continue
         with all_or_nothing(block):
-            if quantises and not fp8_experts.is_fp8(module):
+            if quantizes and not fp8_experts.is_fp8(module):
                 set_shuffle(module, found.transposed, 0)
-                fp8_experts.quantise(module, found.transposed, path, record)
+                fp8_experts.quantize(module, found.transposed, path, record)
             fp8_experts.use_type(module, found.transposed, target)
             if is_new:
                 record.forget("moe", path)
@@ -100,8 +104,8 @@ def _routers(block: nn.Module) -> list[tuple[str, Any]]:
     ]
 
 
-def _obstacle(block: nn.Module, module: Any, record: Record) -> Reason | None:
-    weights = [getattr(module, name, None) for name in separate_experts.WEIGHTS]
+def _unsupported_reason(block: nn.Module, module: Any, record: Record) -> Reason | None:
+    weights = [getattr(module, name, None) for name in expert_lists.WEIGHTS]
     why = None
     if weights[0] is None:
         return Reason(Code.UNSUPPORTED, "the experts have no gate")
@@ -176,7 +180,7 @@ def _call(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) ->
 
 
 def _install(block: nn.Module, module: Any, kind: Experts) -> None:
-    """The kernels read fastest along the depth, so transposed weights get new strides for their shape."""
+    """The kernels read fastest along K, so transposed weights get new strides for their shape."""
     for weight in (module.gate_up_proj, module.down_proj) if kind.transposed else ():
         weight.data = weight.data.mT.contiguous().mT
     vars(module)[_KIND] = kind

@@ -16,7 +16,7 @@ from fusewright.ops.experts.op import projection
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.inputs import Noise
 from fusewright.ops.router.spec import RouteSpec
-from fusewright.ops.row.spec import Gate
+from fusewright.ops.row.spec import ActAndMul
 from fusewright.quant.expert_lists import LAYERS, WEIGHTS
 from fusewright.reporting.site import Code, Reason
 
@@ -28,12 +28,12 @@ _TOLERANCE = 2e-5
 @dataclass(frozen=True)
 class Experts:
     transposed: bool
-    gate: Gate
+    gate: ActAndMul
     interleaved: bool
     weight_on_input: bool = False
 
     def call(self, module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> tuple[MoeSpec, MoeOperands]:
-        """As unquantised weights; `fp8_experts.with_scales` adds the scales."""
+        """As unquantized weights; `fp8_experts.with_scales` adds the scales."""
         gate_up, down = (
             projection(
                 "float", self.transposed, getattr(module, n), None, None, getattr(module, f"{n}_bias", None)
@@ -116,7 +116,7 @@ def _explained(fit: Callable[[], Any], mismatch: str) -> Any:
     try:
         return fit() or Reason(Code.UNRECOGNIZED, mismatch)
     except Exception as error:  # any module may refuse its miniature
-        return Reason(Code.UNRECOGNIZED, f"a trial run of the module raised {first_line(error)!r}")
+        return Reason(Code.UNRECOGNIZED, f"a probe of the module raised {first_line(error)!r}")
 
 
 def _small_experts(module: Any) -> tuple[Any, bool, int]:
@@ -162,9 +162,9 @@ def _numbers(module: Any, kinds: tuple[type, ...]) -> list[Any]:
 def _kinds(module: Any, transposed: bool) -> Iterator[Experts]:
     """The module's own numbers are tried as the gate's limit and steepness."""
     numbers = [float(number) for number in _numbers(module, (float, int)) if number < 100]
-    gates = [Gate("silu"), Gate("gelu"), Gate("gelu_tanh")]
+    gates = [ActAndMul("silu"), ActAndMul("gelu"), ActAndMul("gelu_tanh")]
     for limit, alpha, offset in itertools.product(numbers, [1.0, *_numbers(module, (float,))], (1.0, 0.0)):
-        gates.append(Gate(alpha=alpha, limit=limit, up_offset=offset))
+        gates.append(ActAndMul(alpha=alpha, limit=limit, up_offset=offset))
     return (Experts(transposed, gate, interleaved) for gate in gates for interleaved in (False, True))
 
 
@@ -180,10 +180,10 @@ def _routings(module: Any) -> Iterator[tuple[RouteSpec, str | None]]:
     ]
     scales = dict.fromkeys([1.0, *_numbers(module, (float,))])
     scorings: Any = ("softmax", "sigmoid")
-    for bias, (groups, top), scale, scoring, renormalise in itertools.product(
+    for bias, (groups, top), scale, scoring, renormalize in itertools.product(
         [*biases, None], groupings, scales, scorings, (True, False)
     ):
-        yield RouteSpec(k, torch.float32, scoring, renormalise, groups, top, scale), bias
+        yield RouteSpec(k, torch.float32, scoring, renormalize, groups, top, scale), bias
 
 
 def _run(kind: Experts, module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:

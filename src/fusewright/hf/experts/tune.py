@@ -26,14 +26,14 @@ def tune_experts(
             continue
         from fusewright.ops.experts.launch import problem_of
         from fusewright.ops.experts.tuner import random_calls, tune
-        from fusewright.ops.experts.tuning import stored_tiling
+        from fusewright.ops.experts.tuning import stored_config
 
         if (layer := (problem_of(spec, given), target)) in seen:
             continue
         seen.add(layer)
         for tokens in token_counts:
             calls = random_calls(given, tokens)
-            if again or stored_tiling(problem_of(spec, calls[0]), target) is None:
+            if again or stored_config(problem_of(spec, calls[0]), target) is None:
                 with torch.no_grad(), torch.cuda.device(given.x.device):
                     tuned = tune(spec, target, calls)
                 yield tokens, tuned

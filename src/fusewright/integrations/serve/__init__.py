@@ -1,1 +1,1 @@
-"""`transformers serve` on an optimised model."""
+"""`transformers serve` on an optimized model."""

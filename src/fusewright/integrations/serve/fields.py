@@ -1,4 +1,4 @@
-"""Which fields of a request are honoured. Any other that would change the answer is refused by name."""
+"""Which fields of a request are honored. Any other that would change the answer is refused by name."""
 
 import json
 import math
@@ -42,7 +42,7 @@ _TEXT: _Rule = "a string", lambda value: isinstance(value, str)
 _FLAG: _Rule = "true or false", lambda value: isinstance(value, bool)
 _OBJECT: _Rule = "an object", lambda value: isinstance(value, dict)
 _SAMPLING = {"temperature": _number(0, 100), "top_p": _number(0, 1)}
-_HONOURED: dict[str, _Rule] = _SAMPLING | {
+_HONORED: dict[str, _Rule] = _SAMPLING | {
     "model": _TEXT,
     "prompt": ("one string that is not empty", lambda value: isinstance(value, str) and value != ""),
     "messages": ("a list of objects that is not empty", lambda value: _are_objects(value) and value != []),
@@ -57,7 +57,7 @@ _HONOURED: dict[str, _Rule] = _SAMPLING | {
     "stop": (f"up to {_MOST_STOPS} strings of 1 to {_LONGEST_STOP} characters", _are_stops),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), _integer(1)),
 }
-_HONOURED_SETTINGS: dict[str, _Rule] = _SAMPLING | {
+_HONORED_SETTINGS: dict[str, _Rule] = _SAMPLING | {
     "do_sample": _FLAG,
     "top_k": _integer(0),
     "min_p": _number(0, 1),
@@ -86,7 +86,7 @@ _NO_EFFECT = {
 }
 
 
-def honoured(body: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
+def honored(body: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
     """The request as the server acts on it, or `ValueError`. `known` are the fields that its route reads."""
     body = dict(body)
     ignores_eos = body.pop("ignore_eos", None)  # vLLM's, which load clients send
@@ -96,7 +96,7 @@ def honoured(body: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
         body |= {"tool_choice": None, "tools": None}
     needed = next(name for name in ("messages", "input", "prompt") if name in known)
     usable = known - ({"messages", "input", "prompt"} - {needed})
-    kept = _checked(body, {name: rule for name, rule in _HONOURED.items() if name in usable})
+    kept = _checked(body, {name: rule for name, rule in _HONORED.items() if name in usable})
     if needed not in kept:
         raise ValueError(f"{needed} is missing")
     settings = _settings(kept.get("generation_config", "{}")) | ({"eos_token_id": -1} if ignores_eos else {})
@@ -110,7 +110,7 @@ def _settings(text: str) -> dict[str, Any]:
         settings = None
     if not isinstance(settings, dict):
         raise ValueError("generation_config must be a JSON object in a string")
-    return _checked(settings, _HONOURED_SETTINGS, "generation_config.")
+    return _checked(settings, _HONORED_SETTINGS, "generation_config.")
 
 
 def _checked(given: dict[str, Any], rules: dict[str, _Rule], prefix: str = "") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Amends the server's handlers, so that each field of a request is honoured or refused."""
+"""Amends the server's handlers, so that each field of a request is honored or refused."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from transformers.cli.serving.model_manager import EngineClient
 from transformers.cli.serving.utils import BaseHandler, GenerationState, Modality, prompt_length
 
 from fusewright.errors import first_line
-from fusewright.integrations.serve.fields import honoured, require_text
+from fusewright.integrations.serve.fields import honored, require_text
 from fusewright.integrations.serve.stops import answer_until, before_stop, stream_until
 
 _LENGTHS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
@@ -62,7 +62,7 @@ def _build(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
 
 def _validate(_: Stock, handler: Any, body: dict[str, Any]) -> None:
-    kept = honoured(body, handler._valid_params_class.__mutable_keys__)
+    kept = honored(body, handler._valid_params_class.__mutable_keys__)
     body.clear()
     body.update(kept)
 

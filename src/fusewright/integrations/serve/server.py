@@ -1,4 +1,4 @@
-"""`transformers serve`, with a loader that optimises the model and warms it up."""
+"""`transformers serve`, with a loader that optimizes the model and warms it up."""
 
 import socket
 import sys
@@ -23,7 +23,7 @@ from fusewright.target import default_device
 _WARM_UP_TOKENS = 32
 
 
-class OptimisingLoader(ModelLoader):
+class OptimizingLoader(ModelLoader):
     """It is pickled into the engine's process, and the server listens only once that has its model."""
 
     def __init__(
@@ -71,7 +71,7 @@ class Server(Serve):
     def __init__(
         self,
         name: str,
-        loader: OptimisingLoader,
+        loader: OptimizingLoader,
         batching: dict[str, Any],
         host: str,
         port: int,

@@ -72,7 +72,7 @@ async def answer_until(
 ) -> tuple[str, int, list[int]]:
     """The text, the prompt's length and the tokens."""
     queue, streamer = stream_until(stops, start, settings)
-    ids, pieces, put = list[int](), list[str](), streamer.put_token
+    ids, chunks, put = list[int](), list[str](), streamer.put_token
 
     def keep(token: int) -> None:
         ids.append(token)
@@ -83,9 +83,9 @@ async def answer_until(
         while (item := await queue.get()) is not None:
             if not isinstance(item, str):
                 raise RuntimeError(item.msg)
-            pieces.append(item)
+            chunks.append(item)
     finally:
         streamer.cancel()
-    text = StoppedText("".join(pieces))
+    text = StoppedText("".join(chunks))
     text.stops = stops
     return text, prompt_length(inputs), ids

@@ -1,4 +1,4 @@
-"""One call of a vLLM op in a graph, beside its spelling in plain torch."""
+"""One call of a vLLM op in a graph, beside its pattern in plain torch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,8 +20,8 @@ from fusewright.compiler.check.judge import Criteria, fault_in
 from fusewright.graph.listing import op_name
 from fusewright.graph.nodes import argument, is_single_element, same_shape, shape, value
 from fusewright.graph.subgraph import Builder, same_strides
-from fusewright.integrations.vllm.spellings import SPELLINGS, Unspellable
-from fusewright.ops.inputs import Noise, Trial, in_layout_of, traced_shape
+from fusewright.integrations.vllm.patterns import PATTERNS, Unspellable
+from fusewright.ops.inputs import CheckCase, Noise, in_layout_of, traced_shape
 from fusewright.ops.row.inputs import row_counts
 
 
@@ -54,18 +54,18 @@ class VllmCall:
                 raise Unspellable(
                     f"gives {list(theirs.shape)} of {theirs.dtype}, not {list(ours.shape)} of {ours.dtype}"
                 )
-            if "quant" in SPELLINGS[self.name][0] and not same_strides(ours, theirs):
+            if "quant" in PATTERNS[self.name][0] and not same_strides(ours, theirs):
                 raise Unspellable(f"lays out a result with the strides {list(theirs.stride())}")
 
     def _spell(self, *tensors: Tensor) -> list[Tensor]:
         given = dict(zip(self.inputs, tensors, strict=True))
-        return tree_leaves(SPELLINGS[self.name][1](*map_arg(list(self._arguments.values()), given.get)))
+        return tree_leaves(PATTERNS[self.name][1](*map_arg(list(self._arguments.values()), given.get)))
 
     def _declared(self) -> list[Tensor]:
         return tree_leaves(value(self.node))[self._first_item :]
 
     def results(self) -> Iterator[tuple[Node, Node]]:
-        """Each node of the graph that holds a result, with the spelling's node for it.
+        """Each node of the graph that holds a result, with the pattern's node for it.
 
         That is a placeholder for an argument that the op declares as mutated, but hands on as it is.
         """
@@ -86,7 +86,7 @@ class VllmCall:
         return f"{self.name}{map_arg(list(self._arguments.values()), layout)}"
 
     def disagreement(self) -> str | None:
-        """How vLLM's kernel differs from the spelling, which is what replacements are checked against."""
+        """How vLLM's kernel differs from the pattern, which is what replacements are checked against."""
         computed = [output for output in self.outputs if output.op != "placeholder"]
         theirs, ours = Builder(self.inputs), Builder(self.spelled.find_nodes(op="placeholder"))
         theirs.copy([self.node])
@@ -94,16 +94,16 @@ class VllmCall:
         whole, count = theirs.copies[self.node], len(computed)
         items = (theirs.item(whole, self._first_item + index) for index in range(count))
         kernel = theirs.finish([whole] if isinstance(value(whole), Tensor) else list(items))
-        spelling = ours.finish(ours.copies[output] for output in computed)
+        pattern = ours.finish(ours.copies[output] for output in computed)
         x = next(node for node in self.inputs if node not in self.written)
-        names = ("codes", "scales") if "quant" in SPELLINGS[self.name][0] else ("out", "residual")
+        names = ("codes", "scales") if "quant" in PATTERNS[self.name][0] else ("out", "residual")
         noise = max(torch.finfo(value(x).dtype).eps, FP32_NOISE)
         criteria = Criteria(names[:count], (True,) * count, noise, mixes=False, padded=False)
         with real_tensors():
-            faults = (fault_in(kernel, spelling, trial, criteria) for trial in self._trials(x))
+            faults = (fault_in(kernel, pattern, case, criteria) for case in self._trials(x))
             return next(filter(None, faults), None)
 
-    def _trials(self, x: Node) -> Iterator[Trial]:
+    def _trials(self, x: Node) -> Iterator[CheckCase]:
         for rows, kind in row_counts(x):
             noise, inputs = Noise(kind), []
             for node in self.inputs:
@@ -115,4 +115,4 @@ class VllmCall:
                 else:
                     data = noise.hard_rows(rows.resize(sizes), 2**-8, kind)
                 inputs.append(in_layout_of(value(node), data))
-            yield Trial(inputs, kind, rows)
+            yield CheckCase(inputs, kind, rows)

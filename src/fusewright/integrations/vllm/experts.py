@@ -1,4 +1,4 @@
-"""The expert kernels as vLLM's method for unquantised experts. vLLM routes, shards and reduces."""
+"""The expert kernels as vLLM's method for unquantized experts. vLLM routes, shards and reduces."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from fusewright.dtypes import dtype_name
 from fusewright.integrations.vllm.direct import DirectKernels, Kernel, Layout
 from fusewright.integrations.vllm.engine import kernels_for
 from fusewright.ops.experts.library import MOE
-from fusewright.ops.experts.op import ACTIVATIONS, gate_for
+from fusewright.ops.experts.op import ACTIVATIONS, act_and_mul_for
 from fusewright.ops.experts.spec import MoeOperands
 from fusewright.ops.weight import QuantWeight
 
@@ -49,7 +49,7 @@ def _operands(layer: Any, x: Any, router_weights: Any, ids: Any) -> tuple[Any, .
     return MoeOperands(x, None, router_weights, ids, layer.expert_map, None, gate_up, down).flat()
 
 
-def _obstacle(layer: Any) -> str | None:
+def _unsupported_reason(layer: Any) -> str | None:
     moe = layer.moe_config
     spread = moe.moe_parallel_config
     if layer.activation.value not in ACTIVATIONS:
@@ -78,8 +78,8 @@ def _choose(direct: DirectKernels, layer: Any) -> Kernel | None:
     }
     facts = [" x ".join(map(str, weight.shape)), dtype_name(weight.dtype), f"top {layer.top_k}", activation]
     name = f"moe({', '.join([*facts, *filter(traits.get, traits)])})"
-    if obstacle := _obstacle(layer):
-        direct.decline(name, "moe", obstacle)
+    if unsupported := _unsupported_reason(layer):
+        direct.decline(name, "moe", unsupported)
         return None
     per_token: list[Layout] = [
         (weight.dtype, [None, weight.shape[2]]),
@@ -90,7 +90,7 @@ def _choose(direct: DirectKernels, layer: Any) -> Kernel | None:
     layouts = [
         (item.dtype, item.shape) if isinstance(item, Tensor) else item for item in given if item is not None
     ]
-    gate = gate_for(activation)
+    gate = act_and_mul_for(activation)
     options = (gate.activation, gate.alpha, gate.limit, gate.up_offset, "float", activation == "swigluoai")
 
     def experts(*tensors: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""FP8 matmuls as kernels of vLLM's linear layers. vLLM loads the weights and quantises the input."""
+"""FP8 GEMMs as kernels of vLLM's linear layers. vLLM loads the weights and quantizes the input."""
 
 from typing import Any
 

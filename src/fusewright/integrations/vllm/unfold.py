@@ -1,6 +1,6 @@
 """Writes vLLM's ops out in plain torch while the pass runs, and puts back those that it did not take.
 
-So one set of recognisers, checks and reasons serves both, and vLLM's own fusions and kernels get the rest.
+So one set of recognizers, checks and reasons serves both, and vLLM's own fusions and kernels get the rest.
 """
 
 import re
@@ -12,7 +12,7 @@ from fusewright.compat.inductor import is_erased, stable_topological_sort
 from fusewright.compiler.pipeline import located
 from fusewright.graph.subgraph import provenance_of
 from fusewright.integrations.vllm.call import VllmCall, name_of
-from fusewright.integrations.vllm.spellings import SPELLINGS, Unspellable
+from fusewright.integrations.vllm.patterns import PATTERNS, Unspellable
 from fusewright.reporting.site import Code, Reason, Site
 
 # These need no test: an IR op is spelled by its own definition, and a collective must not run in a pass.
@@ -89,21 +89,21 @@ class Unfolder:
         for node in graph.nodes:
             if trace := node.meta.get("stack_trace"):  # so that a site's line is the model's
                 node.meta["stack_trace"] = _PLUMBING_FRAME.sub("", trace)
-        for node in [node for node in graph.nodes if name_of(node) in SPELLINGS and node.users]:
+        for node in [node for node in graph.nodes if name_of(node) in PATTERNS and node.users]:
             call = self._tested(node)
             if isinstance(call, VllmCall):
                 unfolded.append(_Unfolded(call))
             else:
                 check: Any = "failed" if call.code == Code.CHECK_FAILED else "unchecked"
-                site = Site(status="declined", parts=SPELLINGS[name_of(node)][0], check=check, reason=call)
+                site = Site(status="declined", parts=PATTERNS[name_of(node)][0], check=check, reason=call)
                 declined.append(located(site, node))
         return unfolded, declined
 
     def _tested(self, node: Node) -> VllmCall | Reason:
         try:
             call = VllmCall(node)
-        except Unspellable as obstacle:
-            return Reason(Code.UNSUPPORTED, f"{name_of(node)} {obstacle}")
+        except Unspellable as unsupported:
+            return Reason(Code.UNSUPPORTED, f"{name_of(node)} {unsupported}")
         if call.name.startswith(_TRUSTED):
             return call
         if call.form not in self._disagreements:

@@ -1,4 +1,4 @@
-"""The row op's trials, with shares whose sum is exact, since the op leaves its order open."""
+"""The row op's test inputs, with shares whose sum is exact, since the op leaves its order open."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,36 +10,36 @@ from torch import Tensor
 from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.ops.inputs import (
     BF16,
+    CheckCase,
     Example,
     Examples,
     Noise,
     SpecAndOperands,
-    Trial,
     laid_out,
     traced_shape,
 )
 from fusewright.ops.region import Region
-from fusewright.ops.row.inputs import ADD_NORM, row_counts, row_example, row_inputs
+from fusewright.ops.row.inputs import ADD_NORM, row_counts, row_data, row_example
 from fusewright.ops.row.spec import RowSpec
 
 _REHEARSALS = 3  # our kernels' ways: one shot, two shots, and behind the group's own all-reduce
 _LEVELS = 8  # two shares on each of 16 ranks then sum to no more than bf16 holds exactly
 
 
-def all_reduce_trials(region: Region) -> Iterator[Trial]:
+def all_reduce_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, AllReduceSpec)
     x, second, bias, _, *constants = region.operands
     shares = [node for node in (x, second) if node is not None]
     for rows, first_kind in row_counts(x):
-        data = row_inputs(region, region.spec.row, constants, rows, first_kind)
+        data = row_data(region, region.spec.row, constants, rows, first_kind)
         step = _step(data[x])
         for node in shares:
             levels = (data[node].view(len(step), -1) / step).round().clamp(-_LEVELS, _LEVELS)
             data[node] = (levels * step).view(data[node].shape)
         if bias is not None:
             data[bias] = Noise(first_kind).normal(traced_shape(bias)) * step.min()
-        trial = Trial.of(region, laid_out(data), first_kind, rows)
-        yield from (replace(trial, rehearsal=number) for number in range(_REHEARSALS))
+        case = CheckCase.of(region, laid_out(data), first_kind, rows)
+        yield from (replace(case, rehearsal=number) for number in range(_REHEARSALS))
 
 
 def _step(x: Tensor) -> Tensor:

@@ -74,10 +74,10 @@ def all_reduce_kernel(
     x, second, bias, other, weight, static_scale, zero_point, out, residual, padded, codes, scales, total,
     addresses, epochs, rank, patience: tl.int64, slab, row_count, hidden_width,
     x_stride, second_stride, other_stride,
-    OP: tl.constexpr, NORM: tl.constexpr, QUANT: tl.constexpr, TILE: tl.constexpr, PEERS: tl.constexpr,
+    OP: tl.constexpr, NORM: tl.constexpr, QUANT: tl.constexpr, CONFIG: tl.constexpr, PEERS: tl.constexpr,
 ):  # fmt: skip
     """`addresses` holds each rank's workspace, and then the host's flag for a late peer."""
-    CHUNKS: tl.constexpr = TILE.chunks
+    CHUNKS: tl.constexpr = CONFIG.chunks
     RANKS: tl.constexpr = PEERS.ranks
     DTYPE: tl.constexpr = x.dtype.element_ty
     program = tl.program_id(0)
@@ -88,11 +88,11 @@ def all_reduce_kernel(
     for peer in tl.static_range(RANKS):
         homes = homes + (tl.load(addresses + peer) + start,)
     counters = (tl.load(addresses + tl.arange(0, PEERS.lanes) % RANKS) + start).to(epochs.dtype)
-    lanes = tl.arange(0, TILE.chunk)[None, :]
+    lanes = tl.arange(0, CONFIG.chunk)[None, :]
     width = OP.width if hidden_width is None else hidden_width
     scale = 1.0
 
-    if TILE.overlap:
+    if CONFIG.overlap:
         tl.extra.cuda.gdc_wait()
     epoch = tl.load(epochs + program)
     if static_scale is not None:
@@ -105,7 +105,7 @@ def all_reduce_kernel(
         offset = _share_offset(epoch, slab)
         shares, others, biases, gains = (), (), (), ()  # read now, so that the barrier hides their latency
         for i in tl.static_range(CHUNKS):
-            cols = i * TILE.chunk + lanes
+            cols = i * CONFIG.chunk + lanes
             share = _read(x, row * x_stride, cols, OP.width)
             if second is not None:
                 share = share.to(tl.float32) + _read(second, row * second_stride, cols, OP.width)
@@ -114,10 +114,10 @@ def all_reduce_kernel(
             biases = biases + (_read(bias, 0, cols, OP.width),)
             gains = gains + (read_weight(weight, cols, OP),)
         for i in tl.static_range(CHUNKS):  # a load cannot start before an earlier store that it may overlap
-            cols = i * TILE.chunk + lanes
+            cols = i * CONFIG.chunk + lanes
             tl.store(_at(home + offset, x) + cols, shares[i], (cols < OP.width) & (epoch != FAILED))
         epoch = _barrier(counters, home.to(epochs.dtype), epoch, patience, PEERS)
-        if TILE.overlap:  # not sooner: on a shared card, the next kernel could take the room of a peer
+        if CONFIG.overlap:  # not sooner: on a shared GPU, the next kernel could take the room of a peer
             tl.extra.cuda.gdc_launch_dependents()
 
         if PEERS.piece:
@@ -131,7 +131,7 @@ def all_reduce_kernel(
 
         values = ()
         for i in tl.static_range(CHUNKS):
-            cols = i * TILE.chunk + lanes
+            cols = i * CONFIG.chunk + lanes
             readable = (cols < OP.width) & (epoch != FAILED)
             if PEERS.piece:
                 summed = tl.load(_at(home + sum_offset, x) + cols, readable, other=0.0)
@@ -147,7 +147,7 @@ def all_reduce_kernel(
         if NORM is not None:
             finish_resident(
                 values, gains, scale, shift, 0, rows, row_count, width, out, residual, padded, codes, scales,
-                OP, NORM, QUANT, TILE,
+                OP, NORM, QUANT, CONFIG,
             )  # fmt: skip
         row += tl.num_programs(0)
 

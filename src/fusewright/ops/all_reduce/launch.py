@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from fusewright.ops.all_reduce.communicator import link_for
+from fusewright.ops.all_reduce.communicator import comm_for
 from fusewright.ops.all_reduce.kernel import COUNTER_BYTES, FAILED, all_reduce_kernel
 from fusewright.ops.all_reduce.spec import AllReduceSpec, synthetic_shares, synthetic_sum
 from fusewright.ops.launch import (
@@ -21,7 +21,7 @@ from fusewright.ops.launch import (
     quant_options,
 )
 from fusewright.ops.row.launch import row_options, run_row
-from fusewright.ops.row.launch_config import RowTile
+from fusewright.ops.row.launch_config import RowConfig
 from fusewright.target import KIB, Target
 
 MOST_RANKS = 8
@@ -45,7 +45,7 @@ class Peers:
     slab: int  # the bytes of one buffer
     addresses: Tensor
     epochs: Tensor  # the barriers that each program has passed
-    late: Tensor  # on the host, so that reading it does not wait for the card
+    late: Tensor  # on the host, so that reading it does not wait for the GPU
 
     @classmethod
     def at(
@@ -90,7 +90,7 @@ def run_all_reduce(
     second, bias, residual, weight, scale, zero_point = operands
     rows = [None if item is None else dense_rows(item.reshape(-1, width)) for item in (x, second, residual)]
     op, quant = row_options(spec.row, width, residual is not None), quant_options(spec.row.quant)
-    tile = _tile(op.span, quant.group_size if quant and quant.scheme == "group" else 1, target)
+    config = _tile(op.span, quant.group_size if quant and quant.scheme == "group" else 1, target)
     two_shots = (shots or shots_for(spec.ranks, x.nbytes)) == 2
     piece = cdiv(width, spec.ranks * _VECTOR) * _VECTOR if two_shots else 0
     named = dict(zip(spec.outputs, outputs, strict=True))
@@ -115,18 +115,18 @@ def run_all_reduce(
             op,
             norm_options(spec.row.norm, weight is not None),
             quant,
-            tile,
+            config,
             _PeerOptions(spec.ranks, power_of_two(spec.ranks), piece, power_of_two(piece)),
-            **launch_options(target, tile.warps),
+            **launch_options(target, config.warps),
         )
     return outputs
 
 
-def _tile(span: int, group_size: int, target: Target) -> RowTile:
+def _tile(span: int, group_size: int, target: Target) -> RowConfig:
     """More threads than the row kernel's, since each has a load in flight for every rank."""
     chunk = max(min(power_of_two(span), _WIDEST_CHUNK), group_size)
     warps = max(chunk // _VECTOR // target.wave_size, 1)
-    return RowTile(1, chunk, cdiv(span, chunk), 1, True, warps, target.overlaps_launches)
+    return RowConfig(1, chunk, cdiv(span, chunk), 1, True, warps, target.overlaps_launches)
 
 
 def rehearse(spec: AllReduceSpec, target: Target, shots: int, x: Tensor, *operands: Any) -> list[Tensor]:
@@ -149,8 +149,8 @@ def rehearse(spec: AllReduceSpec, target: Target, shots: int, x: Tensor, *operan
 
 def launch_all_reduce(spec: AllReduceSpec, target: Target, x: Tensor, *others: Any) -> list[Tensor]:
     if spec.rehearsal is None:
-        if link := link_for("triton", spec, x):
-            return link.run(spec, x, *others)
+        if comm := comm_for("triton", spec, x):
+            return comm.run(spec, x, *others)
     elif (shots := spec.rehearsal % 3) and fits(spec, x):
         return rehearse(spec, target, shots, x, *others)
     return spec.around(partial(run_row, spec.row, target), x, *others)

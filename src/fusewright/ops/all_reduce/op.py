@@ -72,7 +72,7 @@ def connect(
     for provider in providers:
         op = partial(_run_op, provider) if settings.allreduce_max_bytes is None else None
         communicator.set_up(provider.name, provider.open_link, op, timeout)
-    if "all_reduce" in settings.require and not communicator.is_linked:
+    if "all_reduce" in settings.require and not communicator.has_peer_kernel:
         why = "; ".join(communicator.notes(None)) or "no provider has a peer kernel here"
         raise FusionError(f"'all_reduce' is required, but {why}")
     return communicator
@@ -95,7 +95,7 @@ def _given_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 ALL_REDUCE = Op(
     AllReduceSpec,
     "fusewright.ops.all_reduce.launch:launch_all_reduce",
-    inputs.all_reduce_trials,
+    inputs.all_reduce_inputs,
     inputs.examples,
     lambda spec, target, *_: unsupported_quant(spec.row, target),
 )

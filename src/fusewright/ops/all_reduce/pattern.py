@@ -33,7 +33,7 @@ class AllReduceMatch:
     collectives: tuple[Node, ...]  # one, or two whose results are added, as routed and shared experts' are
     total: Node
     bias: Node | None = None
-    obstacle: Reason | None = None
+    unsupported: Reason | None = None
 
     @property
     def shares(self) -> tuple[Node, Node | None]:
@@ -64,14 +64,14 @@ def recognize_all_reduce(term: Node) -> AllReduceMatch | None:
 
 def _single(wait: Node) -> AllReduceMatch | None:
     path = trail(wait, is_wait)
-    collective, obstacle = path[-1], None
+    collective, unsupported = path[-1], None
     if not is_all_reduce(collective):
         return None
     if collective.args[1] != "sum":
-        obstacle = Reason(Code.UNSUPPORTED, f"{describe(collective)} is a {collective.args[1]}, not a sum")
+        unsupported = Reason(Code.UNSUPPORTED, f"{describe(collective)} is a {collective.args[1]}, not a sum")
     elif not all(map(only_user, path[1:])):
-        obstacle = Reason(Code.INTERMEDIATE_USED, f"{describe(collective)} is awaited in several places")
-    return AllReduceMatch((collective,), wait, obstacle=obstacle)
+        unsupported = Reason(Code.INTERMEDIATE_USED, f"{describe(collective)} is awaited in several places")
+    return AllReduceMatch((collective,), wait, unsupported=unsupported)
 
 
 def _pair(add: Node, *sides: Node) -> AllReduceMatch | None:
@@ -79,10 +79,10 @@ def _pair(add: Node, *sides: Node) -> AllReduceMatch | None:
     first, second = (_single(path[-1]) if is_wait(path[-1]) else None for path in paths)
     if first is None or second is None or not same_shape(*map(shape, sides)):
         return None
-    obstacle = first.obstacle or second.obstacle
+    unsupported = first.unsupported or second.unsupported
     names = " and ".join(describe(found.collectives[0]) for found in (first, second))
     if first.group != second.group:
-        obstacle = Reason(Code.UNSUPPORTED, f"{names} run over different groups")
+        unsupported = Reason(Code.UNSUPPORTED, f"{names} run over different groups")
     elif first.total is second.total or not all(only_user(node) for path in paths for node in path):
-        obstacle = Reason(Code.INTERMEDIATE_USED, f"{names} cannot become one, since each is needed alone")
-    return AllReduceMatch((*first.collectives, *second.collectives), add, obstacle=obstacle)
+        unsupported = Reason(Code.INTERMEDIATE_USED, f"{names} cannot become one, since each is needed alone")
+    return AllReduceMatch((*first.collectives, *second.collectives), add, unsupported=unsupported)

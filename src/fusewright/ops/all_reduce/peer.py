@@ -1,4 +1,4 @@
-"""The Triton kernels' link."""
+"""The Triton kernels' communicator."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusewright.comm.memory import shared_zeros
-from fusewright.comm.rendezvous import Assembly, Refused
+from fusewright.comm.rendezvous import Refused, Rendezvous
 from fusewright.ops.all_reduce.launch import (
     MOST_RANKS,
     WIDEST_ROW,
@@ -19,7 +19,7 @@ from fusewright.ops.all_reduce.launch import (
     run_all_reduce,
     workspace_bytes,
 )
-from fusewright.ops.all_reduce.link import Link, Run
+from fusewright.ops.all_reduce.peer_comm import PeerComm, Run
 from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.ops.all_reduce.validate import sample_call
 from fusewright.target import Target, detect_target
@@ -27,23 +27,25 @@ from fusewright.target import Target, detect_target
 MOST_PROGRAMS = 128
 _SHORTEST_TIMING = 0.02  # seconds
 _TIMINGS = 3
-# A CUDA graph may outlive the link that it recorded. These few bytes make its replay harmless.
+# A CUDA graph may outlive the communicator that it recorded. These few bytes make its replay harmless.
 _RECORDED: list[Peers] = []
 
 
-class PeerLink(Link):
+class TritonComm(PeerComm):
     limits = f"rows of more than {WIDEST_ROW:,} bytes"
 
-    def __init__(self, assembly: Assembly) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
         """Collective."""
-        group, device = assembly.group, assembly.device
+        group, device = rendezvous.group, rendezvous.device
         if not 2 <= group.size() <= MOST_RANKS:
             raise Refused(f"it has {group.size()} ranks, and the kernel takes 2 to {MOST_RANKS}")
         self._target, self._was_recorded = detect_target(device), False
-        programs = min(assembly.gather(min(self._target.cores, MOST_PROGRAMS))) if self._target.is_gpu else 2
-        addresses, self._memory = shared_zeros(assembly, workspace_bytes(programs))
-        self._peers = assembly.everywhere(lambda: Peers.at(addresses, group.rank(), programs, device))
-        self._polls_per_second = assembly.everywhere(
+        programs = (
+            min(rendezvous.gather(min(self._target.cores, MOST_PROGRAMS))) if self._target.is_gpu else 2
+        )
+        addresses, self._memory = shared_zeros(rendezvous, workspace_bytes(programs))
+        self._peers = rendezvous.everywhere(lambda: Peers.at(addresses, group.rank(), programs, device))
+        self._polls_per_second = rendezvous.everywhere(
             lambda: polls_per_second(*sample_call(group, 1, device), self._target)
         )
 

@@ -1,4 +1,4 @@
-"""Holds a link to the group's own all-reduce on this very hardware: first in results, then in speed."""
+"""Validates and benchmarks a custom all-reduce against the process group's own, such as NCCL."""
 
 import time
 from dataclasses import replace
@@ -9,17 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusewright.comm.rendezvous import Assembly
-from fusewright.compat.distributed import keep_card_busy
+from fusewright.comm.rendezvous import Rendezvous
+from fusewright.compat.distributed import keep_gpu_busy
 from fusewright.dtypes import relative_error
-from fusewright.ops.all_reduce.link import Link, Run
+from fusewright.ops.all_reduce.peer_comm import PeerComm, Run
 from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.ops.row.spec import Norm, RowSpec
 
 _WIDTH = 4096
 _DTYPE = torch.bfloat16
 _PATIENCE = 30.0  # seconds
-# The largest comes first, so that a link that passes no signals is waited for only once.
+# The largest comes first, so that a communicator that passes no signals is waited for only once.
 _ROWS = {"cuda": (300, 1, 7, 2, 128, 1, 1, 33, 3, 1, 64, 5, 1, 2, 129, 1), "cpu": (3, 1, 2, 1)}
 _DELAY = {"cuda": 0.002, "cpu": 0.05}
 _TIMED_ROWS = (1, 8, 32, 128, 512, 2048)
@@ -45,9 +45,9 @@ def sample_call(
     return spec, (x, None, None, residual, weight, None, None)
 
 
-def hold_to_the_group(assembly: Assembly, link: Link) -> None:
+def hold_to_the_group(rendezvous: Rendezvous, comm: PeerComm) -> None:
     """Back to back, with new data in every call, and with each rank late in turn. Raises `Refused`."""
-    group, device = assembly.group, assembly.device
+    group, device = rendezvous.group, rendezvous.device
     calls = [sample_call(group, rows, device, seed) for seed, rows in enumerate(_ROWS[device.type])]
     expected = [spec.reference(*operands) for spec, operands in calls]
 
@@ -61,28 +61,30 @@ def hold_to_the_group(assembly: Assembly, link: Link) -> None:
             zip(results, expected, strict=True)
         ):
             if not (torch.equal(total, right_total) and relative_error(out, right_out) < 2**-8):
-                what = "waited in vain for a peer" if link.was_kept_waiting else "gave a wrong result"
+                what = "waited in vain for a peer" if comm.was_kept_waiting else "gave a wrong result"
                 raise RuntimeError(f"the kernel {what} in call {number} of its test")
 
-    for way in link.ways:
-        assembly.everywhere(partial(attempt, way))
+    for way in comm.ways:
+        rendezvous.everywhere(partial(attempt, way))
 
 
-def size_limit(assembly: Assembly, link: Link, op: Run) -> int:
-    """The bytes up to which the link beats `op`, which falls back to the group's own all-reduce."""
+def size_limit(rendezvous: Rendezvous, comm: PeerComm, op: Run) -> int:
+    """The bytes up to which the communicator beats `op`, which falls back to the group's own all-reduce."""
     limit = 0
     for rows in _TIMED_ROWS:
-        spec, operands = sample_call(assembly.group, rows, assembly.device)
-        own = _seconds(partial(op, replace(spec, max_bytes=0), *operands), assembly.device)
-        linked = assembly.everywhere(partial(_seconds, partial(link.run, spec, *operands), assembly.device))
-        if max(assembly.gather(linked)) >= max(assembly.gather(own)):
+        spec, operands = sample_call(rendezvous.group, rows, rendezvous.device)
+        own = _seconds(partial(op, replace(spec, max_bytes=0), *operands), rendezvous.device)
+        linked = rendezvous.everywhere(
+            partial(_seconds, partial(comm.run, spec, *operands), rendezvous.device)
+        )
+        if max(rendezvous.gather(linked)) >= max(rendezvous.gather(own)):
             break
         limit = operands[0].nbytes
     return limit
 
 
 def _seconds(call: partial[Any], device: torch.device) -> float:
-    """The first call brings the ranks into step. On a card all are queued before any starts, so that the
+    """The first call brings the ranks into step. On a GPU all are queued before any starts, so that the
     host's time to launch them does not count, as under a CUDA graph.
     """
     call()
@@ -91,7 +93,7 @@ def _seconds(call: partial[Any], device: torch.device) -> float:
         call()
         return time.perf_counter() - began
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    keep_card_busy()
+    keep_gpu_busy()
     call()
     start.record()
     for _ in range(_TIMED_CALLS):

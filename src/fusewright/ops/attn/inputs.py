@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fusewright.graph.nodes import value
 from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
-from fusewright.ops.inputs import Example, Examples, Noise, SpecAndOperands, Trial, laid_out, traced_shape
+from fusewright.ops.inputs import CheckCase, Example, Examples, Noise, SpecAndOperands, laid_out, traced_shape
 from fusewright.ops.region import Region
 from fusewright.ops.rotary.inputs import BATCH, TOKENS, capped_shape, example_heads, rope_data, rope_example
 from fusewright.ops.rotary.spec import RopeCacheSpec
@@ -23,19 +23,19 @@ def _lengths(cache: Node) -> list[int]:
     return sorted({capped_shape(cache, {2: limit})[2] for limit in (SHORT_CACHE, _LONG_CACHE)})
 
 
-def attention_trials(region: Region) -> Iterator[Trial]:
+def attention_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, AttentionSpec)
     q, k, v, mask, sinks = region.operands
-    # Scores that reach the cap drown a sink, so they get a trial of their own.
+    # Scores that reach the cap drown a sink, so they get a test case of their own.
     capped = [(_lengths(k)[0], region.spec.softcap / 2)] if region.spec.softcap else []
     for seed, (length, score_spread) in enumerate([(length, 2.0) for length in _lengths(k)] + capped):
         noise, sizes = Noise(seed), capped_shape(q, {0: BATCH, 2: TOKENS})
         data = {node: noise.normal(capped_shape(node, {0: BATCH, 2: length})) for node in (k, v)}
         data[q] = noise.normal(sizes) * score_spread / (region.spec.scale * math.sqrt(sizes[3]))
-        yield Trial.of(region, laid_out(data | score_data(mask, sinks, noise, length)), seed)
+        yield CheckCase.of(region, laid_out(data | score_data(mask, sinks, noise, length)), seed)
 
 
-def rope_attention_trials(region: Region) -> Iterator[Trial]:
+def rope_attention_inputs(region: Region) -> Iterator[CheckCase]:
     """Scores stay small, or the rounding of `q` would drown any fault."""
     assert isinstance(region.spec, RopeAttentionSpec)
     q, k, _, _, cos, sin, _, positions, mask, sinks, k_cache, _ = region.operands
@@ -49,7 +49,7 @@ def rope_attention_trials(region: Region) -> Iterator[Trial]:
         if region.spec.rope.norm is None:
             data |= {node: noise.normal(data[node].shape) for node in (q, k)}
         data[positions].fill_(length * 7 // 8)  # the last key that the mask allows
-        yield Trial.of(region, laid_out(data), seed)
+        yield CheckCase.of(region, laid_out(data), seed)
 
 
 def score_data(mask: Node | None, sinks: Node | None, noise: Noise, length: int) -> dict[Node, Tensor]:

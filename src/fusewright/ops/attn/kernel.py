@@ -1,4 +1,4 @@
-"""Attention that reads only the live part of the cache. `definitions/attention.py` says what it computes.
+"""Attention that reads only the live part of the cache. `spec.py` says what it computes.
 
 A program's rows are all the query heads that share one KV head, token after token, so K and V are read
 once per KV head. With few programs, the live keys are split between several, and a second kernel joins them.
@@ -19,12 +19,12 @@ _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no key gives zero 
 
 
 @triton.jit
-def _live_range(mask_rows, length, TILE: tl.constexpr):
+def _live_range(mask_rows, length, CONFIG: tl.constexpr):
     """From the first to past the last key that any of the rows may see."""
-    first = tl.zeros((mask_rows.shape[0], tl.constexpr(TILE.scan)), tl.int32) + length
+    first = tl.zeros((mask_rows.shape[0], tl.constexpr(CONFIG.scan)), tl.int32) + length
     end = tl.zeros_like(first)
-    for start in range(0, length, TILE.scan):
-        keys = start + tl.arange(0, TILE.scan)[None, :]
+    for start in range(0, length, CONFIG.scan):
+        keys = start + tl.arange(0, CONFIG.scan)[None, :]
         seen = tl.load(mask_rows + keys, keys < length, other=0) != 0
         first = tl.where(seen, tl.minimum(first, keys), first)
         end = tl.where(seen, keys + 1, end)
@@ -32,9 +32,9 @@ def _live_range(mask_rows, length, TILE: tl.constexpr):
 
 
 @triton.jit
-def read_rows(rows, live, WIDTH: tl.constexpr, SPAN: tl.constexpr):
+def read_rows(rows, live, HEAD_DIM: tl.constexpr, SPAN: tl.constexpr):
     cols = tl.arange(0, SPAN)[None, :]
-    return tl.load(rows + cols, live & (cols < WIDTH), other=0.0)
+    return tl.load(rows + cols, live & (cols < HEAD_DIM), other=0.0)
 
 
 @triton.jit
@@ -56,14 +56,14 @@ def softmax_step(products, seen, best, total, OP: tl.constexpr):
 
 
 @triton.jit
-def first_scores(sinks, heads, split, OP: tl.constexpr, TILE: tl.constexpr):
+def first_scores(sinks, heads, split, OP: tl.constexpr, CONFIG: tl.constexpr):
     """The maximum, sum and result before any key. The first split holds the sinks."""
-    best = tl.full((tl.constexpr(TILE.rows), 1), _NO_SCORE, tl.float32)
+    best = tl.full((tl.constexpr(CONFIG.rows), 1), _NO_SCORE, tl.float32)
     total = tl.zeros_like(best)
     if sinks is not None:
         best = tl.where(split == 0, tl.maximum(tl.load(sinks + heads).to(tl.float32) * _LOG2_E, best), best)
         total = tl.where(split == 0, 1.0, total)
-    return best, total, tl.zeros((tl.constexpr(TILE.rows), tl.constexpr(OP.v_span)), tl.float32)
+    return best, total, tl.zeros((tl.constexpr(CONFIG.rows), tl.constexpr(OP.v_span)), tl.float32)
 
 
 @triton.jit
@@ -74,7 +74,9 @@ def store_share(state, out, log_sums, tokens, heads, live, OP: tl.constexpr):
     total = tl.where(total == 0, 1.0, total)
     slots = (tokens * (OP.kv_heads * OP.group) + heads) * tl.num_programs(2) + tl.program_id(2)
     tl.store(
-        out + slots * OP.v_width + cols, (result / total).to(out.dtype.element_ty), live & (cols < OP.v_width)
+        out + slots * OP.v_head_dim + cols,
+        (result / total).to(out.dtype.element_ty),
+        live & (cols < OP.v_head_dim),
     )
     if log_sums is not None:
         tl.store(log_sums + slots, best + tl.log2(total), live)
@@ -83,11 +85,11 @@ def store_share(state, out, log_sums, tokens, heads, live, OP: tl.constexpr):
 @triton.jit(do_not_specialize=["token_count"])
 def attention_kernel(
     q, k, v, mask, sinks, out, log_sums, q_strides, k_strides, v_strides,
-    mask_batch_stride, mask_token_stride, token_count, length, OP: tl.constexpr, TILE: tl.constexpr,
+    mask_batch_stride, mask_token_stride, token_count, length, OP: tl.constexpr, CONFIG: tl.constexpr,
     new=None, new_strides=None, q_weight=None, k_weight=None, position=None,
     HEAD: tl.constexpr = None, NORM: tl.constexpr = None,
 ):  # fmt: skip
-    ROWS: tl.constexpr = TILE.rows
+    ROWS: tl.constexpr = CONFIG.rows
     V_SPAN: tl.constexpr = OP.v_span
     batch = (tl.program_id(0) // OP.kv_heads).to(tl.int64)
     kv_head = (tl.program_id(0) % OP.kv_heads).to(tl.int64)
@@ -99,21 +101,21 @@ def attention_kernel(
     heads = kv_head * OP.group + rows % OP.group
     k += batch * k_strides[0] + kv_head * k_strides[1]
     v += batch * v_strides[0] + kv_head * v_strides[1]
-    await_inputs(TILE.overlap)
+    await_inputs(CONFIG.overlap)
 
     q_rows = at(q, q_strides, batch, heads, tokens.to(tl.int64))
     if position is None:
-        query = read_rows(q_rows, live, OP.width, OP.span)
+        query = read_rows(q_rows, live, OP.head_dim, OP.span)
     else:  # `new` is the key, the value, cos and sin
         queries, slot = read_heads(q_rows, live, q_weight, HEAD), tl.load(position)
         tables = read_tables(new[2] + batch * new_strides[2][0], new[3] + batch * new_strides[3][0], HEAD)
         new_heads = read_heads(at(new[0], new_strides[0], batch, kv_head, 0), True, k_weight, HEAD)
-        new_value = read_rows(at(new[1], new_strides[1], batch, kv_head, 0), True, OP.v_width, V_SPAN)
+        new_value = read_rows(at(new[1], new_strides[1], batch, kv_head, 0), True, OP.v_head_dim, V_SPAN)
     first, end = 0, length
     if mask is not None:
         mask_tokens = tl.zeros((1, 1), tl.int64) if OP.one_token else tokens.to(tl.int64)
         mask_rows = mask + batch * mask_batch_stride + mask_tokens * mask_token_stride
-        first, end = _live_range(mask_rows, length, TILE)
+        first, end = _live_range(mask_rows, length, CONFIG)
     elif OP.causal:
         end = tl.minimum(tl.max(tokens) + 1, length)
     if position is not None:
@@ -121,14 +123,14 @@ def attention_kernel(
         new_seen = True if mask is None else tl.load(mask_rows + slot) != 0
     aligned = first // 16 * 16  # so that the mask is read in whole vectors
     if log_sums is not None:
-        share = tl.cdiv(tl.maximum(end - aligned, 0), splits * TILE.keys) * TILE.keys
+        share = tl.cdiv(tl.maximum(end - aligned, 0), splits * CONFIG.keys) * CONFIG.keys
         aligned += split * share
         end = tl.minimum(end, aligned + share)
 
-    best, total, result = first_scores(sinks, heads, split, OP, TILE)
+    best, total, result = first_scores(sinks, heads, split, OP, CONFIG)
     # Given a loop that starts at a reduction's result, Triton 3.9 reads K and V element by element.
-    for step in tl.range(0, end - aligned, TILE.keys, num_stages=TILE.stages):
-        keys = tl.multiple_of(aligned + step, 16) + tl.arange(0, TILE.keys)
+    for step in tl.range(0, end - aligned, CONFIG.keys, num_stages=CONFIG.stages):
+        keys = tl.multiple_of(aligned + step, 16) + tl.arange(0, CONFIG.keys)
         offsets, inside = keys.to(tl.int64)[:, None], (keys[:, None] >= first) & (keys[:, None] < end)
         seen = keys[None, :] < end
         if mask is not None:
@@ -137,10 +139,10 @@ def attention_kernel(
             seen &= keys[None, :] <= tokens
         if position is not None:
             inside, seen = inside & (offsets != slot), seen & (keys[None, :] != slot)
-        key = read_rows(k + offsets * k_strides[2], inside, OP.width, OP.span)
+        key = read_rows(k + offsets * k_strides[2], inside, OP.head_dim, OP.span)
         products = tl.dot(query, tl.trans(key), input_precision="ieee")
         weights, decay, best, total = softmax_step(products, seen, best, total, OP)
-        value = read_rows(v + offsets * v_strides[2], inside, OP.v_width, V_SPAN)
+        value = read_rows(v + offsets * v_strides[2], inside, OP.v_head_dim, V_SPAN)
         result = tl.dot(weights.to(value.dtype), value, result * decay, input_precision="ieee")
 
     cols = tl.arange(0, V_SPAN)[None, :]
@@ -162,8 +164,10 @@ def join_kernel(partials, log_sums, out, splits, OP: tl.constexpr, SPAN: tl.cons
     parts = tl.arange(0, SPAN)[:, None]
     await_inputs(OVERLAP)
     logs = tl.load(log_sums + row * splits + parts, parts < splits, other=float("-inf"))
-    values = read_rows(partials + (row * splits + parts) * OP.v_width, parts < splits, OP.v_width, OP.v_span)
+    values = read_rows(
+        partials + (row * splits + parts) * OP.v_head_dim, parts < splits, OP.v_head_dim, OP.v_span
+    )
     weights = tl.exp2(logs - tl.max(logs))
     result = tl.sum(values * weights, 0) / tl.sum(weights)
     cols = tl.arange(0, OP.v_span)
-    tl.store(out + row * OP.v_width + cols, result.to(out.dtype.element_ty), cols < OP.v_width)
+    tl.store(out + row * OP.v_head_dim + cols, result.to(out.dtype.element_ty), cols < OP.v_head_dim)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.attn.kernel import attention_kernel, join_kernel
-from fusewright.ops.attn.launch_config import AttentionTile, choose_tile, join_warps, split_count
+from fusewright.ops.attn.launch_config import AttentionConfig, choose_config, join_warps, split_count
 from fusewright.ops.attn.library import has_attention, library_attention
 from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
 from fusewright.ops.launch import dense_rows, launch_options, norm_options, on_device, power_of_two
@@ -19,9 +19,9 @@ from fusewright.target import Target
 class AttentionOptions(NamedTuple):
     kv_heads: int
     group: int
-    width: int
+    head_dim: int
     span: int
-    v_width: int
+    v_head_dim: int
     v_span: int
     one_token: bool
     scale: float
@@ -30,14 +30,14 @@ class AttentionOptions(NamedTuple):
 
     @classmethod
     def of(cls, spec: AttentionSpec, q: Tensor, v: Tensor, one_token: bool) -> "AttentionOptions":
-        (_, heads, _, width), (_, kv_heads, _, v_width) = q.shape, v.shape
-        span, v_span = (max(power_of_two(size), 16) for size in (width, v_width))
-        sizes = (kv_heads, heads // kv_heads, width, span, v_width, v_span)
+        (_, heads, _, head_dim), (_, kv_heads, _, v_head_dim) = q.shape, v.shape
+        span, v_span = (max(power_of_two(size), 16) for size in (head_dim, v_head_dim))
+        sizes = (kv_heads, heads // kv_heads, head_dim, span, v_head_dim, v_span)
         return cls(*sizes, one_token, spec.scale, spec.causal, spec.softcap)
 
-    def tile(self, masked: bool, itemsize: int, sequences: int, target: Target) -> AttentionTile:
+    def config(self, masked: bool, itemsize: int, sequences: int, target: Target) -> AttentionConfig:
         key_bytes, crowded = (self.span + self.v_span) * itemsize, sequences * self.kv_heads > target.cores
-        return choose_tile(self.group, self.one_token, masked, key_bytes, crowded, target)
+        return choose_config(self.group, self.one_token, masked, key_bytes, crowded, target)
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def joining_splits(
         if splits == 1:
             yield out, None
             return
-        partials = out.new_empty([out.numel() // op.v_width, splits, op.v_width], dtype=torch.float32)
+        partials = out.new_empty([out.numel() // op.v_head_dim, splits, op.v_head_dim], dtype=torch.float32)
         log_sums = partials.new_empty(partials.shape[:2])
         yield partials, log_sums
         span = power_of_two(splits)
@@ -68,7 +68,7 @@ def run_attention(
     mask: Tensor | None,
     sinks: Tensor | None,
     *,
-    tile: AttentionTile | None = None,
+    config: AttentionConfig | None = None,
     splits: int | None = None,
     **step: Any,
 ) -> list[Tensor]:
@@ -78,8 +78,8 @@ def run_attention(
         return [out]
     batch, tokens, length = len(q), q.shape[2], v.shape[2]
     op = AttentionOptions.of(spec, q, v, tokens == 1)
-    tile = tile or op.tile(mask is not None, q.itemsize, batch, target)
-    blocks = -(-tokens * op.group // tile.rows)
+    config = config or op.config(mask is not None, q.itemsize, batch, target)
+    blocks = -(-tokens * op.group // config.rows)
     splits = splits or split_count(batch * op.kv_heads * blocks, length, target)
     mask_strides = (0, 0)
     if mask is not None:
@@ -100,10 +100,10 @@ def run_attention(
             tokens,
             length,
             op,
-            tile,
+            config,
             **step,
-            num_stages=tile.stages,
-            **launch_options(target, tile.warps),
+            num_stages=config.stages,
+            **launch_options(target, config.warps),
         )
     return [out]
 
@@ -111,7 +111,7 @@ def run_attention(
 def run_rope_attention(
     spec: RopeAttentionSpec, target: Target, *operands: Any, splits: int | None = None
 ) -> list[Tensor]:
-    """A head's width is a power of two, from 16."""
+    """`head_dim` is a power of two, from 16."""
     q, k, q_weight, k_weight, cos, sin, v, position, mask, sinks, k_cache, v_cache = operands
     new = tuple(dense_rows(tensor).expand(len(q), -1, -1, -1) for tensor in (k, v, cos, sin))
     step = {
@@ -138,9 +138,9 @@ def launch_attention(
     sinks: Tensor | None,
 ) -> list[Tensor]:
     """SDPA is faster on plain causal prefill, but cuDNN takes 50 ms to plan for each new length."""
-    tokens, width = q.shape[2:]
+    tokens, head_dim = q.shape[2:]
     fused = (
-        target.is_gpu and q.itemsize == 2 and width == v.shape[3] and width % 8 == 0
+        target.is_gpu and q.itemsize == 2 and head_dim == v.shape[3] and head_dim % 8 == 0
     )  # else it copies K and V
     plain = spec.causal and k.shape[2] >= tokens and has_attention(spec, sinks)
     repays_planning = tokens % 256 == 0 or tokens > 8192

@@ -10,7 +10,7 @@ _MOST_SPLITS = 32
 _SHORTEST_SPLIT = 64
 
 
-class AttentionTile(NamedTuple):
+class AttentionConfig(NamedTuple):
     rows: int
     keys: int
     scan: int  # how many entries of a mask's row are searched at once
@@ -21,9 +21,9 @@ class AttentionTile(NamedTuple):
 
 
 @functools.cache
-def choose_tile(
+def choose_config(
     group: int, one_token: bool, masked: bool, key_bytes: int, crowded: bool, target: Target
-) -> AttentionTile:
+) -> AttentionConfig:
     """`key_bytes` is one key and its value. With `crowded`, there are more programs than cores."""
     keys, room = 64, target.shared_memory // 2
     if one_token:
@@ -37,7 +37,7 @@ def choose_tile(
     while keys > 16 and 2 * keys * key_bytes > room:
         keys //= 2
     stages = max(1, min(stages, room // (keys * key_bytes)))
-    return AttentionTile(rows, keys, scan, stages, warps, target.overlaps_launches)
+    return AttentionConfig(rows, keys, scan, stages, warps, target.overlaps_launches)
 
 
 def split_count(programs: int, length: int, target: Target) -> int:

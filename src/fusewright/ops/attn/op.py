@@ -26,7 +26,7 @@ def attention(
     sinks: Tensor | None = None,
     provider: ProviderLike = None,
 ) -> Tensor:
-    """Attention of `[batch, heads, tokens, width]` tensors, as `[batch, tokens, heads, width]`.
+    """Attention of `[batch, heads, tokens, head_dim]` tensors, as `[batch, tokens, heads, head_dim]`.
 
     `k` and `v` may have fewer heads. `mask` is true where a query sees a key; under `causal`, query `i` sees
     keys `0..i`. `softcap` bounds the scores with tanh, and `sinks` holds one valueless score for each head.
@@ -49,14 +49,14 @@ def unsupported_attention(q: Tensor, v: Tensor, mask: Tensor | None) -> str | No
 def _unsupported_with_rope(spec: RopeAttentionSpec, target: Target, q: Tensor, *operands: Any) -> str | None:
     *_, mask, _, k_cache, v_cache = operands
     if q.shape[3] not in (16, 32, 64, 128, 256):
-        return "a head's width is not a power of two"
+        return "head_dim is not a power of two"
     return strided_cache(k_cache, v_cache) or unsupported_attention(q, v_cache, mask)
 
 
 ATTN = Op(
     AttentionSpec,
     "fusewright.ops.attn.launch:launch_attention",
-    inputs.attention_trials,
+    inputs.attention_inputs,
     inputs.examples,
     lambda spec, target, q, k, v, mask, sinks: unsupported_attention(q, v, mask),
     lambda config, _: {20: partial(TRACED.match, config)},
@@ -65,6 +65,6 @@ ATTN = Op(
 ROPE_ATTN = Op(
     RopeAttentionSpec,
     "fusewright.ops.attn.launch:run_rope_attention",
-    inputs.rope_attention_trials,
+    inputs.rope_attention_inputs,
     unsupported=_unsupported_with_rope,
 )

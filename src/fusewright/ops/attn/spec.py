@@ -16,9 +16,9 @@ from fusewright.ops.spec import Spec, on_one_device, working_dtype
 class AttentionSpec(Spec):
     """`softmax(cap(q @ k.T * scale)) @ v` over the keys that `mask` allows; with none allowed it is zero.
 
-    `q`, `k` and `v` are `[batch, heads, tokens, width]`, with fewer heads in `k` and `v`, and the output
-    is `[batch, tokens, heads, width]`. A mask is boolean, or is added to the scores. `causal` stands for the
-    mask in which query `i` sees keys `0..i`. A head's sink is one more score, with no value.
+    `q`, `k` and `v` are `[batch, heads, tokens, head_dim]`, with fewer heads in `k` and `v`, and the output
+    is `[batch, tokens, heads, head_dim]`. A mask is boolean, or is added to the scores. `causal` stands for
+    the mask in which query `i` sees keys `0..i`. A head's sink is one more score, with no value.
     """
 
     op = "attention"
@@ -84,8 +84,8 @@ class AttentionSpec(Spec):
 
 def _by_group(per_head: Tensor, shared: Tensor) -> Tensor:
     """`per_head @ shared`, where several heads share each matrix."""
-    batch, heads, tokens, width = per_head.shape
-    grouped = per_head.reshape(batch, shared.shape[1], heads // shared.shape[1] * tokens, width)
+    batch, heads, tokens, head_dim = per_head.shape
+    grouped = per_head.reshape(batch, shared.shape[1], heads // shared.shape[1] * tokens, head_dim)
     return (grouped @ shared).reshape(batch, heads, tokens, shared.shape[3])
 
 

@@ -13,18 +13,18 @@ from fusewright.graph.nodes import value
 from fusewright.ops.experts.spec import MoeSpec, is_sparse
 from fusewright.ops.inputs import (
     BF16,
+    CheckCase,
     Example,
     Examples,
     Noise,
     SpecAndOperands,
-    Trial,
     has_symbolic_rows,
     in_layout_of,
     laid_out,
     traced_shape,
 )
 from fusewright.ops.region import Region
-from fusewright.ops.row.spec import Gate
+from fusewright.ops.row.spec import ActAndMul
 from fusewright.ops.shuffle import shuffle_step
 from fusewright.ops.weight import BLOCK, FORMATS, QuantWeight
 
@@ -34,7 +34,7 @@ _ROWS_AT_ONCE = 1024
 _CODE_SIZES = {"int4": 5.0, "mxfp4": 3.0}  # the typical magnitude of a random code
 
 
-def moe_trials(region: Region) -> Iterator[Trial]:
+def moe_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, MoeSpec)
     x, x_scale, router_weights, ids, expert_map, hidden_scale = region.operands[:6]
     fakes = region.spec.unpack(*region.fake_operands())
@@ -42,8 +42,8 @@ def moe_trials(region: Region) -> Iterator[Trial]:
     all_experts = traced_shape(region.operands[6])[0]
     experts, noise = min(all_experts, _EXPERTS), Noise(0, fakes.x.device)
     fixed: dict[Node, Tensor] = {}
-    for nodes, depth in ((region.operands[6:10], hidden), (region.operands[10:], fakes.inner)):
-        fixed |= _projection(region.spec, nodes, experts, depth, noise)
+    for nodes, size_k in ((region.operands[6:10], hidden), (region.operands[10:], fakes.inner)):
+        fixed |= _projection(region.spec, nodes, experts, size_k, noise)
     if hidden_scale is not None:
         fixed[hidden_scale] = in_layout_of(value(hidden_scale), torch.full(traced_shape(hidden_scale), 0.11))
     known = experts if expert_map is None else traced_shape(expert_map)[0]
@@ -67,7 +67,7 @@ def moe_trials(region: Region) -> Iterator[Trial]:
             if x_scale is not None:
                 sizes = traced_shape(x_scale)
                 data[x_scale] = noise.uneven([count, sizes[1]] if math.prod(sizes) > 1 else sizes)
-            yield Trial.of(region, fixed | laid_out(data), seed)
+            yield CheckCase.of(region, fixed | laid_out(data), seed)
 
 
 def _ids(noise: Noise, tokens: int, k: int, known: int) -> Tensor:
@@ -80,23 +80,23 @@ def _ids(noise: Noise, tokens: int, k: int, known: int) -> Tensor:
 
 
 def _projection(
-    spec: MoeSpec, nodes: tuple[Node | None, ...], experts: int, depth: int, noise: Noise
+    spec: MoeSpec, nodes: tuple[Node | None, ...], experts: int, size_k: int, noise: Noise
 ) -> dict[Node, Tensor]:
     """Results have a spread of about 3, so that a gate's limit is reached."""
     weight, scale, zero_point, bias = nodes
     assert weight is not None
-    fake, (_, rows, stored), size = value(weight), traced_shape(weight), 3 * depth**-0.5
+    fake, (_, rows, stored), size = value(weight), traced_shape(weight), 3 * size_k**-0.5
     if fake.stride(1) == 1 and rows > 1:
-        codes = torch.empty(experts, stored, rows, dtype=fake.dtype, device=fake.device).mT
+        qdata = torch.empty(experts, stored, rows, dtype=fake.dtype, device=fake.device).mT
     else:
-        codes = torch.empty(experts, rows, stored, dtype=fake.dtype, device=fake.device)
-    for piece in codes.split(_ROWS_AT_ONCE, 1):
-        draws = noise.normal(piece.shape)
+        qdata = torch.empty(experts, rows, stored, dtype=fake.dtype, device=fake.device)
+    for chunk in qdata.split(_ROWS_AT_ONCE, 1):
+        draws = noise.normal(chunk.shape)
         if not fake.is_floating_point():
             draws = (draws.abs() * 4096).long() % 256 + torch.iinfo(fake.dtype).min
-        piece.copy_(draws * size if scale is None else draws)
+        chunk.copy_(draws * size if scale is None else draws)
     size /= 1.0 if fake.is_floating_point() else _CODE_SIZES.get(spec.format, 74.0)
-    made = {weight: codes}
+    made = {weight: qdata}
     for node in filter(None, (scale, zero_point, bias)):
         sizes = [experts, *traced_shape(node)[1:]]
         data = noise.uneven(sizes) * size if node is scale else noise.normal(sizes)
@@ -150,7 +150,7 @@ def _example(
     table = make.placed(torch.arange(2 * count).sub(count).clamp_min(-1), torch.int32) if mapped else None
     static = [make.scales(1, typical=size) if tile == (None, None) else None for size in (0.03, 0.1)]
     routing = make.placed(shares), make.placed(ids, torch.int64), table
-    spec = MoeSpec(BF16, Gate(), stored, False, on_input, shuffle_step(down.weight) if shuffled else 0)
+    spec = MoeSpec(BF16, ActAndMul(), stored, False, on_input, shuffle_step(down.weight) if shuffled else 0)
     return spec, (
         make.normal(tokens, hidden),
         static[0],
@@ -162,13 +162,13 @@ def _example(
 
 
 def _example_weight(
-    make: Examples, stored: str, dtype: torch.dtype, tile: Any, count: int, rows: int, depth: int
+    make: Examples, stored: str, dtype: torch.dtype, tile: Any, count: int, rows: int, size_k: int
 ) -> QuantWeight:
-    sizes, typical = (count, rows, depth // FORMATS[stored].packing), depth**-0.5
+    sizes, typical = (count, rows, size_k // FORMATS[stored].packing), size_k**-0.5
     if tile is None:
         return QuantWeight(make.normal(*sizes, spread=typical))
-    scale = make.scales(count, rows // (tile[0] or rows), depth // (tile[1] or depth), typical=typical)
+    scale = make.scales(count, rows // (tile[0] or rows), size_k // (tile[1] or size_k), typical=typical)
     if dtype.is_floating_point:
         return QuantWeight(make.normal(*sizes, dtype=dtype), scale)
-    codes = make.placed((make.noise.normal(sizes).abs() * 4096).long() % 256, dtype)
-    return QuantWeight(codes, (scale.log2().round() + 125).to(dtype) if stored == "mxfp4" else scale / 4)
+    qdata = make.placed((make.noise.normal(sizes).abs() * 4096).long() % 256, dtype)
+    return QuantWeight(qdata, (scale.log2().round() + 125).to(dtype) if stored == "mxfp4" else scale / 4)

@@ -1,6 +1,6 @@
-"""The experts' two projections. `definitions/moe.py` says what they compute.
+"""The experts' two projections. `spec.py` says what they compute.
 
-With `GATE`, a kernel takes tokens to their pairs' hidden rows; without, those rows to their results.
+With `ACT`, a kernel takes tokens to their pairs' hidden rows; without, those rows to their results.
 Every sum has a fixed order, so the same input gives the same bits. Routing is complete two launches before
 the second projection, which may therefore read it, and start fetching its weights, before it waits.
 """
@@ -31,58 +31,58 @@ def row_offset(rows, OP: tl.constexpr):
 
 
 @triton.jit
-def depth_offset(depths, OP: tl.constexpr):
+def k_offset(offs_k, OP: tl.constexpr):
     if OP.shuffle == 0:
-        offset = depths * OP.depth_stride
+        offset = offs_k * OP.stride_k
     else:
-        offset = depths // OP.shuffle * (_BAND * OP.shuffle) + depths % OP.shuffle
+        offset = offs_k // OP.shuffle * (_BAND * OP.shuffle) + offs_k % OP.shuffle
     return offset
 
 
 @triton.jit
-def _exponents(scale, rows, step, OP: tl.constexpr, TILE: tl.constexpr):
+def _exponents(scale, rows, step, OP: tl.constexpr, CONFIG: tl.constexpr):
     exponents = 0
     if OP.format == "mxfp4":
-        groups = step * (TILE.depth // 32) + tl.arange(0, TILE.depth // 32)[None, :]
+        groups = step * (CONFIG.block_k // 32) + tl.arange(0, CONFIG.block_k // 32)[None, :]
         exponents = tl.load(scale + rows * OP.groups + groups, groups < OP.groups, other=127)
     return exponents
 
 
 @triton.jit
-def _advanced(read, scale, rows, step, OP: tl.constexpr, TILE: tl.constexpr):
+def _advanced(read, scale, rows, step, OP: tl.constexpr, CONFIG: tl.constexpr):
     """This step's MXFP4 scales, and the next `read`. Triton does not pipeline loads of single bytes."""
-    coming = _exponents(scale, rows, step + OP.reads_ahead, OP, TILE)
+    coming = _exponents(scale, rows, step + OP.reads_ahead, OP, CONFIG)
     return read if OP.reads_ahead else coming, coming
 
 
 @triton.jit
 def _accumulate(
-    total, x, factor, exponents, weight, scale, zero, rows, step, OP: tl.constexpr, TILE: tl.constexpr
+    total, x, factor, exponents, weight, scale, zero, rows, step, OP: tl.constexpr, CONFIG: tl.constexpr
 ):
-    """`total` plus one step along the depth, for weights of any format."""
-    STORED: tl.constexpr = TILE.depth // OP.packing
+    """`total` plus one step along K, for weights of any format."""
+    STORED: tl.constexpr = CONFIG.block_k // OP.packing
     stored = step * STORED + tl.arange(0, STORED)[None, :]
-    pointers = weight + row_offset(rows, OP) + depth_offset(stored, OP)
-    codes = _read(pointers, stored, OP.depth // OP.packing, STORED)
+    pointers = weight + row_offset(rows, OP) + k_offset(stored, OP)
+    qdata = _read(pointers, stored, OP.size_k // OP.packing, STORED)
     own = rows // OP.rows_per_scale * OP.groups
-    group = own + (step * TILE.depth // (OP.depth // OP.groups) if OP.groups > 1 else 0)
+    group = own + (step * CONFIG.block_k // (OP.size_k // OP.groups) if OP.groups > 1 else 0)
     if OP.format == "mxfp4":
         KIND: tl.constexpr = "bf16" if x.dtype == tl.bfloat16 else "fp16"
-        total = tl.dot_scaled(codes, exponents, "e2m1", x, None, KIND, total, fast_math=True)
+        total = tl.dot_scaled(qdata, exponents, "e2m1", x, None, KIND, total, fast_math=True)
     elif OP.format == "int8" or OP.format == "int4":
         if OP.format == "int4":
-            codes = tl.interleave(codes & 15, codes >> 4)
+            qdata = tl.interleave(qdata & 15, qdata >> 4)
         shift = OP.default_zero if zero is None else tl.load(zero + group).to(tl.float32)
-        values = (codes.to(tl.float32) - shift) * tl.load(scale + group).to(tl.float32)
+        values = (qdata.to(tl.float32) - shift) * tl.load(scale + group).to(tl.float32)
         total = tl.dot(values.to(x.dtype), x, total, input_precision="ieee")
     elif OP.format == "w8a8" and OP.groups > 1:
-        total += tl.dot(codes, x).to(tl.float32) * (tl.load(scale + group).to(tl.float32) * factor)
-    elif codes.dtype == tl.int8:
-        total += tl.dot(codes, x).to(tl.float32)
-    elif OP.format == "w8a8":  # the matrix units sum FP8 in few bits, so each step joins the rest in fp32
-        total = tl.dot(codes, x, total, max_num_imprecise_acc=TILE.depth)
+        total += tl.dot(qdata, x).to(tl.float32) * (tl.load(scale + group).to(tl.float32) * factor)
+    elif qdata.dtype == tl.int8:
+        total += tl.dot(qdata, x).to(tl.float32)
+    elif OP.format == "w8a8":  # the tensor cores sum FP8 in few bits, so each step joins the rest in fp32
+        total = tl.dot(qdata, x, total, max_num_imprecise_acc=CONFIG.block_k)
     else:
-        total = tl.dot(codes, x, total, input_precision="ieee")
+        total = tl.dot(qdata, x, total, input_precision="ieee")
     return total
 
 
@@ -95,9 +95,9 @@ def _finished(total, gain, scale, bias, rows, OP: tl.constexpr):
 
 
 @triton.jit
-def position(block_count, OP: tl.constexpr, TILE: tl.constexpr):
-    """The block and the tile of columns. Neighbouring blocks run together, and share their weights in L2."""
-    TILES: tl.constexpr = (OP.width + TILE.columns - 1) // TILE.columns
+def position(block_count, OP: tl.constexpr, CONFIG: tl.constexpr):
+    """The block and the tile of columns. Neighboring blocks run together, and share their weights in L2."""
+    TILES: tl.constexpr = (OP.size_n + CONFIG.block_n - 1) // CONFIG.block_n
     GROUP: tl.constexpr = 8
     first = tl.program_id(0) // (GROUP * TILES) * GROUP
     within, size = tl.program_id(0) % (GROUP * TILES), tl.minimum(block_count - first, GROUP)
@@ -105,32 +105,32 @@ def position(block_count, OP: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=[*COUNTS, "block_count", "x_scale_stride", "x_scale_step"])
-def matrix_kernel(
+def gemm_kernel(
     ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
     scale, zero, x_scale, x_scale_stride, x_scale_step, order, block_experts, block_count,
-    OP: tl.constexpr, GATE: tl.constexpr, TILE: tl.constexpr,
+    OP: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """A program multiplies `TILE.columns` channels of one expert by a block of its pairs.
+    """A program multiplies `CONFIG.block_n` channels of one expert by a block of its pairs.
 
     Without `order`, every pair is a block of its own.
     """
     DTYPE: tl.constexpr = out.dtype.element_ty
-    block, tile = position(block_count, OP, TILE)
-    lanes = tl.arange(0, TILE.tokens)[None, :]
-    if GATE is not None:
-        await_inputs(TILE.overlap)
+    block, tile = position(block_count, OP, CONFIG)
+    lanes = tl.arange(0, CONFIG.tokens)[None, :]
+    if ACT is not None:
+        await_inputs(CONFIG.overlap)
     if order is None:
         expert = local_experts(ids, expert_map, block, block >= 0, id_count, expert_count).to(tl.int64)
         pairs = tl.where(lanes == 0, block, -1).to(tl.int64)
     else:
         expert = tl.load(block_experts + block).to(tl.int64)
-        pairs = tl.load(order + block * TILE.tokens + lanes, expert >= 0, other=-1).to(tl.int64)
+        pairs = tl.load(order + block * CONFIG.tokens + lanes, expert >= 0, other=-1).to(tl.int64)
     weight += expert * OP.expert_stride
-    if GATE is None:
-        if TILE.prefetch > 0:
+    if ACT is None:
+        if CONFIG.prefetch > 0:
             if expert >= 0:
-                prefetch_rows(weight, tile * TILE.columns, OP.width, OP.row_stride, TILE)
-        await_inputs(TILE.overlap)
+                prefetch_rows(weight, tile * CONFIG.block_n, OP.size_n, OP.row_stride, CONFIG)
+        await_inputs(CONFIG.overlap)
     if expert < 0:
         return
 
@@ -140,35 +140,35 @@ def matrix_kernel(
         zero += expert * OP.scale_count
     if bias is not None:
         bias += expert * OP.rows
-    live, sources = pairs >= 0, pairs if GATE is None else pairs // OP.k
-    wanted = tile * TILE.columns + tl.arange(0, TILE.columns)[:, None]
-    rows = tl.minimum(wanted, OP.width - 1).to(OP.index_type) * OP.row_step
+    live, sources = pairs >= 0, pairs if ACT is None else pairs // OP.k
+    wanted = tile * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[:, None]
+    rows = tl.minimum(wanted, OP.size_n - 1).to(OP.index_type) * OP.row_step
     gain = 1.0
-    if OP.weighs and GATE is not None:
+    if OP.weighs and ACT is not None:
         gain = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
     if x_scale is not None and OP.groups == 1:
         gain *= tl.load(x_scale + sources * x_scale_stride, live, other=0.0).to(tl.float32)
     total = tl.zeros((wanted.shape[0], lanes.shape[1]), tl.float32)
     up, up_rows = tl.zeros_like(total), rows + OP.up_offset
-    coming = _exponents(scale, rows, 0, OP, TILE)
-    coming_up = 0 if GATE is None else _exponents(scale, up_rows, 0, OP, TILE)
-    for step in tl.range(0, (OP.depth + TILE.depth - 1) // TILE.depth, num_stages=TILE.stages):
-        depths = step * TILE.depth + tl.arange(0, TILE.depth)[:, None]
-        inside = live if OP.depth % TILE.depth == 0 else live & (depths < OP.depth)
-        values, factor = tl.load(x + sources * x_stride + depths, inside, other=0.0), 1.0
+    coming = _exponents(scale, rows, 0, OP, CONFIG)
+    coming_up = 0 if ACT is None else _exponents(scale, up_rows, 0, OP, CONFIG)
+    for step in tl.range(0, (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k, num_stages=CONFIG.stages):
+        offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[:, None]
+        inside = live if OP.size_k % CONFIG.block_k == 0 else live & (offs_k < OP.size_k)
+        values, factor = tl.load(x + sources * x_stride + offs_k, inside, other=0.0), 1.0
         if x_scale is not None and OP.groups > 1:
             factor = tl.load(x_scale + sources * x_scale_stride + step * x_scale_step, live, other=0.0)
-        exponents, coming = _advanced(coming, scale, rows, step, OP, TILE)
-        total = _accumulate(total, values, factor, exponents, weight, scale, zero, rows, step, OP, TILE)
-        if GATE is not None:
-            exponents, coming_up = _advanced(coming_up, scale, up_rows, step, OP, TILE)
-            up = _accumulate(up, values, factor, exponents, weight, scale, zero, up_rows, step, OP, TILE)
+        exponents, coming = _advanced(coming, scale, rows, step, OP, CONFIG)
+        total = _accumulate(total, values, factor, exponents, weight, scale, zero, rows, step, OP, CONFIG)
+        if ACT is not None:
+            exponents, coming_up = _advanced(coming_up, scale, up_rows, step, OP, CONFIG)
+            up = _accumulate(up, values, factor, exponents, weight, scale, zero, up_rows, step, OP, CONFIG)
 
     total = _finished(total, gain, scale, bias, rows, OP)
-    if GATE is not None:
+    if ACT is not None:
         up = _finished(up, gain, scale, bias, up_rows, OP)
-        total = gated(rounded(total, DTYPE), rounded(up, DTYPE), GATE)
-    tl.store(out + pairs * OP.width + wanted, total.to(DTYPE), live & (wanted < OP.width))
+        total = gated(rounded(total, DTYPE), rounded(up, DTYPE), ACT)
+    tl.store(out + pairs * OP.size_n + wanted, total.to(DTYPE), live & (wanted < OP.size_n))
 
 
 @triton.jit(do_not_specialize=[*COUNTS, "token_count"])
@@ -178,14 +178,14 @@ def sum_kernel(
 ):  # fmt: skip
     """A slot without an expert was never written, and is left out."""
     tokens = tl.program_id(0).to(tl.int64) * ROWS + (0 if ROWS == 1 else tl.arange(0, ROWS)[:, None])
-    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
+    block_n = tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
     live = tokens < token_count
     await_inputs(OVERLAP)
     total = tl.zeros((ROWS, SPAN), tl.float32)
     for slot in tl.static_range(tl.constexpr(OP.k)):
         pairs = tokens * OP.k + slot
-        term = tl.load(terms + pairs * OP.width + columns, live & (columns < OP.width), other=0.0)
+        term = tl.load(terms + pairs * OP.size_n + block_n, live & (block_n < OP.size_n), other=0.0)
         share = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32) if OP.weighs else 1.0
         written = local_experts(ids, expert_map, pairs, live, id_count, expert_count) >= 0
         total += tl.where(written, term.to(tl.float32) * share, 0.0)
-    tl.store(out + tokens * OP.width + columns, total.to(out.dtype.element_ty), live & (columns < OP.width))
+    tl.store(out + tokens * OP.size_n + block_n, total.to(out.dtype.element_ty), live & (block_n < OP.size_n))

@@ -8,16 +8,23 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusewright.dtypes import FLOAT_DTYPES
-from fusewright.ops.experts.kernel import matrix_kernel, sum_kernel
-from fusewright.ops.experts.kernel_gemv import vector_kernel
+from fusewright.ops.experts.kernel import gemm_kernel, sum_kernel
+from fusewright.ops.experts.kernel_gemv import gemv_kernel
 from fusewright.ops.experts.kernel_wide import wide_kernel
-from fusewright.ops.experts.launch_config import Problem, Tile, Tiling, choose_tiling, goes_wide, with_tokens
+from fusewright.ops.experts.launch_config import (
+    MoeConfig,
+    Problem,
+    ProjectionConfig,
+    choose_config,
+    goes_wide,
+    with_tokens,
+)
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec, input_quant
-from fusewright.ops.experts.tuning import stored_tiling
-from fusewright.ops.gemm.launch_config import LinearTile
+from fusewright.ops.experts.tuning import stored_config
+from fusewright.ops.gemm.launch_config import GemmConfig
 from fusewright.ops.launch import (
+    act_and_mul_options,
     dense_rows,
-    gate_options,
     launch_options,
     on_device,
     power_of_two,
@@ -40,15 +47,15 @@ class _Op(NamedTuple):
     weighs: bool  # the router's weight is applied here
     format: str
     packing: int
-    depth: int
-    depth_span: int
-    width: int
+    size_k: int
+    span_k: int
+    size_n: int
     rows: int
     row_step: int
     up_offset: int
     expert_stride: int
     row_stride: int
-    depth_stride: int
+    stride_k: int
     index_type: tl.dtype
     groups: int
     rows_per_scale: int
@@ -59,9 +66,9 @@ class _Op(NamedTuple):
 
 
 def problem_of(spec: MoeSpec, given: MoeOperands) -> Problem:
-    def group(projection: QuantWeight, depth: int) -> int:
+    def group(projection: QuantWeight, size_k: int) -> int:
         groups = 1 if projection.scale is None or spec.format == "mxfp4" else projection.scale.shape[2]
-        return depth // groups if groups > 1 else 0
+        return size_k // groups if groups > 1 else 0
 
     (tokens, hidden), inner = given.x.shape, given.inner
     sizes = (power_of_two(tokens), given.ids.shape[1], len(given.gate_up.weight), hidden, inner)
@@ -69,7 +76,9 @@ def problem_of(spec: MoeSpec, given: MoeOperands) -> Problem:
     return Problem(*sizes, spec.format, *bits, group(given.gate_up, hidden), group(given.down, inner))
 
 
-def run_moe(spec: MoeSpec, target: Target, *operands: Any, tiling: Tiling | None = None) -> list[Tensor]:
+def run_moe(
+    spec: MoeSpec, target: Target, *operands: Any, moe_config: MoeConfig | None = None
+) -> list[Tensor]:
     given = spec.unpack(*operands)
     (out,) = spec.allocate(given.x)
     (tokens, hidden), k = out.shape, given.ids.shape[1]
@@ -78,7 +87,7 @@ def run_moe(spec: MoeSpec, target: Target, *operands: Any, tiling: Tiling | None
     with on_device(out):
         for index in range(chunks):
             own = slice(tokens * index // chunks, tokens * (index + 1) // chunks)
-            _Launch(spec, target, given if chunks == 1 else _chunk(given, own), tiling).run(
+            _Launch(spec, target, given if chunks == 1 else _chunk(given, own), moe_config).run(
                 out if chunks == 1 else out[own]
             )
     return [out]
@@ -110,32 +119,34 @@ def _is_in_words(given: MoeOperands) -> bool:
 
 
 class _Launch:
-    def __init__(self, spec: MoeSpec, target: Target, given: MoeOperands, tiling: Tiling | None) -> None:
+    def __init__(
+        self, spec: MoeSpec, target: Target, given: MoeOperands, moe_config: MoeConfig | None
+    ) -> None:
         self._spec, self._target, self._given = spec, target, given
         self._problem = problem = problem_of(spec, given)
-        self._tiling = tiling or stored_tiling(problem, target) or choose_tiling(problem, target)
-        if self._tiling.tokens == 1 and spec.format == "mxfp4" and not _is_in_words(given):
-            self._tiling = with_tokens(16, problem, target)
+        self._config = moe_config or stored_config(problem, target) or choose_config(problem, target)
+        if self._config.tokens == 1 and spec.format == "mxfp4" and not _is_in_words(given):
+            self._config = with_tokens(16, problem, target)
         self._routing = (given.ids.contiguous(), _dense(given.expert_map), given.id_count, problem.experts)
         self._router_weights = given.router_weights.contiguous()
         self._pairs = given.ids.numel()
 
     def run(self, out: Tensor) -> None:
-        given, tiling = self._given, self._tiling
+        given, moe_config = self._given, self._config
         hidden = out.new_empty([self._pairs, given.inner])
-        if tiling.tokens == 1:
-            self._by_vector(given.x, given.x_scale, given.gate_up, tiling.gate_up, hidden)
-            self._by_vector(hidden, given.hidden_scale, given.down, tiling.down, out)
+        if moe_config.tokens == 1:
+            self._by_gemv(given.x, given.x_scale, given.gate_up, moe_config.gate_up, hidden)
+            self._by_gemv(hidden, given.hidden_scale, given.down, moe_config.down, out)
             return
         x = self._input(given.x, given.x_scale, given.gate_up)
         blocks = (None, None, self._pairs) if self._problem.sparse else self._grouped()
-        self._by_matrix(*x, given.gate_up, tiling.gate_up, blocks, hidden)
+        self._by_gemm(*x, given.gate_up, moe_config.gate_up, blocks, hidden)
         terms = out.new_empty([self._pairs, out.shape[1]])
-        op = self._by_matrix(
-            *self._input(hidden, given.hidden_scale, given.down), given.down, tiling.down, blocks, terms
+        op = self._by_gemm(
+            *self._input(hidden, given.hidden_scale, given.down), given.down, moe_config.down, blocks, terms
         )
-        rows, span = (1 if self._target.is_gpu else 64), min(power_of_two(op.width), 1024)
-        sum_kernel[-(-len(out) // rows), -(-op.width // span)](
+        rows, span = (1 if self._target.is_gpu else 64), min(power_of_two(op.size_n), 1024)
+        sum_kernel[-(-len(out) // rows), -(-op.size_n // span)](
             *self._routing,
             self._router_weights,
             terms,
@@ -159,11 +170,11 @@ class _Launch:
         if (quant := self._quant(x, scale, projection)) is None:
             return x, scale
         row = RowSpec(x.dtype, plain=False, quant=quant)
-        codes, *scales = run_row(row, self._target, x, None, None, scale, None)
-        return codes, scales[0] if scales else scale
+        qdata, *scales = run_row(row, self._target, x, None, None, scale, None)
+        return qdata, scales[0] if scales else scale
 
     def _grouped(self) -> tuple[Tensor, Tensor, int]:
-        size, experts = self._tiling.tokens, self._problem.experts
+        size, experts = self._config.tokens, self._problem.experts
         count = self._pairs // size + experts
         order, block_experts = (self._given.x.new_empty(n, dtype=torch.int32) for n in (count * size, count))
         span, warps = (512, 4) if self._pairs <= 1024 else (4096, 16)
@@ -180,52 +191,59 @@ class _Launch:
         )
         return order, block_experts, count
 
-    def _by_vector(
-        self, x: Tensor, x_scale: Tensor | None, projection: QuantWeight, tile: Tile, out: Tensor
-    ) -> None:
-        arguments, options = self._common(x, projection, tile, out)
-        quant = quant_options(self._quant(x, x_scale, projection))
-        vector_kernel[-(-out.shape[1] // tile.columns), len(out)](
-            *arguments, _dense(projection.scale), x_scale, _scale_strides(x_scale)[0], quant, **options
-        )
-
-    def _by_matrix(
+    def _by_gemv(
         self,
         x: Tensor,
         x_scale: Tensor | None,
         projection: QuantWeight,
-        tile: Tile,
+        config: ProjectionConfig,
+        out: Tensor,
+    ) -> None:
+        arguments, options = self._common(x, projection, config, out)
+        quant = quant_options(self._quant(x, x_scale, projection))
+        gemv_kernel[-(-out.shape[1] // config.block_n), len(out)](
+            *arguments, _dense(projection.scale), x_scale, _scale_strides(x_scale)[0], quant, **options
+        )
+
+    def _by_gemm(
+        self,
+        x: Tensor,
+        x_scale: Tensor | None,
+        projection: QuantWeight,
+        config: ProjectionConfig,
         blocks: tuple[Tensor | None, Tensor | None, int],
         out: Tensor,
     ) -> _Op:
-        is_wide = self._is_wide(projection, tile)
-        tile = tile._replace(stages=min(tile.stages, 3)) if is_wide else tile  # a fourth costs 5% there
-        arguments, options = self._common(x, projection, tile, out)
+        is_wide = self._is_wide(projection, config)
+        config = (
+            config._replace(stages=min(config.stages, 3)) if is_wide else config
+        )  # a fourth costs 5% there
+        arguments, options = self._common(x, projection, config, out)
         op: _Op = options["OP"]
-        grid = (blocks[2] * -(-op.width // tile.columns),)
+        grid = (blocks[2] * -(-op.size_n // config.block_n),)
         if is_wide:
             *_, router_weights, x, x_stride, weight, bias, out = arguments
-            box = [op.rows // op.width, tile.columns, tile.depth]
-            weight = TensorDescriptor.from_tensor(weight.view(-1, op.width, op.depth), box)
+            box = [op.rows // op.size_n, config.block_n, config.block_k]
+            weight = TensorDescriptor.from_tensor(weight.view(-1, op.size_n, op.size_k), box)
             wide_kernel[grid](router_weights, x, x_stride, weight, bias, out, *blocks, **options)
         else:
             scales = (_dense(projection.scale), _dense(projection.zero_point), x_scale)
-            matrix_kernel[grid](*arguments, *scales, *_scale_strides(x_scale), *blocks, **options)
+            gemm_kernel[grid](*arguments, *scales, *_scale_strides(x_scale), *blocks, **options)
         return op
 
-    def _is_wide(self, projection: QuantWeight, tile: Tile) -> bool:
+    def _is_wide(self, projection: QuantWeight, config: ProjectionConfig) -> bool:
         spec, weight = self._spec, projection.weight
         is_plain = not (spec.shuffle or spec.interleaved) and weight.is_contiguous()
-        fits = is_plain and _rows_start_at(16, weight) and weight.shape[2] % tile.depth == 0
+        fits = is_plain and _rows_start_at(16, weight) and weight.shape[2] % config.block_k == 0
         return (
             fits
-            and self._tiling.tokens >= 64
-            and tile.columns <= 256
+            and self._config.tokens >= 64
+            and config.block_n <= 256
             and goes_wide(self._problem, self._target)
         )
 
     def _common(
-        self, x: Tensor, projection: QuantWeight, tile: Tile, out: Tensor
+        self, x: Tensor, projection: QuantWeight, config: ProjectionConfig, out: Tensor
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         spec, target, gated = self._spec, self._target, projection is self._given.gate_up
         if spec.shuffle:
@@ -245,17 +263,17 @@ class _Launch:
         )
         return arguments, {
             "OP": _options(spec, projection, self._problem.k, gated, target),
-            "GATE": gate_options(spec.gate if gated else None),
-            "TILE": LinearTile(self._tiling.tokens, *tile, prefetch, target.overlaps_launches),
-            "num_stages": tile.stages,
-            **launch_options(target, tile.warps),
+            "ACT": act_and_mul_options(spec.gate if gated else None),
+            "CONFIG": GemmConfig(self._config.tokens, *config, prefetch, target.overlaps_launches),
+            "num_stages": config.stages,
+            **launch_options(target, config.warps),
         }
 
 
 def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool, target: Target) -> _Op:
     weight, scale = projection.weight, projection.scale
     _, rows, stored = weight.shape
-    width, alternate = rows // (1 + gated), gated and spec.interleaved
+    size_n, alternate = rows // (1 + gated), gated and spec.interleaved
     span = (rows - 1) * weight.stride(1) + (stored - 1) * weight.stride(2)
     scales = (
         (1, 1, 0) if scale is None else (scale.shape[2], projection.rows_per_scale, scale.shape[1:].numel())
@@ -268,10 +286,10 @@ def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool, target
         projection.packing,
         stored * projection.packing,
         power_of_two(stored * projection.packing),
-        width,
+        size_n,
         rows,
         2 if alternate else 1,
-        1 if alternate else width,
+        1 if alternate else size_n,
         weight.stride(0),
         weight.stride(1),
         weight.stride(2),

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
-from fusewright.ops.row.spec import Gate
+from fusewright.ops.row.spec import ActAndMul
 from fusewright.ops.traced import Traced
 from fusewright.target import Target
 
@@ -43,7 +43,9 @@ def grouped_moe(spec: MoeSpec, given: MoeOperands) -> Tensor:
 
 def moe_call(*arguments: Any) -> tuple[MoeSpec, tuple[Any, ...]]:
     dtype, activation, alpha, limit, up_offset, *rest = arguments[-9:]
-    return MoeSpec(dtype, Gate(activation, torch.float32, alpha, limit, up_offset), *rest), arguments[:-9]
+    return MoeSpec(dtype, ActAndMul(activation, torch.float32, alpha, limit, up_offset), *rest), arguments[
+        :-9
+    ]
 
 
 TRACED = Traced(

@@ -13,7 +13,7 @@ from fusewright.ops.experts import inputs
 from fusewright.ops.experts.library import MOE, TRACED
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec, input_quant
 from fusewright.ops.op import Op, missing_fp8_cast
-from fusewright.ops.row.spec import Gate
+from fusewright.ops.row.spec import ActAndMul
 from fusewright.ops.shuffle import shuffle_step
 from fusewright.ops.weight import FORMATS, QuantWeight
 from fusewright.target import Target
@@ -56,7 +56,7 @@ def moe(
     `expert_map` takes global ids to local ones; an id that is negative, too large or not local adds nothing.
 
     `weight_format` is "w8a8" (FP8 or int8), "int8", "int4" or "mxfp4"; floats and FP8 need none. A scale is
-    `[E]`, `[E, rows]`, `[E, rows, groups]` or `[E, rows / 128, depth / 128]`. `x_scale` and `hidden_scale`
+    `[E]`, `[E, rows]`, `[E, rows, groups]` or `[E, rows / 128, size_k / 128]`. `x_scale` and `hidden_scale`
     are the static scales of the two projections' inputs under "w8a8", which are otherwise dynamic.
     """
     name, counted = ("w_gate_up", w_gate_up) if expert_map is None else ("expert_map", expert_map)
@@ -64,7 +64,7 @@ def moe(
         raise ValueError(f"global_num_experts is {global_num_experts}, but {name} is {list(counted.shape)}")
     stored = _format(weight_format, w_gate_up)
     layout = (stored, interleaved, apply_router_weight_on_input, shuffle_step(w_gate_up) if shuffled else 0)
-    spec = MoeSpec(x.dtype, gate_for(activation, alpha, limit), *layout)
+    spec = MoeSpec(x.dtype, act_and_mul_for(activation, alpha, limit), *layout)
     gate_up = projection(stored, transposed, w_gate_up, gate_up_scale, gate_up_zero_point, gate_up_bias)
     down = projection(stored, transposed, w_down, down_scale, down_zero_point, down_bias)
     given = MoeOperands(x, x_scale, topk_weights, topk_ids, expert_map, hidden_scale, gate_up, down)
@@ -77,7 +77,7 @@ def run_experts(spec: MoeSpec, given: MoeOperands, provider: ProviderLike = None
     if not is_traced() or needs_gradients(given.flat()):
         return dispatch(spec, given.flat(), provider)[0]
     x, x_scale = given.x, given.x_scale
-    # So that the norm before it can quantise. AITER, for which weights are shuffled, does that itself.
+    # So that the norm before it can quantize. AITER, for which weights are shuffled, does that itself.
     if spec.format == "w8a8" and given.gate_up.scale is not None and not spec.shuffle:
         x, *scales = input_quant(given.gate_up, x_scale is not None).reference(x, x_scale)
         x_scale = scales[0] if scales else x_scale
@@ -91,10 +91,10 @@ def run_experts(spec: MoeSpec, given: MoeOperands, provider: ProviderLike = None
 def _with_plain_gradients(spec: MoeSpec, given: MoeOperands, provider: ProviderLike) -> Any:
     with torch.no_grad():
         out = run_experts(spec, given, provider)
-    return _AsIfDequantised.apply(out, spec, *given.flat())
+    return _AsIfDequantized.apply(out, spec, *given.flat())
 
 
-class _AsIfDequantised(torch.autograd.Function):
+class _AsIfDequantized(torch.autograd.Function):
     """The gradients of the experts without their rounding to 8 bits, whose own would be mostly zero."""
 
     @staticmethod
@@ -112,7 +112,7 @@ class _AsIfDequantised(torch.autograd.Function):
             for t, need in zip(ctx.saved_tensors, needs, strict=True)
         ]
         given = ctx.spec.unpack(*operands)
-        with torch.enable_grad():  # the definition does not quantise fp64
+        with torch.enable_grad():  # the definition does not quantize fp64
             exact = given._replace(
                 x=given.x.double(), x_scale=None if given.x.dtype in FLOAT_DTYPES else given.x_scale
             )
@@ -126,16 +126,16 @@ class _AsIfDequantised(torch.autograd.Function):
         return None, None, *(next(found, None) if need else None for need in needs)
 
 
-def gate_for(activation: Any, alpha: float | None = None, limit: float | None = None) -> Gate:
+def act_and_mul_for(activation: Any, alpha: float | None = None, limit: float | None = None) -> ActAndMul:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
     if activation == "swigluoai":
-        return Gate(
+        return ActAndMul(
             alpha=1.702 if alpha is None else alpha, limit=7.0 if limit is None else limit, up_offset=1.0
         )
     if alpha is not None and activation != "silu":
         raise ValueError(f"alpha has no meaning for activation {activation!r}")
-    return Gate(activation, alpha=1.0 if alpha is None else alpha, limit=limit)
+    return ActAndMul(activation, alpha=1.0 if alpha is None else alpha, limit=limit)
 
 
 def _format(name: Any, weight: Tensor) -> Any:
@@ -172,18 +172,18 @@ def _unsupported(spec: MoeSpec, target: Target, *operands: Any) -> str | None:
         return missing_fp8_cast("w_gate_up", given.gate_up.weight.dtype, target)
     if spec.format == "mxfp4" and spec.dtype == torch.float32:
         return "x is float32, and mxfp4 is multiplied in 16 bits"
-    depths = {"gate_up": given.x.shape[1], "down": given.inner}
-    for name, depth in depths.items() if spec.format in ("int8", "int4") else ():
+    sizes_k = {"gate_up": given.x.shape[1], "down": given.inner}
+    for name, size_k in sizes_k.items() if spec.format in ("int8", "int4") else ():
         groups = getattr(given, name).scale.shape[2]
-        if groups > 1 and depth // groups not in (32, 64, 128, 256, 512, 1024):
-            return f"{name}_scale has groups of {depth // groups}, which is no power of two from 32 to 1024"
+        if groups > 1 and size_k // groups not in (32, 64, 128, 256, 512, 1024):
+            return f"{name}_scale has groups of {size_k // groups}, which is no power of two from 32 to 1024"
     return None
 
 
 EXPERTS = Op(
     MoeSpec,
     "fusewright.ops.experts.launch:run_moe",
-    inputs.moe_trials,
+    inputs.moe_inputs,
     inputs.examples,
     _unsupported,
     lambda config, _: {30: partial(TRACED.match, config)},

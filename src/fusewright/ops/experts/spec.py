@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusewright.dtypes import FLOAT_DTYPES
 from fusewright.ops.row.quant import Quant
-from fusewright.ops.row.spec import Gate
+from fusewright.ops.row.spec import ActAndMul
 from fusewright.ops.shuffle import BAND
 from fusewright.ops.spec import Spec, on_one_device, working_dtype
 from fusewright.ops.weight import BLOCK, QuantWeight
@@ -64,9 +64,9 @@ class MoeSpec(Spec):
     """For each token, the sum over its slots of `router_weight * down(gate(gate_up(x)))`, biases included.
 
     The results of both projections and of the gate are rounded to `dtype`. Everything else is in fp32.
-    Weight-only formats round their weights to `dtype`. Under `w8a8`, `x` may come as codes with `x_scale`;
+    Weight-only formats round their weights to `dtype`. Under `w8a8`, `x` may come quantized, with `x_scale`;
     otherwise `x_scale` and `hidden_scale` are static scales, and without them inputs are scaled dynamically.
-    Shuffled weights take no codes.
+    Shuffled weights take no quantized values.
     A slot whose id is negative, out of range or mapped to no local expert adds nothing.
     """
 
@@ -79,11 +79,11 @@ class MoeSpec(Spec):
     )
 
     dtype: torch.dtype
-    gate: Gate
+    gate: ActAndMul
     format: str = "float"
     interleaved: bool = False  # gate and up alternate in `w_gate_up`; otherwise the gate comes first
     weight_on_input: bool = False  # the router's weight multiplies `x`, and not the expert's result
-    shuffle: int = 0  # the step of the order in `definitions/shuffle.py` that both weights have; 0 is none
+    shuffle: int = 0  # the step of the order in `ops/shuffle.py` that both weights have; 0 is none
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -130,13 +130,13 @@ class MoeSpec(Spec):
 
     def _validate_inputs(self, given: MoeOperands) -> None:
         x, x_scale, stored = given.x, given.x_scale, given.gate_up.weight.dtype
-        is_codes = self.format == "w8a8" and x.dtype == stored and not self.shuffle
-        if self.dtype not in FLOAT_DTYPES or not (is_codes or x.dtype == self.dtype):
+        is_quantized = self.format == "w8a8" and x.dtype == stored and not self.shuffle
+        if self.dtype not in FLOAT_DTYPES or not (is_quantized or x.dtype == self.dtype):
             raise ValueError(f"x is {x.dtype}, but the output is {self.dtype} and w_gate_up is {stored}")
         if self.format == "float" and stored != x.dtype:
             raise ValueError(f"w_gate_up is {stored}, but x is {x.dtype}")
-        if is_codes and x_scale is None:
-            raise ValueError("x is quantised, so x_scale must be given")
+        if is_quantized and x_scale is None:
+            raise ValueError("x is quantized, so x_scale must be given")
         for name, scale, projection in (
             ("x_scale", x_scale, given.gate_up),
             ("hidden_scale", given.hidden_scale, given.down),
@@ -146,18 +146,18 @@ class MoeSpec(Spec):
             if self.format != "w8a8" or projection.scale is None or scale.dtype not in FLOAT_DTYPES:
                 raise ValueError(f"{name} must be floats, and needs weight_format 'w8a8'")
             dynamic = (
-                is_codes and name == "x_scale" and scale.shape == (x.shape[0], projection.scale.shape[2])
+                is_quantized and name == "x_scale" and scale.shape == (x.shape[0], projection.scale.shape[2])
             )
             if not dynamic and scale.numel() != 1:
                 raise ValueError(
-                    f"{name} has shape {list(scale.shape)}: neither static, nor the scales of x's codes"
+                    f"{name} has shape {list(scale.shape)}: neither static, nor those of a quantized x"
                 )
 
     def allocate(self, x: Tensor, *_: Any) -> list[Tensor]:
         return [x.new_empty(x.shape, dtype=self.dtype)]
 
     def reference(self, *operands: Any) -> list[Tensor]:
-        """It reads the ids on the host. An fp64 `x` with `x_scale` stands for codes, where
+        """It reads the ids on the host. An fp64 `x` with `x_scale` stands for quantized values, where
         the op takes any.
         """
         given = self.unpack(*operands)
@@ -170,7 +170,7 @@ class MoeSpec(Spec):
             before, after = (share, 1) if self.weight_on_input else (1, share)
             both = self._project(x[tokens] * before, given.gate_up, expert).to(dtype).to(wide)
             hidden = self.gate.reference(*self.split(both)).to(dtype).to(wide)
-            hidden = self._as_quantised(hidden, given.down, given.hidden_scale)
+            hidden = self._as_quantized(hidden, given.down, given.hidden_scale)
             terms[tokens, slots] = self._project(hidden, given.down, expert).to(dtype).to(wide) * after
         return [terms.sum(1).to(dtype)]
 
@@ -179,21 +179,21 @@ class MoeSpec(Spec):
 
     def _input(self, given: MoeOperands, wide: torch.dtype) -> Tensor:
         if given.x.dtype == self.dtype or given.x_scale is None or self.shuffle:
-            return self._as_quantised(given.x.to(wide), given.gate_up, given.x_scale)
+            return self._as_quantized(given.x.to(wide), given.gate_up, given.x_scale)
         return _scaled(given.x.to(wide), given.x_scale)
 
-    def _as_quantised(self, x: Tensor, projection: QuantWeight, static: Tensor | None) -> Tensor:
+    def _as_quantized(self, x: Tensor, projection: QuantWeight, static: Tensor | None) -> Tensor:
         if self.format != "w8a8" or x.dtype == torch.float64:
             return x
-        codes, *scales = input_quant(projection, static is not None).reference(x, static)
-        return _scaled(codes.float(), scales[0] if static is None else static)
+        qdata, *scales = input_quant(projection, static is not None).reference(x, static)
+        return _scaled(qdata.float(), scales[0] if static is None else static)
 
     def _project(self, x: Tensor, projection: QuantWeight, expert: int) -> Tensor:
         rounding = None if self.format == "w8a8" or x.dtype == torch.float64 else self.dtype
         return projection.expert(expert, self.shuffle).multiply(x, rounding)
 
 
-def _scaled(codes: Tensor, scales: Tensor) -> Tensor:
+def _scaled(qdata: Tensor, scales: Tensor) -> Tensor:
     if scales.numel() == 1:
-        return codes * scales.reshape(()).to(codes.dtype)
-    return (codes.unflatten(1, (scales.shape[1], -1)) * scales[:, :, None]).flatten(1)
+        return qdata * scales.reshape(()).to(qdata.dtype)
+    return (qdata.unflatten(1, (scales.shape[1], -1)) * scales[:, :, None]).flatten(1)

@@ -1,4 +1,4 @@
-"""Finds faster launch settings for the experts on the card that is present."""
+"""Finds faster launch settings for the experts on the GPU that is present."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,25 +12,25 @@ from fusewright import timing
 from fusewright.dtypes import relative_error
 from fusewright.ops.experts.launch import problem_of, run_moe
 from fusewright.ops.experts.launch_config import (
+    MoeConfig,
     Problem,
-    Tiling,
-    choose_tiling,
+    choose_config,
     fitted,
-    neighbours,
+    neighbors,
     with_tokens,
 )
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
-from fusewright.ops.experts.tuning import store_tiling
+from fusewright.ops.experts.tuning import store_config
 from fusewright.target import Target
 
 _ROUNDS = 2
 _NOISE = 0.985  # a candidate must take less than this share of the best time
-_AGREEMENT = 0.02  # tiles sum in different orders, which can also flip a quantised input's code
+_AGREEMENT = 0.02  # tiles sum in different orders, which can also flip a quantized input's code
 
 
 @dataclass(frozen=True)
 class Tuned:
-    tiling: Tiling
+    moe_config: MoeConfig
     seconds: float
     default_seconds: float
 
@@ -59,7 +59,7 @@ def random_calls(given: MoeOperands, tokens: int, *, skewed: bool = False) -> li
     return [call() for _ in range(max(16 // tokens, 1 + (tokens < 256)))]
 
 
-def time_on_card(work: Callable[[], object]) -> float:
+def time_on_gpu(work: Callable[[], object]) -> float:
     return timing.seconds(timing.captured(work))
 
 
@@ -67,41 +67,43 @@ def tune(
     spec: MoeSpec,
     target: Target,
     calls: Sequence[MoeOperands],
-    clock: Callable[[Callable[[], object]], float] = time_on_card,
+    clock: Callable[[Callable[[], object]], float] = time_on_gpu,
 ) -> Tuned:
     """Climbs from the default through tilings that give its results, and stores the fastest."""
     problem = problem_of(spec, calls[0])
 
-    def run(tiling: Tiling, own: Sequence[MoeOperands]) -> list[Tensor]:
-        return [run_moe(spec, target, *call.flat(), tiling=tiling)[0] for call in own]
+    def run(moe_config: MoeConfig, own: Sequence[MoeOperands]) -> list[Tensor]:
+        return [run_moe(spec, target, *call.flat(), moe_config=moe_config)[0] for call in own]
 
-    best = default = choose_tiling(problem, target)
+    best = default = choose_config(problem, target)
     (expected,) = run(default, calls[:1])
 
     @functools.cache
-    def seconds(tiling: Tiling) -> float:
+    def seconds(moe_config: MoeConfig) -> float:
         try:
-            agrees = relative_error(run(tiling, calls[:1])[0], expected) <= _AGREEMENT
+            agrees = relative_error(run(moe_config, calls[:1])[0], expected) <= _AGREEMENT
         except (torch.AcceleratorError, torch.OutOfMemoryError):
             raise
-        except (TritonError, RuntimeError):  # it does not compile, or does not fit the card
+        except (TritonError, RuntimeError):  # it does not compile, or does not fit the GPU
             agrees = False
-        return clock(lambda: run(tiling, calls)) / len(calls) if agrees else float("inf")
+        return clock(lambda: run(moe_config, calls)) / len(calls) if agrees else float("inf")
 
     for field in ("tokens", *["gate_up", "down"] * _ROUNDS):
         for candidate in _candidates(best, field, problem, target):
             best = candidate if seconds(candidate) < _NOISE * seconds(best) else best
-    store_tiling(problem, target, best)
+    store_config(problem, target, best)
     return Tuned(best, seconds(best), seconds(default))
 
 
-def _candidates(tiling: Tiling, field: str, problem: Problem, target: Target) -> Iterator[Tiling]:
+def _candidates(moe_config: MoeConfig, field: str, problem: Problem, target: Target) -> Iterator[MoeConfig]:
     if field != "tokens":
-        for tile in neighbours(getattr(tiling, field), tiling.tokens):
-            changed = tiling._replace(down=tile) if field == "down" else tiling._replace(gate_up=tile)
+        for config in neighbors(getattr(moe_config, field), moe_config.tokens):
+            changed = (
+                moe_config._replace(down=config) if field == "down" else moe_config._replace(gate_up=config)
+            )
             yield fitted(changed, problem, target)
     elif problem.sparse:
         yield with_tokens(16, problem, target)
     else:
-        sizes = (tiling.tokens // 2, tiling.tokens * 2)
+        sizes = (moe_config.tokens // 2, moe_config.tokens * 2)
         yield from (with_tokens(size, problem, target) for size in sizes if 16 <= size <= 128)

@@ -1,4 +1,4 @@
-"""Measured launch settings in the user's cache folder. An entry is chosen by card and shapes alone."""
+"""Measured launch settings in the user's cache folder. An entry is chosen by GPU and shapes alone."""
 
 import functools
 import json
@@ -11,11 +11,12 @@ import triton
 from filelock import FileLock
 
 from fusewright.errors import FusionWarning, first_line
-from fusewright.ops.experts.launch_config import Problem, Tile, Tiling, fitted
+from fusewright.ops.experts.launch_config import MoeConfig, Problem, ProjectionConfig, fitted
 from fusewright.ops.launch import power_of_two
 from fusewright.target import Target
 
 FORMAT = 1
+_STORED_FIELDS = ("columns", "depth", "stages", "warps")  # format 1's names for those of `ProjectionConfig`
 
 
 class _OtherFormat(ValueError):
@@ -27,19 +28,19 @@ def tuning_file() -> Path:
     return Path(os.environ.get("FUSEWRIGHT_CACHE_DIR") or f"{cache}/fusewright", "tuning.json")
 
 
-def stored_tiling(problem: Problem, target: Target) -> Tiling | None:
+def stored_config(problem: Problem, target: Target) -> MoeConfig | None:
     path = tuning_file()
     try:
         status = path.stat()
     except OSError:
         return None
-    tiling = _entries(path, status.st_ino, status.st_mtime_ns).get(_key(problem, target))
-    if tiling is None or (tiling.tokens == 1 and not problem.suits_vectors):
+    moe_config = _entries(path, status.st_ino, status.st_mtime_ns).get(_key(problem, target))
+    if moe_config is None or (moe_config.tokens == 1 and not problem.suits_gemv):
         return None
-    return fitted(tiling, problem, target)
+    return fitted(moe_config, problem, target)
 
 
-def store_tiling(problem: Problem, target: Target, tiling: Tiling) -> None:
+def store_config(problem: Problem, target: Target, moe_config: MoeConfig) -> None:
     """Keeps what others have stored meanwhile. A damaged file is set aside, and a later release's refused."""
     path = tuning_file()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,7 +54,7 @@ def store_tiling(problem: Problem, target: Target, tiling: Tiling) -> None:
             raise OSError(f"{path} is left as it is, since {error}") from None
         except ValueError:
             path.replace(path.with_suffix(".damaged"))
-        entries[_key(problem, target)] = tiling
+        entries[_key(problem, target)] = moe_config
         draft = path.with_suffix(".new")
         stored = {key: _as_dict(entry) for key, entry in entries.items()}
         draft.write_text(json.dumps({"format": FORMAT, "moe": stored}, indent=1) + "\n")
@@ -67,7 +68,7 @@ def _key(problem: Problem, target: Target) -> str:
 
 
 @functools.lru_cache(maxsize=4)
-def _entries(path: Path, *_version: int) -> dict[str, Tiling]:
+def _entries(path: Path, *_version: int) -> dict[str, MoeConfig]:
     try:
         return _read(path)
     except (OSError, ValueError) as error:
@@ -75,7 +76,7 @@ def _entries(path: Path, *_version: int) -> dict[str, Tiling]:
         return {}
 
 
-def _read(path: Path) -> dict[str, Tiling]:
+def _read(path: Path) -> dict[str, MoeConfig]:
     try:
         data = json.loads(path.read_bytes())
         if data["format"] != FORMAT:
@@ -85,19 +86,23 @@ def _read(path: Path) -> dict[str, Tiling]:
         raise ValueError(f"it is damaged ({type(error).__name__}: {error})") from None
 
 
-def _as_dict(tiling: Tiling) -> dict[str, Any]:
-    return {"tokens": tiling.tokens, "gate_up": tiling.gate_up._asdict(), "down": tiling.down._asdict()}
+def _as_dict(moe_config: MoeConfig) -> dict[str, Any]:
+    gate_up, down = (dict(zip(_STORED_FIELDS, config, strict=True)) for config in moe_config[1:])
+    return {"tokens": moe_config.tokens, "gate_up": gate_up, "down": down}
 
 
-def _from_dict(entry: dict[str, Any]) -> Tiling:
-    tiling = Tiling(entry["tokens"], Tile(**entry["gate_up"]), Tile(**entry["down"]))
-    narrowest = 1 if tiling.tokens == 1 else 16
-    bounds = [(tiling.tokens, min(narrowest, 8), 256)]
-    for tile in (tiling.gate_up, tiling.down):
-        bounds += [(tile.columns, narrowest, 512), (tile.depth, 16, 8192), (tile.warps, 1, 16)]
-        if type(tile.stages) is not int or tile.stages < 1:
-            raise ValueError(f"it is damaged ({tile.stages!r} stages)")
+def _from_dict(entry: dict[str, Any]) -> MoeConfig:
+    configs = (
+        ProjectionConfig(*(entry[name][key] for key in _STORED_FIELDS)) for name in ("gate_up", "down")
+    )
+    moe_config = MoeConfig(entry["tokens"], *configs)
+    narrowest = 1 if moe_config.tokens == 1 else 16
+    bounds = [(moe_config.tokens, min(narrowest, 8), 256)]
+    for config in (moe_config.gate_up, moe_config.down):
+        bounds += [(config.block_n, narrowest, 512), (config.block_k, 16, 8192), (config.warps, 1, 16)]
+        if type(config.stages) is not int or config.stages < 1:
+            raise ValueError(f"it is damaged ({config.stages!r} stages)")
     for size, least, most in bounds:
         if type(size) is not int or size != power_of_two(size) or not least <= size <= most:
             raise ValueError(f"it is damaged (a tile's size is {size!r})")
-    return tiling
+    return moe_config

@@ -14,12 +14,12 @@ from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
 from fusewright.ops.inputs import (
     BF16,
     ROW_KINDS,
+    CheckCase,
     Example,
     Examples,
     Noise,
     Rows,
     SpecAndOperands,
-    Trial,
     has_symbolic_rows,
     in_layout_of,
     laid_out,
@@ -27,20 +27,20 @@ from fusewright.ops.inputs import (
 )
 from fusewright.ops.region import Region
 from fusewright.ops.row.inputs import ADD_NORM
-from fusewright.ops.row.spec import Gate, RowSpec
+from fusewright.ops.row.spec import ActAndMul, RowSpec
 from fusewright.ops.weight import BLOCK
 
 _LARGEST_WEIGHT = 2**27  # elements; an output head is cut to this, which still fills every core many times
 _ROWS_AT_ONCE = 1024
 
 
-def linear_trials(region: Region) -> Iterator[Trial]:
+def linear_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, LinearSpec)
     x, x_scale, weights, scales, biases = region.operands
-    *leading, depth = traced_shape(x)
+    *leading, size_k = traced_shape(x)
     traced, noise = math.prod(leading), Noise(0, value(x).device)
     fixed = _parameters(weights, biases, noise, may_cut=not scales)
-    factor = depth**-0.5 if scales else 1.0
+    factor = size_k**-0.5 if scales else 1.0
     fixed |= {node: in_layout_of(value(node), noise.uneven(traced_shape(node)) * factor) for node in scales}
     many = region.spec.crossover(value(x)) + 4
     symbolic = [count for count in (5, 24, 40) if count < many - 4] + [many]
@@ -54,10 +54,10 @@ def linear_trials(region: Region) -> Iterator[Trial]:
             tensors[x_scale] = in_layout_of(
                 value(x_scale), noise.uneven(rows.resize(sizes) if per_token else sizes)
             )
-        yield Trial.of(region, tensors, 0, rows)
+        yield CheckCase.of(region, tensors, 0, rows)
 
 
-def norm_linear_trials(region: Region) -> Iterator[Trial]:
+def norm_linear_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, NormLinearSpec) and region.spec.row.norm
     x, residual, weight, weights, biases = region.operands
     noise, faint = Noise(0, value(x).device), math.sqrt(region.spec.row.norm.eps or 1e-6)
@@ -66,7 +66,7 @@ def norm_linear_trials(region: Region) -> Iterator[Trial]:
         fixed[weight] = in_layout_of(value(weight), noise.weight(traced_shape(weight)))
     for kind in range(ROW_KINDS):
         rows = {node: noise.hard_rows(traced_shape(node), faint, kind) for node in (x, residual) if node}
-        yield Trial.of(region, fixed | laid_out(rows), kind, Rows(1, 1))
+        yield CheckCase.of(region, fixed | laid_out(rows), kind, Rows(1, 1))
 
 
 def _parameters(
@@ -79,27 +79,27 @@ def _parameters(
 
 def _weights(nodes: Sequence[Node], noise: Noise, *, may_cut: bool) -> Sequence[Tensor]:
     """At their real sizes, since those choose the tile, and side by side in memory if they were traced so."""
-    fake, depth = value(nodes[0]), traced_shape(nodes[0])[1]
-    widths = [traced_shape(node)[0] for node in nodes]
+    fake, size_k = value(nodes[0]), traced_shape(nodes[0])[1]
+    sizes_n = [traced_shape(node)[0] for node in nodes]
     if may_cut:
-        widths = [min(widths[0], _LARGEST_WEIGHT // depth)]
+        sizes_n = [min(sizes_n[0], _LARGEST_WEIGHT // size_k)]
 
     def matrix(rows: int) -> Tensor:
-        result = torch.empty(rows, depth, dtype=fake.dtype, device=fake.device)
-        for piece in result.split(_ROWS_AT_ONCE):
-            piece.copy_(noise.normal(piece.shape) * (1.0 if fake.dtype not in PLAIN_DTYPES else depth**-0.5))
+        result = torch.empty(rows, size_k, dtype=fake.dtype, device=fake.device)
+        for chunk in result.split(_ROWS_AT_ONCE):
+            chunk.copy_(noise.normal(chunk.shape) * (1.0 if fake.dtype not in PLAIN_DTYPES else size_k**-0.5))
         return result
 
     if len(nodes) > 1 and all(value(node).untyped_storage() is fake.untyped_storage() for node in nodes):
-        return matrix(sum(widths)).split(widths)
-    return [matrix(width) for width in widths]
+        return matrix(sum(sizes_n)).split(sizes_n)
+    return [matrix(size_n) for size_n in sizes_n]
 
 
 def examples(make: Examples) -> dict[str, Example]:
     few, fp8 = make.tokens, make.fp8
     return {
         "linear, one token": partial(_linear, make, 1, BF16),
-        "linear + swiglu": partial(_linear, make, few, BF16, gate=Gate()),
+        "linear + swiglu": partial(_linear, make, few, BF16, gate=ActAndMul()),
         "linear, FP8 per channel": partial(_linear, make, few, fp8),
         "linear, FP8 per channel, prefill": partial(_linear, make, 128, fp8),
         "linear, FP8 blocks": partial(_linear, make, few, fp8, blocks=True),
@@ -108,14 +108,14 @@ def examples(make: Examples) -> dict[str, Example]:
 
 
 def _linear(
-    make: Examples, tokens: int, dtype: torch.dtype, blocks: bool = False, gate: Gate | None = None
+    make: Examples, tokens: int, dtype: torch.dtype, blocks: bool = False, gate: ActAndMul | None = None
 ) -> SpecAndOperands:
-    depth, typical, is_fp8 = make.width, make.width**-0.5, dtype not in PLAIN_DTYPES
-    weights = list(make.normal(depth, depth, dtype=dtype, spread=1 if is_fp8 else typical).chunk(2))
-    groups, rows = (depth // BLOCK, depth // 2 // BLOCK) if blocks else (1, depth // 2)
+    size_k, typical, is_fp8 = make.width, make.width**-0.5, dtype not in PLAIN_DTYPES
+    weights = list(make.normal(size_k, size_k, dtype=dtype, spread=1 if is_fp8 else typical).chunk(2))
+    groups, rows = (size_k // BLOCK, size_k // 2 // BLOCK) if blocks else (1, size_k // 2)
     scales = [make.scales(rows, groups, typical=typical) for _ in weights if is_fp8]
     x, x_scale = (
-        make.normal(tokens, depth, dtype=dtype),
+        make.normal(tokens, size_k, dtype=dtype),
         make.scales(tokens, groups) if is_fp8 else None,
     )
     return LinearSpec(BF16, blocks, gate=gate), (x, x_scale, weights, scales, [])

@@ -1,4 +1,4 @@
-"""The launcher of the matmul for few tokens."""
+"""The launcher of the GEMM for few tokens."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fusewright.dtypes import is_fp8
 from fusewright.ops.gemm.kernel import linear_kernel
-from fusewright.ops.gemm.launch_config import LinearTile, Problem, choose_tile, token_tile
+from fusewright.ops.gemm.launch_config import GemmConfig, Problem, choose_block_m, choose_config
 from fusewright.ops.gemm.library import has_matmul, library_linear
 from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
-from fusewright.ops.launch import gate_options, launch_options, norm_options, on_device
+from fusewright.ops.launch import act_and_mul_options, launch_options, norm_options, on_device
 from fusewright.ops.row.launch import run_row
 from fusewright.ops.row.spec import RowSpec
 from fusewright.ops.weight import BLOCK
@@ -19,8 +19,8 @@ from fusewright.target import Target
 
 
 class _Op(NamedTuple):
-    depth: int
-    out_width: int
+    size_k: int
+    out_size_n: int
     weight_stride: int
     scale_step: int
     blocks: bool
@@ -36,13 +36,13 @@ def run_linear(
     scales: Sequence[Tensor],
     biases: Sequence[Tensor],
     *,
-    tile: LinearTile | None = None,
+    config: GemmConfig | None = None,
     **prologue: Any,
 ) -> list[Tensor]:
     """`prologue` is for `run_norm_linear`."""
     (out,) = spec.allocate(x, x_scale, weights)
-    depth = x.shape[-1]
-    rows = x.reshape(-1, depth)
+    size_k = x.shape[-1]
+    rows = x.reshape(-1, size_k)
     count = rows.shape[0]
     if count == 0:
         return [out]
@@ -50,32 +50,32 @@ def run_linear(
         rows = rows.contiguous()
     if any(weight.stride() != (weights[0].stride(0), 1) for weight in weights):
         weights = [weight.contiguous() for weight in weights]
-    widths = tuple(weight.shape[0] for weight in weights)
+    sizes_n = tuple(weight.shape[0] for weight in weights)
     per_channel = not spec.blocks and any(scale.numel() > 1 for scale in scales)
     if per_channel:
-        scales = [scale.reshape(-1).expand(width) for scale, width in zip(scales, widths, strict=True)]
+        scales = [scale.reshape(-1).expand(size_n) for scale, size_n in zip(scales, sizes_n, strict=True)]
     x_scale_strides = (0, 0)
     if x_scale is not None and (spec.blocks or x_scale.numel() > 1):
-        x_scale = x_scale.reshape(count, depth // BLOCK if spec.blocks else 1)
+        x_scale = x_scale.reshape(count, size_k // BLOCK if spec.blocks else 1)
         x_scale_strides = (x_scale.stride(0), x_scale.stride(1))
     fast_accum = spec.fast_accum and count > 32  # with fewer tokens, waiting for memory hides the exact sums
-    op = _Op(depth, out.shape[-1], weights[0].stride(0), int(per_channel), spec.blocks, fast_accum)
-    if tile is None:
+    op = _Op(size_k, out.shape[-1], weights[0].stride(0), int(per_channel), spec.blocks, fast_accum)
+    if config is None:
         aligned = op.weight_stride * x.itemsize % 16 == 0 and all(w.data_ptr() % 16 == 0 for w in weights)
         problem = Problem(
-            token_tile(count),
-            op.out_width,
-            depth,
+            choose_block_m(count),
+            op.out_size_n,
+            size_k,
             x.itemsize,
             is_fp8(x.dtype),
             spec.blocks,
             bool(spec.gate),
             aligned,
         )
-        tile = choose_tile(problem, target)
-    programs = sum(-(-width // tile.columns) for width in (widths[:1] if spec.gate else widths))
+        config = choose_config(problem, target)
+    programs = sum(-(-size_n // config.block_n) for size_n in (sizes_n[:1] if spec.gate else sizes_n))
     with on_device(x):
-        linear_kernel[programs, -(-count // tile.tokens)](
+        linear_kernel[programs, -(-count // config.tokens)](
             rows,
             x_scale,
             tuple(weights),
@@ -85,13 +85,13 @@ def run_linear(
             count,
             rows.stride(0),
             *x_scale_strides,
-            widths,
+            sizes_n,
             op,
-            gate_options(spec.gate),
-            tile,
+            act_and_mul_options(spec.gate),
+            config,
             **prologue,
-            num_stages=tile.stages,
-            **launch_options(target, tile.warps),
+            num_stages=config.stages,
+            **launch_options(target, config.warps),
         )
     return [out]
 

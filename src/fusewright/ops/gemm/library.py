@@ -53,7 +53,7 @@ def library_linear(
     scales: Sequence[Tensor],
     biases: Sequence[Tensor],
 ) -> list[Tensor]:
-    """Without the gate. Where the library has no such matmul, the definition runs."""
+    """Without the gate. Where the library has no such GEMM, the definition runs."""
     if x.numel() == 0 or not has_matmul(spec, target, x, weights):
         return spec.reference(x, x_scale, weights, scales, biases)
     (out,) = spec.allocate(x, x_scale, weights)

@@ -15,7 +15,7 @@ from fusewright.ops.gemm.pattern import LinearMatch, recognize_linear
 from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
 from fusewright.ops.region import Plan, Region, cycle_through, switched_off
 from fusewright.ops.row.match import plain_norm_region
-from fusewright.ops.row.patterns.act_and_mul import GateMatch, gates_after
+from fusewright.ops.row.patterns.act_and_mul import ActAndMulMatch, gates_after
 from fusewright.ops.row.patterns.norm import norm_ending_in
 from fusewright.ops.row.patterns.pad import pads_of
 from fusewright.ops.row.patterns.quant import quant_anchors_after
@@ -38,7 +38,7 @@ class LinearPlanner:
 
     def plan(self, anchor: Node, *, with_norm: bool = False) -> Plan | None:
         """Layers that can take their norm have a round before the norms'. The rest come after it, since FP8
-        layers share an input only once their quantisers have been merged.
+        layers share an input only once their quantizers have been merged.
         """
         match = None if anchor in self._owned else recognize_linear(anchor)
         if match is None or (with_norm and not self._may_take_norm(match)):
@@ -112,7 +112,7 @@ def _operands(group: list[LinearMatch]) -> tuple[tuple[Node, ...], ...]:
     return tuple(tuple(node for node in column if node is not None) for column in columns)
 
 
-def _joining_gate(group: list[LinearMatch]) -> GateMatch | None:
+def _joining_gate(group: list[LinearMatch]) -> ActAndMulMatch | None:
     """The gate that is the only reader of both results."""
     results = [match.out for match in group]
     for gate in gates_after(results[0]) if len(group) == 2 else ():
@@ -126,7 +126,7 @@ def _joining_gate(group: list[LinearMatch]) -> GateMatch | None:
     return None
 
 
-def _region(group: list[LinearMatch], gate: GateMatch | None = None) -> Region:
+def _region(group: list[LinearMatch], gate: ActAndMulMatch | None = None) -> Region:
     first = group[0]
     operands = (first.x, first.x_scale, *_operands(group))
     if gate:

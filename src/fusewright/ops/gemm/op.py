@@ -36,10 +36,10 @@ def linear(
 GEMM = Op(
     LinearSpec,
     "fusewright.ops.gemm.launch:launch_linear",
-    inputs.linear_trials,
+    inputs.linear_inputs,
     inputs.examples,
     lambda spec, target, x, *_: missing_fp8_cast("x", x.dtype, target),
     lambda config, graph: LinearPlanner(config, graph).rounds(),
     TRACED,
 )
-NORM_GEMM = Op(NormLinearSpec, "fusewright.ops.gemm.launch:run_norm_linear", inputs.norm_linear_trials)
+NORM_GEMM = Op(NormLinearSpec, "fusewright.ops.gemm.launch:run_norm_linear", inputs.norm_linear_inputs)

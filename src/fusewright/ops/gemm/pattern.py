@@ -1,4 +1,4 @@
-"""Linear layers: a matmul against the transpose of a graph input, or our own `linear` node."""
+"""Linear layers: a GEMM against the transpose of a graph input, or our own `linear` node."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewright.dtypes import FLOAT_DTYPES, FP8_DTYPES
-from fusewright.ops.row.spec import Gate, RowSpec
+from fusewright.ops.row.spec import ActAndMul, RowSpec
 from fusewright.ops.spec import Spec, on_one_device, working_dtype
 from fusewright.ops.weight import BLOCK, QuantWeight, block_count
 
@@ -27,8 +27,8 @@ class LinearSpec(Spec):
 
     dtype: torch.dtype
     blocks: bool = False
-    fast_accum: bool = False  # FP8 sums may stay in the matrix units' own precision
-    gate: Gate | None = None
+    fast_accum: bool = False  # FP8 sums may stay in the tensor cores' own precision
+    gate: ActAndMul | None = None
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -75,11 +75,11 @@ class LinearSpec(Spec):
     ) -> None:
         if any(scale.dtype not in FLOAT_DTYPES for scale in (x_scale, *scales)):
             raise ValueError("scales must be bfloat16, float16 or float32")
-        depth = x.shape[-1]
-        if self.blocks and depth % BLOCK:
-            raise ValueError(f"block scales need a multiple of {BLOCK} columns, but x is {depth} wide")
-        per_token = depth // BLOCK if self.blocks else 1
-        if x_scale.numel() * depth != x.numel() * per_token and (self.blocks or x_scale.numel() != 1):
+        size_k = x.shape[-1]
+        if self.blocks and size_k % BLOCK:
+            raise ValueError(f"block scales need a multiple of {BLOCK} columns, but x is {size_k} wide")
+        per_token = size_k // BLOCK if self.blocks else 1
+        if x_scale.numel() * size_k != x.numel() * per_token and (self.blocks or x_scale.numel() != 1):
             raise ValueError(f"x_scale has shape {list(x_scale.shape)}, but x has {list(x.shape)}")
         for weight, scale in zip(weights, scales, strict=True):
             rows = weight.shape[0]
@@ -93,8 +93,8 @@ class LinearSpec(Spec):
                 )
 
     def allocate(self, x: Tensor, _: Tensor | None, weights: Sequence[Tensor], *__: object) -> list[Tensor]:
-        width = sum(weight.shape[0] for weight in weights) // (2 if self.gate else 1)
-        return [x.new_empty([*x.shape[:-1], width], dtype=self.dtype)]
+        size_n = sum(weight.shape[0] for weight in weights) // (2 if self.gate else 1)
+        return [x.new_empty([*x.shape[:-1], size_n], dtype=self.dtype)]
 
     def reference(
         self,
@@ -121,7 +121,7 @@ class LinearSpec(Spec):
 class NormLinearSpec(Spec):
     """`row`, a norm with a plain output, and then `linear`, on a single token.
 
-    The normalised row is no output, and a provider need not round it.
+    The normalized row is no output, and a provider need not round it.
     """
 
     op = "norm_linear"
@@ -162,5 +162,5 @@ class NormLinearSpec(Spec):
         weights: Sequence[Tensor],
         biases: Sequence[Tensor],
     ) -> list[Tensor]:
-        normalised, *total = self.row.reference(x, residual, weight, None, None)
-        return [*self.linear.reference(normalised, None, weights, (), biases), *total]
+        normalized, *total = self.row.reference(x, residual, weight, None, None)
+        return [*self.linear.reference(normalized, None, weights, (), biases), *total]

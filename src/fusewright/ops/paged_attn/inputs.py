@@ -12,11 +12,11 @@ from torch import Tensor
 from fusewright.graph.nodes import shape
 from fusewright.ops.attn.inputs import SHORT_CACHE, score_data
 from fusewright.ops.inputs import (
+    CheckCase,
     Example,
     Examples,
     Noise,
     SpecAndOperands,
-    Trial,
     laid_out,
     traced_shape,
 )
@@ -54,7 +54,7 @@ def scattered_sequences(noise: Noise, new: list[int], cached: list[int], page: i
     return Scattered(query_starts, key_starts, table.int(), slots, filled)
 
 
-def paged_attention_trials(region: Region) -> Iterator[Trial]:
+def paged_attention_inputs(region: Region) -> Iterator[CheckCase]:
     """The op's sizes need not be those traced, since its region is one node."""
     spec = region.spec
     assert isinstance(spec, PagedAttentionSpec)
@@ -70,7 +70,7 @@ def paged_attention_trials(region: Region) -> Iterator[Trial]:
         data |= {node: layout.cache(noise, traced_shape(node)[1:]) for node in (k_cache, v_cache)}
         data |= {query_starts: layout.query_starts, key_starts: layout.key_starts}
         data[pages] = layout.table if len(shape(pages)) == 2 else layout.slots
-        yield Trial.of(region, laid_out(data | score_data(None, sinks, noise, 0)), seed)
+        yield CheckCase.of(region, laid_out(data | score_data(None, sinks, noise, 0)), seed)
 
 
 def examples(make: Examples) -> dict[str, Example]:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fusewright.ops.attn.launch import AttentionOptions, joining_splits
-from fusewright.ops.attn.launch_config import AttentionTile, split_count
+from fusewright.ops.attn.launch_config import AttentionConfig, split_count
 from fusewright.ops.launch import dense_rows, launch_options
 from fusewright.ops.paged_attn.kernel import paged_kernel
 from fusewright.ops.paged_attn.spec import PagedAttentionSpec
@@ -16,23 +16,23 @@ def run_paged_attention(
     spec: PagedAttentionSpec, target: Target, *operands: Any, splits: int | None = None
 ) -> list[Tensor]:
     """The caches' last dimension is contiguous."""
-    q, k, v, k_cache, v_cache, query_starts, key_starts, pages, sinks = operands
+    q, k, v, k_cache, v_cache, cu_seqlens_q, cu_seqlens_k, pages, sinks = operands
     (out,) = spec.allocate(*operands)
     if out.numel() == 0:
         return [out]
-    tokens, sequences = q.shape[2], len(query_starts) - 1
+    tokens, sequences = q.shape[2], len(cu_seqlens_q) - 1
     op = AttentionOptions.of(spec.dense, q, v, spec.one_token)
-    tile, cache_tile = paged_tiles(op.tile(False, q.itemsize, sequences, target), spec, target)
+    config, cache_config = paged_configs(op.config(False, q.itemsize, sequences, target), spec, target)
     longest = min(pages.shape[-1] * spec.page, spec.window or 2**31)
     splits = splits or (split_count(tokens * op.kv_heads, longest, target) if spec.one_token else 1)
     new, pages = [dense_rows(tensor) for tensor in (q, k, v)], dense_rows(pages)
     with joining_splits(out, splits, op, target) as (partials, log_sums):
-        paged_kernel[tokens * op.group // tile.rows + sequences + 1, op.kv_heads, splits](
+        paged_kernel[tokens * op.group // config.rows + sequences + 1, op.kv_heads, splits](
             *new,
             k_cache,
             v_cache,
-            query_starts.contiguous(),
-            key_starts.contiguous(),
+            cu_seqlens_q.contiguous(),
+            cu_seqlens_k.contiguous(),
             pages,
             None if sinks is None else sinks.contiguous(),
             partials,
@@ -44,26 +44,28 @@ def run_paged_attention(
             tokens,
             sequences,
             op,
-            tile,
-            cache_tile,
+            config,
+            cache_config,
             spec.page,
             spec.window,
-            num_stages=tile.stages,
-            **launch_options(target, tile.warps),
+            num_stages=config.stages,
+            **launch_options(target, config.warps),
         )
     return [out]
 
 
-def paged_tiles(
-    dense: AttentionTile, spec: PagedAttentionSpec, target: Target
-) -> tuple[AttentionTile, AttentionTile]:
+def paged_configs(
+    dense: AttentionConfig, spec: PagedAttentionSpec, target: Target
+) -> tuple[AttentionConfig, AttentionConfig]:
     """For the new keys, and for the cached ones."""
     new, cached = _paged_sizes(dense, spec.one_token, target)
     aligned = spec.page % cached.keys == 0 and spec.window is None
     return new, cached._replace(in_one_page=aligned and target.arch != "sm_100")  # it spills there
 
 
-def _paged_sizes(dense: AttentionTile, decode: bool, target: Target) -> tuple[AttentionTile, AttentionTile]:
+def _paged_sizes(
+    dense: AttentionConfig, decode: bool, target: Target
+) -> tuple[AttentionConfig, AttentionConfig]:
     """Looking up a page takes half of the pipeline's stages, and its addresses take registers."""
     stages = 3 if target.vendor == "nvidia" and dense.stages > 1 else dense.stages
     if decode:

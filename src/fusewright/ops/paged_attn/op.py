@@ -30,10 +30,10 @@ def paged_attention(
     one_token: bool = False,
     provider: ProviderLike = None,
 ) -> Tensor:
-    """Causal attention of sequences packed as `[1, heads, tokens, width]`, over a paged cache and `k`, `v`.
+    """Causal attention of packed `[1, heads, tokens, head_dim]` sequences, over a paged cache and `k`, `v`.
 
-    The caches are `[slots, heads, width]`, and are only read. `query_starts` and `key_starts` are running
-    totals of each sequence's new tokens, and of all its keys. `pages` has a row of page numbers for each
+    The caches are `[slots, heads, head_dim]`, and are only read. `query_starts` and `key_starts` are
+    the `cu_seqlens` of the new tokens and of all keys. `pages` has a row of page numbers for each
     sequence, or is one slot for each key. The kernel trusts these values. `one_token` tiles for decode.
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
@@ -45,7 +45,7 @@ def paged_attention(
 PAGED_ATTN = Op(
     PagedAttentionSpec,
     "fusewright.ops.paged_attn.launch:run_paged_attention",
-    inputs.paged_attention_trials,
+    inputs.paged_attention_inputs,
     inputs.examples,
     lambda spec, target, q, k, v, *rest: strided_cache(*rest[:2]) or unsupported_attention(q, v, None),
     lambda config, _: {20: partial(TRACED.match, config)},

@@ -30,9 +30,9 @@ class PagedOperands(NamedTuple):
 class PagedAttentionSpec(Spec):
     """Causal attention within each sequence, over its cached keys and then its new ones. It writes no cache.
 
-    `q`, `k` and `v` are `[1, heads, tokens, width]`, and sequence `s` has the tokens from `query_starts[s]`
+    `q`, `k` and `v` are `[1, heads, tokens, head_dim]`. Sequence `s` has the tokens from `query_starts[s]`
     to `query_starts[s + 1]`. Tokens after the last sequence give zero. `key_starts` counts each sequence's
-    keys in the same way, the new ones included. The caches are `[slots, heads, width]`.
+    keys in the same way, the new ones included. The caches are `[slots, heads, head_dim]`.
 
     Key `j` of sequence `s` is in slot `pages[s, j // page] * page + j % page`, or with one-dimensional
     `pages` in slot `pages[key_starts[s] + j]`. A query sees at most `window` keys, its own included.
@@ -48,7 +48,7 @@ class PagedAttentionSpec(Spec):
     softcap: float | None = None
     window: int | None = None
     page: int = 1
-    one_token: bool = False  # sequences have about one new token each; this only chooses the tiling
+    one_token: bool = False  # sequences have about one new token each; this only chooses the launch config
 
     @property
     def outputs(self) -> tuple[str, ...]:

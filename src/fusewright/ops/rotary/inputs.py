@@ -11,11 +11,11 @@ from torch.fx import Node
 from fusewright.graph.nodes import shape, static_size
 from fusewright.ops.inputs import (
     BF16,
+    CheckCase,
     Example,
     Examples,
     Noise,
     SpecAndOperands,
-    Trial,
     laid_out,
     traced_shape,
 )
@@ -35,9 +35,9 @@ def capped_shape(node: Node, limits: dict[int, int]) -> list[int]:
     return sizes
 
 
-def rope_trials(region: Region) -> Iterator[Trial]:
+def rope_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, RopeSpec)
-    yield Trial.of(region, laid_out(rope_data(region, region.spec.norm, Noise(0), 2 * TOKENS)), 0)
+    yield CheckCase.of(region, laid_out(rope_data(region, region.spec.norm, Noise(0), 2 * TOKENS)), 0)
 
 
 def rope_data(region: Region, norm: Norm | None, noise: Noise, length: int) -> dict[Node, Tensor]:

@@ -1,4 +1,4 @@
-"""q/k norm, rotary embedding and the cache write. `definitions/rope.py` says what they compute.
+"""q/k norm, rotary embedding and the cache write. `spec.py` says what they compute.
 
 A program takes `OP.block` heads of one token. Each tensor comes with its strides over batch, head and token.
 """

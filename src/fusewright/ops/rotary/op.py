@@ -23,7 +23,7 @@ def rope(
     write: tuple[Tensor, Tensor, Tensor, Tensor] | None = None,
     provider: ProviderLike = None,
 ) -> tuple[Tensor, Tensor]:
-    """`q` and `k` of `[batch, heads, tokens, width]`, rotated by `cos` and `sin`, which have one head.
+    """`q` and `k` of `[batch, heads, tokens, head_dim]`, rotated by `cos` and `sin`, which have one head.
 
     With `norm_weights`, each head first goes through RMSNorm. `write` is `(v, positions, k_cache, v_cache)`:
     both caches are then updated in place, and `k_cache` is returned for `k`.
@@ -40,10 +40,10 @@ _LAUNCHER = "fusewright.ops.rotary.launch:run_rope"
 ROPE = Op(
     RopeSpec,
     _LAUNCHER,
-    inputs.rope_trials,
+    inputs.rope_inputs,
     inputs.examples,
     matchers=lambda config, _: {10: partial(plan_rope, config)},
 )
 ROPE_CACHE = Op(
-    RopeCacheSpec, _LAUNCHER, inputs.rope_trials, unsupported=lambda *call: strided_cache(*call[-2:])
+    RopeCacheSpec, _LAUNCHER, inputs.rope_inputs, unsupported=lambda *call: strided_cache(*call[-2:])
 )

@@ -45,7 +45,7 @@ class HeadNorm:
     anchor: Node
     match: NormMatch
     x: Node
-    tokens_first: bool  # `x` is `[batch, tokens, heads, width]`
+    tokens_first: bool  # `x` is `[batch, tokens, heads, head_dim]`
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def recognize_rope(out: Node) -> RopeMatch | None:
 def _joined_halves(node: Node) -> tuple[Node, Node] | None:
     if not is_op(node, aten.cat) or argument(node, "dim") not in (-1, len(shape(node)) - 1):
         return None
-    pieces = argument(node, "tensors")
-    return (pieces[0], pieces[1]) if len(pieces) == 2 else None
+    chunks = argument(node, "tensors")
+    return (chunks[0], chunks[1]) if len(chunks) == 2 else None
 
 
 def _source_of_halves(low: Node, high: Node) -> Node | None:
@@ -93,7 +93,7 @@ def _piece(node: Node) -> tuple[Node, Any] | None:
         cut, start = node, argument(node, "start") or 0
     elif is_op(node, operator.getitem) and is_op(node.args[0], aten.split, aten.split_with_sizes):
         cut = operand(node)
-        start = sum(piece.shape[-1] for piece in value(cut)[: node.args[1]])
+        start = sum(chunk.shape[-1] for chunk in value(cut)[: node.args[1]])
     else:
         return None
     source = behind(operand(cut), is_widening)

@@ -12,9 +12,9 @@ from fusewright.ops.spec import Spec, on_one_device
 
 @dataclass(frozen=True)
 class RopeSpec(Spec):
-    """`x * cos + cat(-x[half:], x[:half]) * sin` in fp32, for `q` and `k` of `[batch, heads, tokens, width]`.
+    """`x * cos + cat(-x[half:], x[:half]) * sin` in fp32, for `[batch, heads, tokens, head_dim]` tensors.
 
-    With `norm`, each head is first normalised and rounded to its dtype. `cos` and `sin` broadcast over
+    With `norm`, each head is first normalized and rounded to its dtype. `cos` and `sin` broadcast over
     heads, and serve both halves if they are half as wide. Outputs keep a token's heads together.
     """
 
@@ -46,18 +46,18 @@ class RopeSpec(Spec):
             raise ValueError(f"q is {q.dtype}, k is {k.dtype} and cos is {cos.dtype}")
         if q.dim() != 4 or k.dim() != 4 or (k.shape[0], *k.shape[2:]) != (q.shape[0], *q.shape[2:]):
             raise ValueError(f"q has shape {list(q.shape)}, but k has {list(k.shape)}")
-        batch, _heads, tokens, width = q.shape
-        if width % 2:
-            raise ValueError(f"a head needs an even width, but is {width} wide")
+        batch, _heads, tokens, head_dim = q.shape
+        if head_dim % 2:
+            raise ValueError(f"a head needs an even width, but is {head_dim} wide")
         fits = cos.dim() == 4 and cos.shape[0] in (1, batch) and cos.shape[1:3] == (1, tokens)
-        if not fits or cos.shape[3] not in (width, width // 2) or sin.shape != cos.shape:
+        if not fits or cos.shape[3] not in (head_dim, head_dim // 2) or sin.shape != cos.shape:
             raise ValueError(
                 f"cos and sin are {list(cos.shape)} and {list(sin.shape)}, but q is {list(q.shape)}"
             )
         if (q_weight is None) != (k_weight is None):
             raise ValueError("q_weight and k_weight must be given together")
-        if any(weight is not None and weight.shape != (width,) for weight in (q_weight, k_weight)):
-            raise ValueError(f"q_weight and k_weight must hold {width} values")
+        if any(weight is not None and weight.shape != (head_dim,) for weight in (q_weight, k_weight)):
+            raise ValueError(f"q_weight and k_weight must hold {head_dim} values")
 
     def allocate(self, q: Tensor, k: Tensor, *_: Tensor | None) -> list[Tensor]:
         return [_by_token(q), _by_token(k)]
@@ -84,7 +84,7 @@ class RopeSpec(Spec):
 
 @dataclass(frozen=True)
 class RopeCacheSpec(RopeSpec):
-    """The rotated `k`, and `v`, go into caches of `[batch, heads, length, width]` at `positions`."""
+    """The rotated `k`, and `v`, go into caches of `[batch, heads, length, head_dim]` at `positions`."""
 
     op = "rope_cache"
     operands = f"{RopeSpec.operands}, Tensor v, Tensor positions, Tensor(a!) k_cache, Tensor(b!) v_cache"
@@ -122,5 +122,5 @@ class RopeCacheSpec(RopeSpec):
 
 
 def _by_token(x: Tensor) -> Tensor:
-    batch, heads, tokens, width = x.shape
-    return x.new_empty([batch, tokens, heads, width]).transpose(1, 2)
+    batch, heads, tokens, head_dim = x.shape
+    return x.new_empty([batch, tokens, heads, head_dim]).transpose(1, 2)

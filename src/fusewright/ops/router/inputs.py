@@ -6,11 +6,11 @@ from functools import partial
 from fusewright.graph.nodes import value
 from fusewright.ops.inputs import (
     FP32,
+    CheckCase,
     Example,
     Examples,
     Noise,
     SpecAndOperands,
-    Trial,
     in_layout_of,
     traced_shape,
 )
@@ -18,7 +18,7 @@ from fusewright.ops.region import Region
 from fusewright.ops.router.spec import RouteSpec
 
 
-def route_trials(region: Region) -> Iterator[Trial]:
+def route_inputs(region: Region) -> Iterator[CheckCase]:
     logits, bias = region.operands
     noise, experts = Noise(0), traced_shape(logits)[1]
     rows = noise.normal([8, experts]) * 2
@@ -26,12 +26,12 @@ def route_trials(region: Region) -> Iterator[Trial]:
     tensors = {logits: in_layout_of(value(logits), rows)}
     if bias is not None:
         tensors[bias] = in_layout_of(value(bias), noise.normal([experts]) / 4)
-    yield Trial.of(region, tensors, 0)
+    yield CheckCase.of(region, tensors, 0)
 
 
 def examples(make: Examples) -> dict[str, Example]:
     return {
-        "route, softmax": partial(_example, make, RouteSpec(8, renormalise=True), False),
+        "route, softmax": partial(_example, make, RouteSpec(8, renormalize=True), False),
         "route, groups": partial(_example, make, RouteSpec(8, FP32, "sigmoid", True, 8, 4), True),
     }
 

@@ -1,4 +1,4 @@
-"""Routing, and the grouping of its result by expert. `definitions/route.py` says what routing computes.
+"""Routing, and the grouping of its result by expert. `spec.py` says what routing computes.
 
 A pair is one slot of one token, numbered `token * k + slot`.
 """
@@ -69,7 +69,7 @@ def route_kernel(logits, bias, weights, ids, token_count, stride, OP: tl.constex
         best = experts == _first_best(keys, experts)
         keys, slots = tl.where(best, _TAKEN, keys), tl.where(best, slot, slots)
     chosen = live & (slots < OP.k)
-    if OP.renormalise:
+    if OP.renormalize:
         scores /= tl.sum(tl.where(chosen, scores, 0.0), 1, keep_dims=True) + 1e-20
     tl.store(weights + tokens * OP.k + slots, (scores * OP.scale).to(weights.dtype.element_ty), chosen)
     tl.store(ids + tokens * OP.k + slots, experts.to(tl.int64), chosen)

@@ -16,7 +16,7 @@ class _Op(NamedTuple):
     rows: int
     k: int
     scoring: str
-    renormalise: bool
+    renormalize: bool
     groups: int
     top_groups: int
     scale: float
@@ -29,7 +29,7 @@ def run_route(spec: RouteSpec, target: Target, logits: Tensor, bias: Tensor | No
     if tokens == 0:
         return outputs
     rows = 1 if target.is_gpu else 64  # the interpreter's cost is per program
-    choice = (spec.k, spec.scoring, spec.renormalise, spec.groups, spec.top_groups, float(spec.scale))
+    choice = (spec.k, spec.scoring, spec.renormalize, spec.groups, spec.top_groups, float(spec.scale))
     op = _Op(experts, max(power_of_two(experts), target.wave_size), rows, *choice, target.overlaps_launches)
     logits = dense_rows(logits)
     with on_device(logits):

@@ -19,7 +19,7 @@ def route_call(*arguments: Any) -> tuple[RouteSpec, tuple[Any, ...]]:
 
 TRACED = Traced(
     "route",
-    f"({RouteSpec.operands}, int k, ScalarType dtype, str scoring, bool renormalise, "
+    f"({RouteSpec.operands}, int k, ScalarType dtype, str scoring, bool renormalize, "
     "int groups, int top_groups, float scale) -> Tensor[]",
     route_call,
     lambda spec, _, *operands: spec.reference(*operands),
@@ -53,7 +53,7 @@ def run_route(
     spec: RouteSpec, logits: Tensor, bias: Tensor | None, provider: ProviderLike = None
 ) -> tuple[Tensor, Tensor]:
     if is_traced() and not needs_gradients((logits, bias)):
-        choice = (spec.scoring, spec.renormalise, spec.groups, spec.top_groups, spec.scale)
+        choice = (spec.scoring, spec.renormalize, spec.groups, spec.top_groups, spec.scale)
         weights, ids = ROUTE(logits, bias, spec.k, spec.dtype, *choice)
     else:
         weights, ids = dispatch(spec, (logits, bias), provider)
@@ -63,7 +63,7 @@ def run_route(
 ROUTER = Op(
     RouteSpec,
     "fusewright.ops.router.launch:run_route",
-    inputs.route_trials,
+    inputs.route_inputs,
     inputs.examples,
     matchers=lambda config, _: {30: partial(TRACED.match, config)},
     traced=TRACED,

@@ -16,7 +16,7 @@ class RouteSpec(Spec):
 
     `bias` is added to the scores for choosing only. With `groups`, experts are chosen from the `top_groups`
     groups whose two best sum highest. A tie goes to the lower index, and NaN counts as the worst score.
-    A renormalised softmax equals a softmax after top-k.
+    A renormalized softmax equals a softmax after top-k.
     """
 
     op = "route"
@@ -25,7 +25,7 @@ class RouteSpec(Spec):
     k: int
     dtype: torch.dtype = torch.float32
     scoring: Literal["softmax", "sigmoid"] = "softmax"
-    renormalise: bool = False
+    renormalize: bool = False
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
@@ -75,7 +75,7 @@ class RouteSpec(Spec):
             merit = _finite(logits if bias is None else merit)
         ids = _best(merit, self.k)
         weights = scores.gather(1, ids)
-        if self.renormalise:
+        if self.renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return [(weights * self.scale).to(dtype), ids]
 

@@ -14,30 +14,30 @@ from fusewright.graph.nodes import is_tensor
 from fusewright.ops.inputs import (
     BF16,
     ROW_KINDS,
+    CheckCase,
     Example,
     Examples,
     Noise,
     Rows,
     SpecAndOperands,
-    Trial,
     has_symbolic_rows,
     laid_out,
     traced_shape,
 )
 from fusewright.ops.region import Region
 from fusewright.ops.row.quant import Quant
-from fusewright.ops.row.spec import Gate, Norm, RowSpec
+from fusewright.ops.row.spec import ActAndMul, Norm, RowSpec
 
-# Compiling may happen after a KV cache has filled the card, so a check stays small.
+# Compiling may happen after a KV cache has filled the GPU, so a check stays small.
 _MOST_ROWS = 64
 _MOST_ELEMENTS = 2**19
 
 
-def row_trials(region: Region) -> Iterator[Trial]:
+def row_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, RowSpec)
     for rows, first_kind in row_counts(region.inputs[0]):
-        data = row_inputs(region, region.spec, region.operands[2:], rows, first_kind)
-        yield Trial.of(region, laid_out(data), first_kind, rows)
+        data = row_data(region, region.spec, region.operands[2:], rows, first_kind)
+        yield CheckCase.of(region, laid_out(data), first_kind, rows)
 
 
 def row_counts(x: Node) -> Iterator[tuple[Rows, int]]:
@@ -53,7 +53,7 @@ def row_counts(x: Node) -> Iterator[tuple[Rows, int]]:
         yield Rows(traced, 11), 1
 
 
-def row_inputs(
+def row_data(
     region: Region, spec: RowSpec, constants: Sequence[Node | None], rows: Rows, first_kind: int
 ) -> dict[Node, Tensor]:
     """`constants` are the weight, the static scale and its zero point. Any other input holds rows."""
@@ -82,7 +82,7 @@ def examples(make: Examples) -> dict[str, Example]:
     token, group, static = (Quant(scheme, dtype=make.fp8) for scheme in ("token", "group", "static"))
     add_norm, gate = (
         partial(row_example, make, ADD_NORM),
-        partial(row_example, make, gate=Gate(rounding=BF16)),
+        partial(row_example, make, gate=ActAndMul(rounding=BF16)),
     )
     return {
         "norm": partial(row_example, make, NORM),
@@ -99,7 +99,7 @@ def examples(make: Examples) -> dict[str, Example]:
 
 
 def row_example(
-    make: Examples, norm: Norm | None = None, gate: Gate | None = None, **options: Any
+    make: Examples, norm: Norm | None = None, gate: ActAndMul | None = None, **options: Any
 ) -> SpecAndOperands:
     spec = RowSpec(BF16, norm, gate, plain="quant" not in options, **options)
     sizes, faint = [make.tokens + 2, make.width], norm.eps**0.5 if norm else 2**-4

@@ -1,7 +1,7 @@
-"""The row kernel. `definitions/row.py` says what it computes.
+"""The row kernel. `spec.py` says what it computes.
 
-A program holds `TILE.rows` rows as `TILE.chunks` chunks of `TILE.chunk` columns, so that a width such as
-5120 wastes no lanes. A row too wide for registers is read again for each reduction instead.
+A program holds `CONFIG.rows` rows as `CONFIG.chunks` chunks of `CONFIG.chunk` columns, so that a width
+such as 5120 wastes no lanes. A row too wide for registers is read again for each reduction instead.
 """
 
 import triton
@@ -20,16 +20,16 @@ def _row_starts(pointer, rows, inner_sizes, strides):
 
 
 @triton.jit
-def _read(inputs, steps, cols, live, width, OP: tl.constexpr, NORM: tl.constexpr, GATE: tl.constexpr):
+def _read(inputs, steps, cols, live, width, OP: tl.constexpr, NORM: tl.constexpr, ACT: tl.constexpr):
     """What a norm reads, or the result of any other core. Zero beyond the width."""
     mask = live & (cols < width)
     value = tl.load(inputs[0] + cols.to(tl.int64) * steps[0], mask, other=0.0).to(tl.float32)
     if OP.has_other:
         other = tl.load(inputs[1] + cols.to(tl.int64) * steps[1], mask, other=0.0).to(tl.float32)
-        if GATE is None:
+        if ACT is None:
             value = rounded(value + other, NORM.sum_rounding)
         else:
-            value = gated(value, other, GATE)
+            value = gated(value, other, ACT)
     return value
 
 
@@ -62,16 +62,16 @@ def store_row(pointer, value, rows, cols, live, WIDTH: tl.constexpr):
 @triton.jit
 def _write(
     value, scale, shift, start, rows, row_count, out, padded, codes, scales,
-    OP: tl.constexpr, QUANT: tl.constexpr, TILE: tl.constexpr,
+    OP: tl.constexpr, QUANT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    cols = start + tl.arange(0, TILE.chunk)[None, :]
+    cols = start + tl.arange(0, CONFIG.chunk)[None, :]
     live = rows < row_count
     store_row(out, value, rows, cols, live, OP.width)
     store_row(padded, value, rows, cols, live, OP.span)
     if QUANT is not None:
         if QUANT.scheme == "group":
             SIZE: tl.constexpr = QUANT.group_size
-            GROUPS: tl.constexpr = TILE.chunk // SIZE
+            GROUPS: tl.constexpr = CONFIG.chunk // SIZE
             PER_ROW: tl.constexpr = OP.codes_width // QUANT.group_size
             grouped = tl.reshape(value, (value.shape[0], GROUPS, SIZE))
             group_scales = dynamic_scale(tl.max(tl.abs(grouped), 2), QUANT)
@@ -81,12 +81,12 @@ def _write(
             else:
                 offsets = rows * PER_ROW + groups
             tl.store(scales + offsets, group_scales, live & (groups < PER_ROW))
-            quantised = tl.reshape(to_codes(grouped / group_scales[:, :, None], QUANT), value.shape)
+            quantized = tl.reshape(to_codes(grouped / group_scales[:, :, None], QUANT), value.shape)
         elif shift is None:
-            quantised = to_codes(value / scale, QUANT)
+            quantized = to_codes(value / scale, QUANT)
         else:
-            quantised = to_codes(value / scale + shift, QUANT)
-        store_row(codes, quantised, rows, cols, live, OP.codes_width)
+            quantized = to_codes(value / scale + shift, QUANT)
+        store_row(codes, quantized, rows, cols, live, OP.codes_width)
 
 
 @triton.jit
@@ -104,23 +104,23 @@ def _token_scale(magnitudes, scales, rows, live, QUANT: tl.constexpr):
 @triton.jit
 def finish_resident(
     values, gains, scale, shift, first, rows, row_count, width, out, residual, padded, codes, scales,
-    OP: tl.constexpr, NORM: tl.constexpr, QUANT: tl.constexpr, TILE: tl.constexpr,
+    OP: tl.constexpr, NORM: tl.constexpr, QUANT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
     """All that follows the reading, for rows whose chunks are in registers."""
-    CHUNKS: tl.constexpr = TILE.chunks
+    CHUNKS: tl.constexpr = CONFIG.chunks
     live = rows < row_count
-    lanes = tl.arange(0, TILE.chunk)[None, :]
+    lanes = tl.arange(0, CONFIG.chunk)[None, :]
     inverse_rms = 1.0
     if NORM is not None:
         squares = tl.zeros_like(values[0])
         for i in tl.static_range(CHUNKS):
             squares += values[i] * values[i]
-            store_row(residual, values[i], rows, i * TILE.chunk + lanes, live, OP.width)
+            store_row(residual, values[i], rows, i * CONFIG.chunk + lanes, live, OP.width)
         inverse_rms = _inverse_rms(squares, OP, NORM)
     results = ()
     for i in tl.static_range(CHUNKS):
         results = results + (
-            _finish(values[i], inverse_rms, gains[i], i * TILE.chunk + lanes, width, OP, NORM),
+            _finish(values[i], inverse_rms, gains[i], i * CONFIG.chunk + lanes, width, OP, NORM),
         )
     if OP.per_token:
         magnitudes = tl.abs(results[0])
@@ -129,8 +129,8 @@ def finish_resident(
         scale = _token_scale(magnitudes, scales, rows, live, QUANT)
     for i in tl.static_range(CHUNKS):
         _write(
-            results[i], scale, shift, first + i * TILE.chunk, rows, row_count, out, padded, codes, scales,
-            OP, QUANT, TILE,
+            results[i], scale, shift, first + i * CONFIG.chunk, rows, row_count, out, padded, codes, scales,
+            OP, QUANT, CONFIG,
         )  # fmt: skip
 
 
@@ -138,12 +138,12 @@ def finish_resident(
 def row_kernel(
     x, other, weight, static_scale, zero_point, out, residual, padded, codes, scales,
     row_count, hidden_width, inner_sizes, x_strides, other_strides, x_step, other_step,
-    OP: tl.constexpr, NORM: tl.constexpr, GATE: tl.constexpr, QUANT: tl.constexpr, TILE: tl.constexpr,
+    OP: tl.constexpr, NORM: tl.constexpr, ACT: tl.constexpr, QUANT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
+    rows = tl.program_id(0).to(tl.int64) * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
     live = rows < row_count
-    first = tl.program_id(1) * TILE.chunks * TILE.chunk if TILE.splits > 1 else 0
-    lanes = tl.arange(0, TILE.chunk)[None, :]
+    first = tl.program_id(1) * CONFIG.chunks * CONFIG.chunk if CONFIG.splits > 1 else 0
+    lanes = tl.arange(0, CONFIG.chunk)[None, :]
     inputs = (
         _row_starts(x, rows, inner_sizes, x_strides),
         _row_starts(other, rows, inner_sizes, other_strides),
@@ -154,36 +154,36 @@ def row_kernel(
     inverse_rms = 1.0
     scale = 1.0
 
-    await_inputs(TILE.overlap)
+    await_inputs(CONFIG.overlap)
     if static_scale is not None:
         scale = tl.load(static_scale).to(tl.float32)
     shift = None if zero_point is None else tl.load(zero_point).to(tl.float32)
 
-    if TILE.resident:
-        CHUNKS: tl.constexpr = TILE.chunks
+    if CONFIG.resident:
+        CHUNKS: tl.constexpr = CONFIG.chunks
         values = ()
         gains = ()
         for i in tl.static_range(CHUNKS):
             values = values + (
-                _read(inputs, steps, first + i * TILE.chunk + lanes, live, width, OP, NORM, GATE),
+                _read(inputs, steps, first + i * CONFIG.chunk + lanes, live, width, OP, NORM, ACT),
             )
-            gains = gains + (read_weight(weight, first + i * TILE.chunk + lanes, OP),)
+            gains = gains + (read_weight(weight, first + i * CONFIG.chunk + lanes, OP),)
         finish_resident(
             values, gains, scale, shift, first, rows, row_count, width, out, residual, padded, codes, scales,
-            OP, NORM, QUANT, TILE,
+            OP, NORM, QUANT, CONFIG,
         )  # fmt: skip
     else:
         if NORM is not None:
             squares = zeros
-            for start in range(0, OP.width, TILE.chunk):
-                value = _read(inputs, steps, start + lanes, live, width, OP, NORM, GATE)
+            for start in range(0, OP.width, CONFIG.chunk):
+                value = _read(inputs, steps, start + lanes, live, width, OP, NORM, ACT)
                 squares += value * value
                 store_row(residual, value, rows, start + lanes, live, OP.width)
             inverse_rms = _inverse_rms(squares, OP, NORM)
         if OP.per_token:
             magnitudes = zeros
-            for start in range(0, OP.width, TILE.chunk):
-                value = _read(inputs, steps, start + lanes, live, width, OP, NORM, GATE)
+            for start in range(0, OP.width, CONFIG.chunk):
+                value = _read(inputs, steps, start + lanes, live, width, OP, NORM, ACT)
                 value = _finish(
                     value,
                     inverse_rms,
@@ -195,9 +195,9 @@ def row_kernel(
                 )
                 magnitudes = tl.maximum(magnitudes, tl.abs(value))
             scale = _token_scale(magnitudes, scales, rows, live, QUANT)
-        for start in range(0, OP.span, TILE.chunk):
-            value = _read(inputs, steps, start + lanes, live, width, OP, NORM, GATE)
+        for start in range(0, OP.span, CONFIG.chunk):
+            value = _read(inputs, steps, start + lanes, live, width, OP, NORM, ACT)
             value = _finish(
                 value, inverse_rms, read_weight(weight, start + lanes, OP), start + lanes, width, OP, NORM
             )
-            _write(value, scale, shift, start, rows, row_count, out, padded, codes, scales, OP, QUANT, TILE)
+            _write(value, scale, shift, start, rows, row_count, out, padded, codes, scales, OP, QUANT, CONFIG)

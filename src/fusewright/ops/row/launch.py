@@ -7,14 +7,14 @@ from torch import Tensor
 
 from fusewright.ops.launch import (
     TRITON_DTYPES,
-    gate_options,
+    act_and_mul_options,
     launch_options,
     norm_options,
     on_device,
     quant_options,
 )
 from fusewright.ops.row.kernel import row_kernel
-from fusewright.ops.row.launch_config import RowTile, choose_tile
+from fusewright.ops.row.launch_config import RowConfig, choose_config
 from fusewright.ops.row.spec import RowSpec
 from fusewright.target import Target
 
@@ -43,7 +43,7 @@ def run_row(
     scale: Tensor | None,
     zero_point: Tensor | None,
     *,
-    tile: RowTile | None = None,
+    config: RowConfig | None = None,
 ) -> list[Tensor]:
     outputs = spec.allocate(x)
     width = x.shape[-1]
@@ -52,13 +52,13 @@ def run_row(
         return outputs
     norm, quant = norm_options(spec.norm, weight is not None), quant_options(spec.quant)
     op = row_options(spec, width, other is not None)
-    if tile is None:
+    if config is None:
         group_size = quant.group_size if quant and quant.scheme == "group" else 1
-        tile = choose_tile(op.span, norm is not None or op.per_token, group_size, target)
+        config = choose_config(op.span, norm is not None or op.per_token, group_size, target)
     other = x if other is None else other
     named = dict(zip(spec.outputs, outputs, strict=True))
     with on_device(x):
-        row_kernel[-(-row_count // tile.rows), tile.splits](
+        row_kernel[-(-row_count // config.rows), config.splits](
             x,
             other,
             None if weight is None else weight.contiguous(),
@@ -73,10 +73,10 @@ def run_row(
             other.stride(-1),
             op,
             norm,
-            gate_options(spec.gate),
+            act_and_mul_options(spec.gate),
             quant,
-            tile,
-            **launch_options(target, tile.warps),
+            config,
+            **launch_options(target, config.warps),
         )
     return outputs
 

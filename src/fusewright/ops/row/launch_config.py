@@ -13,7 +13,7 @@ _WIDEST_FOR_FEW_THREADS = 8192
 _WIDEST_RESIDENT = 32768
 
 
-class RowTile(NamedTuple):
+class RowConfig(NamedTuple):
     rows: int
     chunk: int
     chunks: int
@@ -24,7 +24,7 @@ class RowTile(NamedTuple):
 
 
 @functools.cache
-def choose_tile(span: int, reduces: bool, group_size: int, target: Target) -> RowTile:
+def choose_config(span: int, reduces: bool, group_size: int, target: Target) -> RowConfig:
     """The tile for rows of `span` columns.
 
     The token count plays no part: it would change the order of summation, and with it a row's bits.
@@ -44,6 +44,6 @@ def choose_tile(span: int, reduces: bool, group_size: int, target: Target) -> Ro
         rows *= 16
     resident = not reduces or span <= _WIDEST_RESIDENT
     chunks = cdiv(span, chunk * splits) if resident else 1
-    return RowTile(
+    return RowConfig(
         rows, chunk, chunks, splits, resident, threads // target.wave_size, target.overlaps_launches
     )

@@ -14,7 +14,7 @@ from fusewright.graph.subgraph import between
 from fusewright.ops.all_reduce.match import plan_lone_all_reduce, turn_of
 from fusewright.ops.all_reduce.pattern import recognize_all_reduce
 from fusewright.ops.region import Plan, Region, switched_off
-from fusewright.ops.row.patterns.act_and_mul import GateMatch, recognize_gate
+from fusewright.ops.row.patterns.act_and_mul import ActAndMulMatch, recognize_act_and_mul
 from fusewright.ops.row.patterns.norm import NormMatch, is_norm_anchor, recognize_add, recognize_norm
 from fusewright.ops.row.patterns.pad import padded_width, pads_of
 from fusewright.ops.row.patterns.quant import (
@@ -24,11 +24,11 @@ from fusewright.ops.row.patterns.quant import (
     recognize_quant,
 )
 from fusewright.ops.row.region import RowParts, row_region, shrinking
-from fusewright.reporting.site import Code, DroppedPart, Neighbour, Reason
+from fusewright.reporting.site import Code, DroppedPart, Neighbor, Reason
 
 
 class RowPlanner:
-    """Plans the sites of one graph. Each add and each quantiser gets one owner, in graph order."""
+    """Plans the sites of one graph. Each add and each quantizer gets one owner, in graph order."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -37,13 +37,13 @@ class RowPlanner:
     def rounds(self) -> dict[int, Callable[[Node], Plan | None]]:
         """A linear layer takes its norm in round 40, and its activation in 70."""
         bare_gates = functools.partial(self.plan_core, bare_gates=True)
-        return {50: self.plan_core, 60: self.plan_quantiser, 80: bare_gates, 90: self.plan_all_reduce}
+        return {50: self.plan_core, 60: self.plan_quantizer, 80: bare_gates, 90: self.plan_all_reduce}
 
     def plan_core(self, anchor: Node, *, bare_gates: bool = False) -> Plan | None:
         """Gates with no epilogue have a round of their own, after linear layers have taken theirs."""
         if anchor in self._owned:
             return None
-        core = recognize_norm(anchor) if is_norm_anchor(anchor) else recognize_gate(anchor)
+        core = recognize_norm(anchor) if is_norm_anchor(anchor) else recognize_act_and_mul(anchor)
         if isinstance(core, Reason):
             self._owned.add(anchor)
             return Plan((anchor,), ("rms_norm",), declined=core)
@@ -53,11 +53,11 @@ class RowPlanner:
         if add and add.total in self._owned:
             add = None
         pads, dropped = _equal_pads(core.out)
-        quantisers, misses = self._equal_quantisers((core.out, *pads))
-        if isinstance(core, GateMatch) and not (pads or quantisers or bare_gates):
+        quantizers, misses = self._equal_quantizers((core.out, *pads))
+        if isinstance(core, ActAndMulMatch) and not (pads or quantizers or bare_gates):
             return None
         self._owned.add(anchor)
-        parts = _with_all_reduce(RowParts(core, add, pads, quantisers), self._owned)
+        parts = _with_all_reduce(RowParts(core, add, pads, quantizers), self._owned)
         if add:
             self._owned.add(add.total)
         dropped += [DroppedPart("quant", reason) for reason in misses]
@@ -66,23 +66,23 @@ class RowPlanner:
             anchor.meta[TURN] = turn_of(parts.all_reduce)  # the op that replaces it inherits this
         return self._plan(anchor, parts, dropped, "fuse_norm" if isinstance(core, NormMatch) else "fuse_act")
 
-    def plan_quantiser(self, anchor: Node) -> Plan | None:
-        """For the quantisers that no core has taken."""
+    def plan_quantizer(self, anchor: Node) -> Plan | None:
+        """For the quantizers that no core has taken."""
         if not is_quant_anchor(anchor) or anchor in self._owned:
             return None
         match = recognize_quant(anchor)
         if isinstance(match, Reason):
             return Plan((anchor,), ("quant",), declined=match)
-        quantisers, _ = self._equal_quantisers((match.source,), match)
-        return self._plan(anchor, RowParts(None, quantisers=quantisers), [], "fuse_quant")
+        quantizers, _ = self._equal_quantizers((match.source,), match)
+        return self._plan(anchor, RowParts(None, quantizers=quantizers), [], "fuse_quant")
 
     def plan_all_reduce(self, anchor: Node) -> Plan | None:
         return None if anchor in self._owned else plan_lone_all_reduce(anchor)
 
-    def _equal_quantisers(
+    def _equal_quantizers(
         self, sources: tuple[Node, ...], first: QuantMatch | None = None
     ) -> tuple[tuple[QuantMatch, ...], list[Reason]]:
-        """The first quantiser of `sources` with its equals, and why any others were not understood."""
+        """The first quantizer of `sources` with its equals, and why any others were not understood."""
         anchors = [
             node for source in sources for node in quant_anchors_after(source) if node not in self._owned
         ]
@@ -122,9 +122,9 @@ class RowPlanner:
             switch, link = "fuse_add_norm", between([parts.add.total, *_weights(parts)], [parts.core.out])
         elif part == "pad" and parts.pads:
             switch, link = "fuse_act_padding", between([parts.core.out], parts.pads)
-        elif part == "quant" and parts.quantisers:
+        elif part == "quant" and parts.quantizers:
             switch = "fuse_norm_quant" if isinstance(parts.core, NormMatch) else "fuse_act_quant"
-            first = parts.quantisers[0]
+            first = parts.quantizers[0]
             link = [
                 n for n in between([first.source], [first.codes]) if n in ahead(first.source, keeps_values)
             ]
@@ -181,15 +181,15 @@ def _weights(parts: RowParts) -> list[Node]:
     return [parts.core.weight] if isinstance(parts.core, NormMatch) and parts.core.weight else []
 
 
-def neighbors_of(anchor: Node) -> Iterator[Neighbour]:
+def neighbors_of(anchor: Node) -> Iterator[Neighbor]:
     """Of a norm or a gate, which are the ops that others are fused onto."""
-    core = recognize_norm(anchor) if is_norm_anchor(anchor) else recognize_gate(anchor)
-    if not isinstance(core, NormMatch | GateMatch):
+    core = recognize_norm(anchor) if is_norm_anchor(anchor) else recognize_act_and_mul(anchor)
+    if not isinstance(core, NormMatch | ActAndMulMatch):
         return
     for source in (core.x,) if isinstance(core, NormMatch) else (core.gate, core.up):
         node = behind(source, is_glue)
-        yield Neighbour("input", op_name(node), source_line(node))
+        yield Neighbor("input", op_name(node), source_line(node))
     for view in ahead(core.out, is_glue):
         for user in view.users:
             if not is_glue(user):
-                yield Neighbour("reader", op_name(user), source_line(user))
+                yield Neighbor("reader", op_name(user), source_line(user))

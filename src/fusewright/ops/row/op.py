@@ -1,4 +1,4 @@
-"""Norms, gated activations and quantising."""
+"""Norms, gated activations and quantizing."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from fusewright.ops.op import Op, missing_fp8_cast
 from fusewright.ops.row import inputs
 from fusewright.ops.row.match import RowPlanner, neighbors_of
 from fusewright.ops.row.quant import Quant
-from fusewright.ops.row.spec import Gate, Norm, RowSpec
+from fusewright.ops.row.spec import ActAndMul, Norm, RowSpec
 from fusewright.target import Target
 
 
@@ -41,7 +41,7 @@ def rms_norm(
 ) -> RowOutputs:
     """RMSNorm of `x`, or of `x + residual`, over the last dimension.
 
-    `pad_to` adds a zero-padded output and `quant` a quantised one; with both, the padded row is quantised
+    `pad_to` adds a zero-padded output and `quant` a quantized one; with both, the padded row is quantized
     and only its codes are written. `plain=True` keeps the plain output beside them. `scale` is the scale
     of `Quant("static")`.
     """
@@ -87,7 +87,7 @@ def swiglu(
     `interleaved=True, alpha=1.702, limit=7.0, up_offset=1.0`.
     """
     gate, up = _split(gate, up, interleaved)
-    core = Gate("silu", gate.dtype, alpha, limit, up_offset)
+    core = ActAndMul("silu", gate.dtype, alpha, limit, up_offset)
     return _run(_spec(gate.dtype, None, core, pad_to, quant, plain), gate, up, None, scale, provider)
 
 
@@ -107,7 +107,7 @@ def geglu(
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
     gate, up = _split(gate, up, interleaved)
-    core = Gate("gelu_tanh" if approximate == "tanh" else "gelu", gate.dtype)
+    core = ActAndMul("gelu_tanh" if approximate == "tanh" else "gelu", gate.dtype)
     return _run(_spec(gate.dtype, None, core, pad_to, quant, plain), gate, up, None, scale, provider)
 
 
@@ -137,7 +137,7 @@ def _split(gate: Tensor, up: Tensor | None, interleaved: bool) -> tuple[Tensor, 
 def _spec(
     dtype: torch.dtype,
     norm: Norm | None,
-    gate: Gate | None,
+    gate: ActAndMul | None,
     pad_to: int | None,
     quant: Quant | None,
     plain: bool | None,
@@ -170,9 +170,9 @@ def unsupported_quant(spec: RowSpec, target: Target, *_: Any) -> str | None:
 ROW = Op(
     RowSpec,
     "fusewright.ops.row.launch:run_row",
-    inputs.row_trials,
+    inputs.row_inputs,
     inputs.examples,
     unsupported_quant,
     lambda config, _: RowPlanner(config).rounds(),
-    neighbours=neighbors_of,
+    neighbors=neighbors_of,
 )

@@ -1,4 +1,4 @@
-"""Quantising of rows, to FP8 or int8."""
+"""Quantizing of rows, to FP8 or int8."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""One region: `[all-reduce] -> [residual add] -> core -> any of: plain output, zero pad, FP8 quantise`."""
+"""One region: `[all-reduce] -> [residual add] -> core -> any of: plain output, zero pad, FP8 quantize`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from fusewright.graph.nodes import ahead, aten, describe, is_glue, is_op, is_poi
 from fusewright.ops.all_reduce.match import out_of_turn, spec_around
 from fusewright.ops.all_reduce.pattern import AllReduceMatch
 from fusewright.ops.region import Region, cycle_through, used_outside
-from fusewright.ops.row.patterns.act_and_mul import GateMatch
+from fusewright.ops.row.patterns.act_and_mul import ActAndMulMatch
 from fusewright.ops.row.patterns.norm import AddMatch, NormMatch
 from fusewright.ops.row.patterns.pad import padded_width
 from fusewright.ops.row.patterns.quant import QuantMatch
@@ -20,22 +20,22 @@ from fusewright.reporting.site import Code, Reason
 
 @dataclass(frozen=True)
 class RowParts:
-    core: NormMatch | GateMatch | None
+    core: NormMatch | ActAndMulMatch | None
     add: AddMatch | None = None
     pads: tuple[Node, ...] = ()
-    quantisers: tuple[QuantMatch, ...] = ()  # all equal
+    quantizers: tuple[QuantMatch, ...] = ()  # all equal
     all_reduce: AllReduceMatch | None = None  # of `add.x`, or without an add of the norm's input
 
     def without(self, part: str) -> "RowParts":
         if part == "pad":
-            return replace(self, pads=(), quantisers=() if self.quantises_padding else self.quantisers)
+            return replace(self, pads=(), quantizers=() if self.quantizes_padding else self.quantizers)
         if part == "quant":
-            return replace(self, quantisers=())
+            return replace(self, quantizers=())
         return replace(self, all_reduce=None, add=None if part == "add" else self.add)
 
     @property
-    def quantises_padding(self) -> bool:
-        return bool(self.quantisers) and self.quantisers[0].source in self.pads
+    def quantizes_padding(self) -> bool:
+        return bool(self.quantizers) and self.quantizers[0].source in self.pads
 
 
 def shrinking(parts: RowParts) -> Iterator[RowParts]:
@@ -51,9 +51,9 @@ def _fewer_epilogues(parts: RowParts) -> Iterator[RowParts]:
     yield parts
     if parts.core is None:
         return
-    if parts.pads and parts.quantisers:
+    if parts.pads and parts.quantizers:
         yield parts.without("quant")
-        if not parts.quantises_padding:
+        if not parts.quantizes_padding:
             yield parts.without("pad")
     bare = parts.without("quant").without("pad")
     if bare != parts:
@@ -62,17 +62,17 @@ def _fewer_epilogues(parts: RowParts) -> Iterator[RowParts]:
 
 def row_region(parts: RowParts, config: Config) -> Region:
     core, add, reduced = parts.core, parts.add, parts.all_reduce
-    first = parts.quantisers[0] if parts.quantisers else None
+    first = parts.quantizers[0] if parts.quantizers else None
     roles: dict[Node, str] = dict.fromkeys(parts.pads, "padded")
-    for quantiser in parts.quantisers:
-        roles |= {quantiser.codes: "codes"} | dict.fromkeys(quantiser.scales, "scales")
+    for quantizer in parts.quantizers:
+        roles |= {quantizer.codes: "codes"} | dict.fromkeys(quantizer.scales, "scales")
     rows: tuple[Node | None, ...]
     if core is None:
         assert first is not None
         rows = (first.source, None)
     else:
         roles[core.out] = "out"
-        rows = (core.gate, core.up) if isinstance(core, GateMatch) else (core.x, None)
+        rows = (core.gate, core.up) if isinstance(core, ActAndMulMatch) else (core.x, None)
     if add:
         rows = (add.x, add.residual)
         roles |= dict.fromkeys((add.total, *add.narrowed), "residual")
@@ -94,23 +94,23 @@ def row_region(parts: RowParts, config: Config) -> Region:
         widest = value(add.total).dtype if add.total in results else widest
         norm = replace(norm, sum_rounding=value(add.total).dtype, residual_dtype=widest)
     spec = RowSpec(
-        value(core.out if core else parts.quantisers[0].source).dtype,
+        value(core.out if core else parts.quantizers[0].source).dtype,
         norm,
-        core.core if isinstance(core, GateMatch) else None,
+        core.core if isinstance(core, ActAndMulMatch) else None,
         plain="out" in results.values(),
         padded="padded" in results.values(),
         pad_to=padded_width(parts.pads[0]) if parts.pads else None,
         quant=first.quant if first else None,
-        quant_padded=parts.quantises_padding,
+        quant_padded=parts.quantizes_padding,
     )
     if reduced is None:
         return Region(spec, operands, results, parameters, refusal, _no_gain(spec, core))
-    refusal = reduced.obstacle or out_of_turn(reduced, filter(None, operands[2:])) or refusal
+    refusal = reduced.unsupported or out_of_turn(reduced, filter(None, operands[2:])) or refusal
     whole = spec_around(spec, reduced, "total" in results.values(), config)
     return Region(whole, operands, results, parameters, refusal)
 
 
-def _no_gain(spec: RowSpec, core: NormMatch | GateMatch | None) -> Reason | None:
+def _no_gain(spec: RowSpec, core: NormMatch | ActAndMulMatch | None) -> Reason | None:
     """An op is a barrier to Inductor's own fusion, so it must save more than it costs."""
     if spec.norm is None and (spec.quant is None or (spec.gate is None and spec.quant.scheme == "static")):
         return Reason(Code.NO_GAIN, "it is pointwise, which Inductor already does in one pass")

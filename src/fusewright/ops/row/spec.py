@@ -32,7 +32,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Gate:
+class ActAndMul:
     """`round(act(min(gate, limit))) * (clamp(up, -limit, limit) + up_offset)`, in fp32 but for `round`."""
 
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
@@ -69,7 +69,7 @@ class RowSpec(Spec):
 
     dtype: torch.dtype
     norm: Norm | None = None
-    gate: Gate | None = None
+    gate: ActAndMul | None = None
     plain: bool = True
     padded: bool = False
     pad_to: int | None = None  # the width of the padded output, and of the codes if `quant_padded`
@@ -129,7 +129,7 @@ class RowSpec(Spec):
         if self.pad_to is not None and self.pad_to < width:
             raise ValueError(f"pad_to is {self.pad_to}, but {first} is already {width} wide")
         if (scale is not None) != (self.quant is not None and self.quant.scheme == "static"):
-            raise ValueError("scale must be given exactly when the quantisation scheme is 'static'")
+            raise ValueError("scale must be given exactly when the quantization scheme is 'static'")
         if scale is not None and scale.numel() != 1:
             raise ValueError(f"a static scale has one element, but scale has shape {list(scale.shape)}")
         if zero_point is not None and (

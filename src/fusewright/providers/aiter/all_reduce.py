@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusewright.comm.rendezvous import Assembly, Refused
+from fusewright.comm.rendezvous import Refused, Rendezvous
 from fusewright.compat.distributed import named_group
 from fusewright.dtypes import relative_error
 from fusewright.errors import FusionWarning
-from fusewright.ops.all_reduce.communicator import link_for, refusals
-from fusewright.ops.all_reduce.link import Link, Run
+from fusewright.ops.all_reduce.communicator import comm_for, refusals
+from fusewright.ops.all_reduce.peer_comm import PeerComm, Run
 from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.providers.aiter import rows
 from fusewright.providers.aiter.library import NAME, entry
@@ -27,23 +27,23 @@ _RANKS = (2, 4, 8)  # six pass its set-up, and then fail in the kernel
 _NARROWEST, _WIDEST, _VECTOR = 512, 16384, 8
 _LARGEST_MESSAGE = 2**24  # bytes. AITER allocates six times this; by default it would take 3 GiB
 _ONE_STAGE_BYTES = 1_835_008  # over all ranks, as AITER's own caller chooses
-_RECORDED: list[Any] = []  # a CUDA graph may outlive the link whose memory it reads
+_RECORDED: list[Any] = []  # a CUDA graph may outlive the communicator whose memory it reads
 # One is never destroyed: the next would get its name, and find its stale addresses in the store.
 _GLOO_TWINS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
-def obstacle(spec: AllReduceSpec, target: Target, x: Tensor, *operands: Any) -> str | None:
+def unsupported(spec: AllReduceSpec, target: Target, x: Tensor, *operands: Any) -> str | None:
     _, bias, residual, *constants = operands
     if spec.ranks not in _RANKS:
         return _wrong_size(spec.ranks)
     if spec.row.quant or spec.total or bias is not None:
-        return "AITER's all-reduce is used with no bias, no quantiser and no other reader of the sum"
+        return "AITER's all-reduce is used with no bias, no quantizer and no other reader of the sum"
     for width in (x.shape[-1], spec.row.pad_to or _NARROWEST):
         if not all(map(statically_known_true, (width >= _NARROWEST, width <= _WIDEST, width % _VECTOR == 0))):
             return f"the width is {width}, not a multiple of {_VECTOR} from {_NARROWEST} to {_WIDEST}"
     if refusal := refusals(NAME).get(spec.group):
         return f"AITER's all-reduce was refused: {refusal}"
-    return rows.obstacle(spec.row, target, x, residual, *constants)
+    return rows.unsupported(spec.row, target, x, residual, *constants)
 
 
 def _wrong_size(ranks: int) -> str:
@@ -51,38 +51,38 @@ def _wrong_size(ranks: int) -> str:
 
 
 def run(spec: AllReduceSpec, x: Tensor, *operands: Any) -> list[Tensor]:
-    """AITER runs only through its link, which all ranks have tested together. Otherwise the norm is ours."""
+    """AITER runs only through a communicator that all ranks have tested. Otherwise the norm is ours."""
     from fusewright.ops.row.launch import run_row
 
-    if spec.rehearsal is None and (link := link_for(NAME, spec, x)):
-        return link.run(spec, x, *operands)
+    if spec.rehearsal is None and (comm := comm_for(NAME, spec, x)):
+        return comm.run(spec, x, *operands)
     return spec.around(partial(run_row, spec.row, detect_target(x.device)), x, *operands)
 
 
-class AiterLink(Link):
+class AiterComm(PeerComm):
     limits = f"those that AITER declines, or of more than {_LARGEST_MESSAGE // 2**20} MiB,"
 
-    def __init__(self, assembly: Assembly) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
         """Collective. AITER exchanges its handles over a group that is not RCCL's."""
-        if assembly.group.size() not in _RANKS:
-            raise Refused(_wrong_size(assembly.group.size()))
-        self._device, self._was_recorded = assembly.device, False
+        if rendezvous.group.size() not in _RANKS:
+            raise Refused(_wrong_size(rendezvous.group.size()))
+        self._device, self._was_recorded = rendezvous.device, False
         self._proved: dict[tuple[Any, ...], bool] = {}
         self._reducer: Any = None
-        kind = assembly.everywhere(partial(entry, "CustomAllreduce"))
+        kind = rendezvous.everywhere(partial(entry, "CustomAllreduce"))
         try:
-            assembly.everywhere(partial(self._open, kind, assembly))
+            rendezvous.everywhere(partial(self._open, kind, rendezvous))
         except Refused:
             self.close()
             raise
 
-    def _open(self, kind: Any, assembly: Assembly) -> None:
-        ranks, timeout = dist.get_process_group_ranks(assembly.group), timedelta(seconds=assembly.timeout)
-        if assembly.group not in _GLOO_TWINS:
-            _GLOO_TWINS[assembly.group] = dist.new_group(
+    def _open(self, kind: Any, rendezvous: Rendezvous) -> None:
+        ranks, timeout = dist.get_process_group_ranks(rendezvous.group), timedelta(seconds=rendezvous.timeout)
+        if rendezvous.group not in _GLOO_TWINS:
+            _GLOO_TWINS[rendezvous.group] = dist.new_group(
                 ranks, timeout, "gloo", use_local_synchronization=True
             )
-        self._reducer = kind(_GLOO_TWINS[assembly.group], self._device, max_size=2 * _LARGEST_MESSAGE)
+        self._reducer = kind(_GLOO_TWINS[rendezvous.group], self._device, max_size=2 * _LARGEST_MESSAGE)
         if self._reducer.disabled:
             raise RuntimeError(
                 "AITER turned its all-reduce off, as it does across nodes or without its library"
@@ -116,7 +116,7 @@ class AiterLink(Link):
 
         try:
             for way in self.ways:
-                Assembly(group, self._device, spec.timeout).everywhere(partial(attempt, way))
+                Rendezvous(group, self._device, spec.timeout).everywhere(partial(attempt, way))
         except Refused as refusal:
             what = f"{' + '.join(spec.parts)} at width {width}"
             warnings.warn(f"{what} uses the group's own all-reduce, not AITER's: {refusal}", FusionWarning, 1)

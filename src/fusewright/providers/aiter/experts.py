@@ -1,4 +1,4 @@
-"""Experts through AITER's `fused_moe`, which quantises its own inputs and reads shuffled weights."""
+"""Experts through AITER's `fused_moe`, which quantizes its own inputs and reads shuffled weights."""
 
 from typing import Any
 
@@ -7,18 +7,18 @@ from torch import Tensor
 
 from fusewright.dtypes import dtype_name
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
-from fusewright.ops.row.spec import Gate
+from fusewright.ops.row.spec import ActAndMul
 from fusewright.ops.shuffle import shuffle_step
 from fusewright.ops.weight import BLOCK, QuantWeight
 from fusewright.providers.aiter.library import entry
 from fusewright.providers.aiter.rows import SIXTEEN_BITS
 from fusewright.target import Target, detect_target
 
-_ACTIVATIONS = {Gate("silu"): "Silu", Gate("gelu"): "Gelu"}
-_HIDDEN_STEP, _INNER_STEP = 128, 64  # the tiles of its matrix kernels
+_ACTIVATIONS = {ActAndMul("silu"): "Silu", ActAndMul("gelu"): "Gelu"}
+_HIDDEN_STEP, _INNER_STEP = 128, 64  # the tiles of its GEMM kernels
 
 
-def obstacle(spec: MoeSpec, target: Target, *operands: Any) -> str | None:
+def unsupported(spec: MoeSpec, target: Target, *operands: Any) -> str | None:
     given = spec.unpack(*operands)
     weight, hidden = given.gate_up.weight, given.down.weight.shape[1]
     if spec.dtype not in SIXTEEN_BITS:

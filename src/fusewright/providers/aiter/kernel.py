@@ -1,4 +1,4 @@
-"""Each token's experts, listed once each. `kernels/slots.py` says why."""
+"""Each token's experts, listed once each. `slots.py` says why."""
 
 import triton
 import triton.language as tl

@@ -32,7 +32,7 @@ _MODULES = {
 
 @functools.cache
 def version() -> str | None:
-    """Read without importing AITER, whose import asks the driver for a card and may build code."""
+    """Read without importing AITER, whose import asks the driver for a GPU and may build code."""
     try:
         return importlib.metadata.version(DISTRIBUTION)
     except importlib.metadata.PackageNotFoundError:
@@ -40,7 +40,7 @@ def version() -> str | None:
 
 
 @functools.cache
-def obstacle() -> str | None:
+def unsupported() -> str | None:
     """Why the installed AITER cannot be used. This imports it."""
     if (found := version()) is None:
         return f"AITER ({DISTRIBUTION}) is not installed; build {OLDEST} or later from ROCm/aiter"

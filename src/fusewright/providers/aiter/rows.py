@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusewright.dtypes import dtype_name
 from fusewright.ops.row.quant import Quant
-from fusewright.ops.row.spec import Gate, Norm, RowSpec
+from fusewright.ops.row.spec import ActAndMul, Norm, RowSpec
 from fusewright.providers.aiter.library import entry
 from fusewright.target import Target
 
@@ -21,9 +21,9 @@ _HIGHEST_FLOOR = 2.0**-24  # a scale's floor up to this changes only rows that a
 _Outputs = dict[str, Any]  # by name; None for what was not computed
 
 
-def obstacle(spec: RowSpec, target: Target, x: Tensor, *operands: Tensor | None) -> str | None:
+def unsupported(spec: RowSpec, target: Target, x: Tensor, *operands: Tensor | None) -> str | None:
     other, weight, _, zero_point = operands
-    # AITER quantises unrounded values, and torch 2.11 drops that rounding from the graph too.
+    # AITER quantizes unrounded values, and torch 2.11 drops that rounding from the graph too.
     unrounded = spec.dtype == torch.float32 and not (spec.plain or spec.padded)
     dtypes = {x.dtype, x.dtype if unrounded else spec.dtype, x.dtype if other is None else other.dtype}
     if x.dtype not in SIXTEEN_BITS or len(dtypes) > 1:
@@ -32,14 +32,14 @@ def obstacle(spec: RowSpec, target: Target, x: Tensor, *operands: Tensor | None)
     if not statically_known_true(x.shape[-1] <= _WIDEST_IN_TRITON):
         return f"the width is {x.shape[-1]}, and AITER needs a known one of at most {_WIDEST_IN_TRITON}"
     if spec.quant and spec.pad_to is not None:
-        return "AITER cannot both pad and quantise"
+        return "AITER cannot both pad and quantize"
     if zero_point is not None:
-        return "AITER's quantisers take no zero point"
+        return "AITER's quantizers take no zero point"
     if spec.quant and (unusual := _unusual_quant(spec.quant, target)):
         return unusual
     if spec.norm:
         return _unusual_norm(spec, spec.norm, x, weight)
-    return _unusual_gate(spec, spec.gate) if spec.gate else "AITER is not used for a quantiser alone"
+    return _unusual_gate(spec, spec.gate) if spec.gate else "AITER is not used for a quantizer alone"
 
 
 def _unusual_quant(quant: Quant, target: Target) -> str | None:
@@ -72,13 +72,13 @@ def _unusual_norm(spec: RowSpec, norm: Norm, x: Tensor, weight: Tensor | None) -
     return None
 
 
-def _unusual_gate(spec: RowSpec, gate: Gate) -> str | None:
+def _unusual_gate(spec: RowSpec, gate: ActAndMul) -> str | None:
     if gate.alpha != 1 or gate.limit is not None or gate.up_offset:
-        return "AITER's quantising gates have no limit, steepness or offset"
+        return "AITER's quantizing gates have no limit, steepness or offset"
     if spec.quant is None or spec.plain:
         return "AITER is used for a gate only where the codes are its one result"
     if spec.quant.scheme == "token":
-        return "AITER has no gate that quantises per token"
+        return "AITER has no gate that quantizes per token"
     if spec.quant.scheme == "static" and gate.activation != "silu":
         return "AITER's gate with a static scale is SiLU only"
     return None
@@ -90,18 +90,18 @@ def run(spec: RowSpec, x: Tensor, *operands: Tensor | None) -> list[Tensor]:
         return spec.allocate(x)
     rows, others = x.reshape(-1, x.shape[-1]), None if other is None else other.reshape(-1, x.shape[-1])
     most = _MOST_ELEMENTS // max(spec.pad_to or 0, 2 * x.shape[-1])
-    pieces = [
+    chunks = [
         _run_rows(spec, rows[own], others if others is None else others[own], weight, scale)
         for own in (slice(start, start + most) for start in range(0, len(rows), most))
     ]
-    return as_declared(spec, x, pieces)
+    return as_declared(spec, x, chunks)
 
 
-def as_declared(spec: RowSpec, x: Tensor, pieces: list[_Outputs]) -> list[Tensor]:
+def as_declared(spec: RowSpec, x: Tensor, chunks: list[_Outputs]) -> list[Tensor]:
     """The op's outputs. They are views, wherever AITER has written the layout that the op declares."""
     outputs = []
     for name, declared in zip(spec.outputs, spec.allocate(x.to("meta")), strict=True):
-        own = [piece[name] for piece in pieces]
+        own = [chunk[name] for chunk in chunks]
         result = (own[0] if len(own) == 1 else torch.cat(own)).reshape(declared.shape)
         strides = zip(declared.shape, result.stride(), declared.stride(), strict=True)
         if all(size == 1 or found == wanted for size, found, wanted in strides):
@@ -176,7 +176,7 @@ def _static_or_grouped(
     return {"out": out, "residual": total, "codes": codes, "scales": scales}
 
 
-def _gate(gate: Gate, quant: Quant, both: Tensor, scale: Tensor | None) -> _Outputs:
+def _gate(gate: ActAndMul, quant: Quant, both: Tensor, scale: Tensor | None) -> _Outputs:
     if quant.scheme == "static":
         run = entry("fused_silu_mul_fp8_per_tensor_static_quant")
         return {"codes": run(both, scale, dtype_quant=quant.dtype)}

@@ -1,1 +1,1 @@
-"""Benchmarks against stock `torch.compile` and the memory floor."""
+"""Benchmarks against stock `torch.compile` and the roofline."""

@@ -70,4 +70,4 @@ def _rerouted(model: Any, change: Callable[[str, Tensor, Tensor], tuple[Tensor, 
 
 def require_close(ours: dict[str, Any], others: Sequence[dict[str, Any]]) -> None:
     if not ours["logit_error"] <= 2 * max(row["logit_error"] for row in others) + _SLACK:
-        raise BenchmarkError(f"the optimised model's logits are off by {ours['logit_error']:.1%}")
+        raise BenchmarkError(f"the optimized model's logits are off by {ours['logit_error']:.1%}")

@@ -1,4 +1,4 @@
-"""All-reduce + add + RMSNorm: across GPUs against the vendor's collective, or emulated on one card."""
+"""All-reduce + add + RMSNorm: across GPUs against the vendor's collective, or emulated on one GPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from fusewright.compiler.backend import Backend
 from fusewright.config import Config
 from fusewright.dtypes import relative_error
 from fusewright.errors import BenchmarkError
-from fusewright.ops.all_reduce.communicator import link_for
+from fusewright.ops.all_reduce.communicator import comm_for
 from fusewright.ops.all_reduce.launch import Peers, run_all_reduce, workspace_bytes
 from fusewright.ops.all_reduce.op import connect
 from fusewright.ops.all_reduce.peer import MOST_PROGRAMS, polls_per_second
@@ -52,7 +52,7 @@ def _require_close(name: str, actual: Sequence[Tensor], expected: Sequence[Tenso
         raise BenchmarkError(f"{name} differs from eager at {len(expected[0])} tokens")
 
 
-def across_cards(
+def across_gpus(
     device: torch.device, width: int, token_counts: Sequence[int], peers: Sequence[str], config: Config
 ) -> Iterator[dict[str, Any]]:
     """Collective. Each time is that of the slowest rank."""
@@ -82,7 +82,7 @@ def across_cards(
                 peer: microseconds(inputs, f"Inductor ({peer})", options=PEER_OPTIONS[peer]) for peer in peers
             }
             spec = AllReduceSpec(_ROW, name, world.size(), max_bytes=config.allreduce_max_bytes)
-            linked = link_for(str(backend.report.sites[0].provider), spec, inputs[0]) is not None
+            linked = comm_for(str(backend.report.sites[0].provider), spec, inputs[0]) is not None
             yield _row(tokens, min(stock.values()), ours) | {"inductor_us": stock, "peer_kernel": linked}
 
 
@@ -131,7 +131,7 @@ def _on_streams(
         Peers.at([own.data_ptr() for own in memory], rank, programs, device) for rank in (0, *range(ranks))
     )
     idle.disable()
-    step(idle, *inputs[0])  # loading a kernel waits for the card, so it must not happen beside a waiting rank
+    step(idle, *inputs[0])  # loading a kernel waits for the GPU, so it must not happen beside a waiting rank
     streams = [torch.cuda.Stream(device) for _ in range(ranks)]
 
     def side_by_side(works: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -159,5 +159,5 @@ def _on_streams(
     ]
     seconds = timing.seconds(partial(side_by_side, chains))
     if any(own.late.item() for own in peers):
-        raise BenchmarkError(f"the card did not run {ranks} streams side by side")
+        raise BenchmarkError(f"the GPU did not run {ranks} streams side by side")
     return seconds / _CALLS * 1e6

@@ -1,4 +1,4 @@
-"""Transformers' continuous batching, at its stock settings and with the model optimised."""
+"""Transformers' continuous batching, at its stock settings and with the model optimized."""
 
 import random
 import time
@@ -17,7 +17,7 @@ from fusewright.compat.transformers import attention_implementation
 from fusewright.config import Config
 from fusewright.errors import BenchmarkError, first_line
 from fusewright.hf.optimize import optimize, report
-from fusewright.tools.bench.model import quantise_with_torchao, release
+from fusewright.tools.bench.model import quantize_with_torchao, release
 
 # Where flash attention is installed, the engine itself moves to it, and turns these on.
 _GRAPHS: dict[str, Any] = {"use_cuda_graph": True, "use_async_batching": True}
@@ -70,7 +70,7 @@ def run(
     """One row for each contender. A stock setting that fails has `error` instead of a speed."""
     model = build()
     if quantize:
-        quantise_with_torchao(model)
+        quantize_with_torchao(model)
     for name in stock:
         release()
         try:

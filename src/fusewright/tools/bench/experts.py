@@ -1,4 +1,4 @@
-"""The experts op alone, against Transformers' experts under stock `torch.compile` and the memory floor."""
+"""The experts op alone, against Transformers' experts under stock `torch.compile` and the roofline."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -57,12 +57,12 @@ def run(
 
 
 def _random_mxfp4(like: QuantWeight) -> QuantWeight:
-    experts, rows, depth = like.weight.shape
-    codes, scales = (
-        torch.randint(*bounds, (experts, rows, depth // size), dtype=torch.uint8, device=like.weight.device)
+    experts, rows, size_k = like.weight.shape
+    qdata, scales = (
+        torch.randint(*bounds, (experts, rows, size_k // size), dtype=torch.uint8, device=like.weight.device)
         for bounds, size in (((0, 256), 2), ((119, 122), MX_GROUP))
     )
-    return like._replace(weight=codes, scale=scales, format="mxfp4")
+    return like._replace(weight=qdata, scale=scales, format="mxfp4")
 
 
 def _moved(calls: Sequence[MoeOperands]) -> float:

@@ -1,4 +1,4 @@
-"""The card that a benchmark runs on."""
+"""The GPU that a benchmark runs on."""
 
 import importlib.metadata
 from typing import Any

@@ -14,7 +14,7 @@ from fusewright.compiler.backend import Backend
 from fusewright.dtypes import relative_error
 from fusewright.errors import BenchmarkError
 from fusewright.target import detect_target
-from fusewright.tools.bench import gpu as card
+from fusewright.tools.bench import gpu
 from fusewright.tools.bench.peers import PEER_OPTIONS
 
 TOKEN_COUNTS = (1, 32, 256, 4096, 32768)
@@ -25,15 +25,15 @@ _TOLERANCE = {
 }  # by the size of an output's elements; the two round at different points
 
 
-def _quantised(y: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
+def _quantized(y: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
     limit = torch.finfo(fp8).max
     scale = (y.float().abs().amax(-1, keepdim=True) / limit).clamp_min(1e-10)
     return (y.float() / scale).clamp(-limit, limit).to(fp8), scale
 
 
 def _per_group(y: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
-    codes, scales = _quantised(y.unflatten(-1, (-1, 128)), fp8)
-    return codes.flatten(-2), scales.squeeze(-1)
+    qdata, scales = _quantized(y.unflatten(-1, (-1, 128)), fp8)
+    return qdata.flatten(-2), scales.squeeze(-1)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Case:
 
 
 CASES = (
-    Case("per-token FP8, H 5120", 5120, _quantised),
+    Case("per-token FP8, H 5120", 5120, _quantized),
     Case("group-128 FP8, H 7168", 7168, _per_group),
     Case("pad 2880 to 3072", 2880, lambda y, _: (y, F.pad(y, (0, 192)))),
 )
@@ -82,7 +82,7 @@ def _measure(
     first = fresh(1)[0]
     expected = block(*first)
     moved = sum(tensor.nbytes for tensor in (*first, *expected))
-    sets = fresh(max(2, -(-2 * card.cache_size(device) // moved)))
+    sets = fresh(max(2, -(-2 * gpu.cache_size(device) // moved)))
 
     def microseconds(**how: Any) -> float:
         torch.compiler.reset()

@@ -1,4 +1,4 @@
-"""A whole model: eager, stock `torch.compile`, Fusewright and the memory floor."""
+"""A whole model: eager, stock `torch.compile`, Fusewright and the roofline."""
 
 import gc
 import time
@@ -34,7 +34,7 @@ def run(
         truth = Truth.of(model, work)
         hit = truth.experts_hit(model)
         if quantize:
-            quantise_with_torchao(model)
+            quantize_with_torchao(model)
         rows = [measure("eager", model, work, Runner(graphs=False), truth)]
         yield rows[-1]
         for peer in peers_for(peers, bool(hit), work.tokens_per_call):
@@ -54,11 +54,11 @@ def run(
         ours = measure("fusewright", model, work, Runner(), truth)
         require_close(ours, rows)
         yield ours
-        if (moved := _floor_bytes(model, work, hit)) is not None:
+        if (moved := _roofline_bytes(model, work, hit)) is not None:
             yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)
 
 
-def quantise_with_torchao(model: Any) -> None:
+def quantize_with_torchao(model: Any) -> None:
     """Per-row dynamic FP8, as `quantize_` makes it. That refuses a CPU, where accuracy is measured too."""
     try:
         from torchao.float8.inference import Float8MMConfig
@@ -98,7 +98,7 @@ def _rates(seconds: float, model: Any, work: Workload) -> dict[str, float]:
 
 
 def measure(name: str, model: Any, work: Workload, runner: Runner, truth: Truth) -> dict[str, Any]:
-    """An optimised model's row has the report of the timed run."""
+    """An optimized model's row has the report of the timed run."""
     release()
     torch.cuda.reset_peak_memory_stats()
     began = time.monotonic()
@@ -135,7 +135,7 @@ def _kernels(started: Started) -> dict[str, int]:
     )
 
 
-def _floor_bytes(model: Any, work: Workload, hit: dict[str, float]) -> int | None:
+def _roofline_bytes(model: Any, work: Workload, hit: dict[str, float]) -> int | None:
     """The layers' weights (of experts, those hit), the live cache, and for `generate()` the head."""
     tables = {id(module.weight) for module in (model.get_input_embeddings(), model.get_output_embeddings())}
     weights = sum(

@@ -13,7 +13,7 @@ import torch
 from fusewright.config import Config
 from fusewright.errors import BenchmarkError
 from fusewright.hf.optimize import optimize
-from fusewright.tools.bench.model import quantise_with_torchao
+from fusewright.tools.bench.model import quantize_with_torchao
 
 _PROMPT, _NEW_TOKENS = 512, 4  # both sides have captured their CUDA graph by the fourth
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSEWRIGHT_CACHE_DIR")
@@ -61,6 +61,6 @@ def _start(
     else:
         settings["cache_implementation"] = "static"
         if quantize:
-            quantise_with_torchao(model)
+            quantize_with_torchao(model)
     model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **settings).cpu()
     parent.send("generated")

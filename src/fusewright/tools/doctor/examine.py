@@ -25,7 +25,7 @@ from fusewright.tools.doctor.machine import describe_machine
 
 FORMAT = 1
 _TIMED_CALLS = 10
-_ROUNDED, _QUANTISED = 2**-6, 0.1  # how far a definition may be from fp64, without and with FP8 steps
+_ROUNDED, _QUANTIZED = 2**-6, 0.1  # how far a definition may be from fp64, without and with FP8 steps
 
 Result = dict[str, Any]
 
@@ -100,21 +100,21 @@ def _run_case(provider: Provider, example: Example) -> Result:
     run = partial(op, *operands, spec.encode())
     began = time.perf_counter()
     outputs = tree_leaves(run())
-    taken = _on_card(run) if call.target.is_gpu and not rehearses else time.perf_counter() - began
+    taken = _on_gpu(run) if call.target.is_gpu and not rehearses else time.perf_counter() - began
     error = max(map(relative_error, outputs, expected.exact))
     return _result("passed", shape=shape, error=error, seconds=None if rehearses else taken)
 
 
 def _wrong_definition(spec: Spec, expected: Expected) -> str | None:
     """A kernel is judged by the definition's error, so that must be small itself."""
-    quantises = "quant" in spec.parts or getattr(spec, "format", None) == "w8a8"
+    quantizes = "quant" in spec.parts or getattr(spec, "format", None) == "w8a8"
     for name, defined, exact in zip(spec.outputs, *expected, strict=True):
-        if not (error := relative_error(defined, exact)) <= (_QUANTISED if quantises else _ROUNDED):
+        if not (error := relative_error(defined, exact)) <= (_QUANTIZED if quantizes else _ROUNDED):
             return f"torch's own {name} is off by {error:.2g} of its fp64 result"
     return None
 
 
-def _on_card(run: Callable[[], object]) -> float:
+def _on_gpu(run: Callable[[], object]) -> float:
     return seconds(captured(lambda: [run() for _ in range(_TIMED_CALLS)])) / _TIMED_CALLS
 
 

@@ -49,11 +49,11 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     versions |= {
         name: found.version for name in _PACKAGES for found in importlib.metadata.distributions(name=name)
     }
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return {
         "versions": versions,
         "platform": platform.platform(),
-        "cards": [{"name": card.name, "memory": card.total_memory} for card in cards],
+        "cards": [{"name": gpu.name, "memory": gpu.total_memory} for gpu in gpus],
         "device": str(device),
         "target": asdict(detect_target(device)),
         "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},

@@ -10,7 +10,7 @@ def as_text(found: dict[str, Any]) -> str:
     facts = {
         "Versions": ", ".join(f"{name} {version}" for name, version in found["versions"].items()),
         "Platform": found["platform"],
-        "Cards": ", ".join(f"{n} x {name}" for name, n in Counter(c["name"] for c in found["cards"]).items()),
+        "GPUs": ", ".join(f"{n} x {name}" for name, n in Counter(c["name"] for c in found["cards"]).items()),
         "Target": f"{target['name']} ({target['arch']}) on {found['device']}, FP8: {fp8}",
         "Settings": " ".join(f"{name}={value}" for name, value in found["environment"].items()),
     }

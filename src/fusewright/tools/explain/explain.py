@@ -88,12 +88,12 @@ def explain_model(
 
 
 def _with_target(config: Config) -> Config:
-    """Fake tensors lie on the CPU, so this machine's card has to be named."""
-    card = config.target or detect_target(default_device()).name
+    """Fake tensors lie on the CPU, so this machine's GPU has to be named."""
+    gpu = config.target or detect_target(default_device()).name
     try:
-        return replace(config, target=card)
+        return replace(config, target=gpu)
     except ConfigError:
-        raise ConfigError(f"{card} is no named target; give --target, or --weights to use the card") from None
+        raise ConfigError(f"{gpu} is no named target; give --target, or --weights to use the GPU") from None
 
 
 def _without_weights(model: Any, config: Config, quantize: str | None, all_layers: bool) -> Report:

@@ -1,7 +1,7 @@
 """Finds the layers of a weightless model that repeat, so that only a few need to be traced.
 
 Layers are alike if they run the same ops on the same shapes. A fusion may span two layers, so each pair of
-neighbours that the model has is traced. A layer takes the sites of its last part from a layer with the same
+neighbors that the model has is traced. A layer takes the sites of its last part from a layer with the same
 successor, and its other sites from one with the same predecessor.
 """
 
@@ -139,7 +139,7 @@ def _outline(item: Any) -> Any:
 
 
 def _covering(kinds: Sequence[int]) -> list[int]:
-    """A short run of layers, from the first to the last, that has the same pairs of neighbours."""
+    """A short run of layers, from the first to the last, that has the same pairs of neighbors."""
     kept, pairs = list(range(len(kinds))), set(itertools.pairwise(kinds))
     for span in range(1, len(kinds) // 2 + 1):
         for start in reversed(range(1, len(kept))):

@@ -10,7 +10,7 @@ from transformers.quantizers import AutoHfQuantizer
 from fusewright.errors import ModelError, first_line
 from fusewright.reporting.site import Code, Reason
 
-_KEPT_QUANTISED = ("fp8", "compressed-tensors")
+_KEPT_QUANTIZED = ("fp8", "compressed-tensors")
 
 
 def build_skeleton(config: Any, dtype: str = "auto") -> tuple[Any, list[Reason]]:
@@ -22,12 +22,12 @@ def build_skeleton(config: Any, dtype: str = "auto") -> tuple[Any, list[Reason]]
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=chosen, trust_remote_code=False)
-            if stored and stored.get("quant_method") in _KEPT_QUANTISED:
-                _quantise_as_stored(model, stored)
+            if stored and stored.get("quant_method") in _KEPT_QUANTIZED:
+                _quantize_as_stored(model, stored)
             elif stored:
                 message = (
                     f"the checkpoint's {stored.get('quant_method')} weights are planned as {model.dtype}; "
-                    "layers that its library keeps quantised stay with that library"
+                    "layers that its library keeps quantized stay with that library"
                 )
                 notes.append(Reason(Code.ASSUMED, message))
     except Exception as error:  # each model checks its sizes in its own way
@@ -36,7 +36,7 @@ def build_skeleton(config: Any, dtype: str = "auto") -> tuple[Any, list[Reason]]
     return model.eval(), notes
 
 
-def _quantise_as_stored(model: Any, stored: dict[str, Any]) -> None:
+def _quantize_as_stored(model: Any, stored: dict[str, Any]) -> None:
     quantizer = AutoHfQuantizer.from_config(stored, pre_quantized=True)
     if stored["quant_method"] == "compressed-tensors":  # FP8's would expand the weights for want of a GPU
         quantizer.validate_environment()

@@ -21,7 +21,7 @@ from fusewright.graph.nodes import (
     trail,
 )
 from fusewright.graph.pattern import Num, Pattern, Var, at_least, at_most, call
-from fusewright.ops.row.spec import Gate
+from fusewright.ops.row.spec import ActAndMul
 
 X = Var("x")
 _LONGEST_ACTIVATION = 8
@@ -42,14 +42,14 @@ _CLAMPED = at_most(at_least(X, Num("low")), Num("high"))
 
 
 @dataclass(frozen=True)
-class GateMatch:
+class ActAndMulMatch:
     gate: Node
     up: Node
     out: Node
-    core: Gate
+    core: ActAndMul
 
 
-def recognize_gate(product: Node) -> GateMatch | None:
+def recognize_act_and_mul(product: Node) -> ActAndMulMatch | None:
     """Products are common, so one that is no gate gets no remark."""
     if not is_op(product, aten.mul) or not all(map(is_tensor, product.args)) or not shape(product):
         return None
@@ -65,19 +65,19 @@ def recognize_gate(product: Node) -> GateMatch | None:
             if not (same_shape(shape(gate), shape(product)) and same_shape(shape(up), shape(product))):
                 return None
             rounding = narrowest(trail(activated, is_float_cast))
-            core = Gate(name, rounding, found.get("alpha", 1.0), limit, shifted.get("offset", 0.0))
+            core = ActAndMul(name, rounding, found.get("alpha", 1.0), limit, shifted.get("offset", 0.0))
             user = only_user(product)
-            return GateMatch(gate, up, user if user and is_narrowing(user) else product, core)
+            return ActAndMulMatch(gate, up, user if user and is_narrowing(user) else product, core)
     return None
 
 
-def gates_after(source: Node) -> list[GateMatch]:
+def gates_after(source: Node) -> list[ActAndMulMatch]:
     """The gates within a few elementwise steps of `source`."""
     found, level = [], [source]
     for _ in range(_LONGEST_ACTIVATION):
         users = dict.fromkeys(user for node in level for user in node.users)
         level = [user for user in users if is_glue(user) or is_pointwise(user)]
-        found += [gate for gate in map(recognize_gate, level) if gate]
+        found += [gate for gate in map(recognize_act_and_mul, level) if gate]
         if found:
             break
     return found

@@ -1,4 +1,4 @@
-"""FP8 quantisers, found from the cast to FP8."""
+"""FP8 quantizers, found from the cast to FP8."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -155,7 +155,7 @@ def _divides(group_size: Any, source: Node, views: list[Node]) -> bool:
 
 
 def _lookalike(node: Node, difference: str) -> Reason:
-    return Reason(Code.UNRECOGNIZED, f"not a known FP8 quantiser: {describe(node)} {difference}")
+    return Reason(Code.UNRECOGNIZED, f"not a known FP8 quantizer: {describe(node)} {difference}")
 
 
 def _is_cast_or_view(node: Node) -> bool:

@@ -11,7 +11,7 @@ from fusewright.ops.all_reduce.spec import AllReduceSpec
 Run = Callable[..., list[Tensor]]  # takes the spec, and then the operands
 
 
-class Link(ABC):
+class PeerComm(ABC):
     """One rank's end of a group's peer memory."""
 
     limits: str  # the calls that it does not take, in words
@@ -34,5 +34,5 @@ class Link(ABC):
 
     @property
     def was_kept_waiting(self) -> bool:
-        """Whether a kernel has given up on a peer, as far as is known without waiting for the card."""
+        """Whether a kernel has given up on a peer, as far as is known without waiting for the GPU."""
         return False

@@ -1,4 +1,4 @@
-"""What vLLM's ops mean, in plain torch that the recognisers know.
+"""What vLLM's ops mean, in plain torch that the recognizers know.
 
 Each function takes its op's arguments in order. It returns the op's results or, for an op that mutates,
 the new value of each mutated argument.
@@ -116,7 +116,7 @@ def _aiter_per_group(x: Tensor, size: int, transposed: bool = False) -> tuple[Te
 
 _NORM, _ADD_NORM, _QUANT = ("rms_norm",), ("add", "rms_norm"), ("quant",)
 # By name, since each build of vLLM registers only some of them. With the parts that each op holds.
-SPELLINGS: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
+PATTERNS: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
     "vllm_ir.rms_norm": (_NORM, _native("rms_norm")),
     "vllm_ir.fused_add_rms_norm": (_ADD_NORM, _native("fused_add_rms_norm")),
     "vllm.all_reduce": (("all_reduce",), _all_reduce),

@@ -4,8 +4,9 @@ import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.compat import inductor
-from fusewright.hf.forward import _compiles_in_pieces
+from fusewright.hf.forward import _compiles_piecewise
 from tests.support.environment import DEVICE
+from tests.support.graphs import FAST_KERNELS
 from tests.support.marks import slow
 from tests.support.models import FAMILIES, deep_model, generated_logits, in_fp32, left_padded, tokens
 from tests.support.numerics import relative_error
@@ -21,10 +22,10 @@ def compiled(without_cpp, monkeypatch):
     return graphs
 
 
-def in_pieces(function):
+def piecewise(function):
     backend = fw.Backend()
     return backend, torch.compile(
-        function, backend=lambda *graph: backend.compile("graph", *graph, {}, in_pieces=True), fullgraph=True
+        function, backend=lambda *graph: backend.compile("graph", *graph, {}, piecewise=True), fullgraph=True
     )
 
 
@@ -45,7 +46,7 @@ def test_layers_with_other_constants_or_shapes_are_compiled_apart(compiled):
 
     weights = [torch.randn(1 if index == 6 else 8, device=DEVICE) for index in range(10)]
     x = rows()
-    torch.testing.assert_close(in_pieces(model)[1](x, weights), model(x, weights))
+    torch.testing.assert_close(piecewise(model)[1](x, weights), model(x, weights))
     assert len(compiled) == 5
 
 
@@ -60,7 +61,7 @@ def test_a_counter_moves_ahead_but_never_past_its_reader(compiled, read_first):
         return x + 1
 
     ours, theirs = ([torch.tensor(index, device=DEVICE) for index in range(DEPTH)] for _ in range(2))
-    function, x = in_pieces(model)[1], rows()
+    function, x = piecewise(model)[1], rows()
     for _ in range(2):
         torch.testing.assert_close(function(x, ours), model(x, theirs))
     assert ours == theirs
@@ -74,7 +75,7 @@ def test_sizes_still_vary_and_a_size_of_one_piece_reaches_the_next(compiled):
             x = attend(x / count)
         return x + 1, x.shape[2] * 3
 
-    function, first = in_pieces(model)[1], rows()
+    function, first = piecewise(model)[1], rows()
     torch._dynamo.mark_dynamic(first, 2)
     for x in (first, rows(9)):
         torch.testing.assert_close(function(x), model(x))
@@ -86,7 +87,7 @@ def test_sizes_still_vary_and_a_size_of_one_piece_reaches_the_next(compiled):
     [({}, False), ({"compile_layers_once": True}, True), ({"providers": "reference"}, True)],
 )
 def test_on_a_cpu_layers_are_cut_only_on_request(settings, cut):
-    assert _compiles_in_pieces(fw.Config(**settings), [torch.ones(1), 3]) == cut
+    assert _compiles_piecewise(fw.Config(**settings), [torch.ones(1), 3]) == cut
 
 
 def _under_autocast(x, _):
@@ -128,7 +129,7 @@ def test_a_graph_that_cannot_be_cut_is_compiled_whole_and_says_why(compiled, mod
     def stores():
         return [(store[:], store[:]) for store in (torch.zeros(8, device=DEVICE) for _ in range(DEPTH))]
 
-    backend, function = in_pieces(model)
+    backend, function = piecewise(model)
     x = rows() / 4
     torch.testing.assert_close(function(x, stores()), model(x, stores()))
     assert len(compiled) == 1
@@ -168,3 +169,10 @@ def test_a_cache_hit_reports_every_layer(mode):
     assert [graph.cached for report in reports for graph in report.graphs] == [False, True]
     assert reports[0].sites == reports[1].sites
     assert f"model.layers.{DEPTH - 2}.input_layernorm" in {site.module for site in reports[1].sites}
+
+
+@pytest.mark.slow
+def test_sizes_that_compiling_one_subgraph_finds_equal_still_reach_the_next(graphs):
+    stock, model = deep_model(dtype=torch.float32), fw.optimize(deep_model(dtype=torch.float32), FAST_KERNELS)
+    inputs = left_padded(4, 256)
+    assert torch.equal(*(own.generate(**inputs, max_new_tokens=1) for own in (stock, model)))
