@@ -169,7 +169,7 @@ def test_benchmarks_say_that_they_need_a_gpu(fusewright):
 @pytest.mark.gpu
 def test_tune_stores_settings_that_level_3_does_not_measure_again(fusewright, tmp_path, monkeypatch):
     tiny_config("mixtral").save_pretrained(tmp_path)
-    monkeypatch.setattr("fusewright.ops.experts.tuner.neighbours", lambda *_: ())
+    monkeypatch.setattr("fusewright.ops.experts.tuner.neighbors", lambda *_: ())
     code, out, _ = fusewright("tune", tmp_path, "--tokens", 1, "--dtype", "bfloat16")
     assert code == 0 and out.startswith("1 tokens: ")
     with mock.patch.object(moe_tuner, "tune", wraps=moe_tuner.tune) as tune:

@@ -83,11 +83,14 @@ def optimized(build, expected, quantize, compiles):
 def outcome(model, quantized):
     record, swapped = record_of(model), attention_implementation(model) == attention.NAME
     why = [
-        note.message for note in fw.report(model).notes if note.message.startswith(("attention", "generate"))
+        note.message
+        for note in fw.report(model).notes
+        if note.message.startswith(("attention", "generate", "prefill"))
     ]
     assert any(message.startswith("attention") for message in why) != swapped, why
     reasons = [re.sub(r"^[^:]*?(: |, since )|[\d.]+% ", "", message).replace("|", "/") for message in why]
-    paths = ["fused" if swapped else "own", "own" if "generate" in record.verdicts else "fast"]
+    loop = "own" if "generate" in record.verdicts else "decode" if "prefill" in record.verdicts else "fast"
+    paths = ["fused" if swapped else "own", loop]
     return [*paths, "yes" if quantized else "no", "; ".join(dict.fromkeys(reasons))]
 
 

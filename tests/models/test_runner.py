@@ -4,6 +4,7 @@ import functools
 import gc
 import random
 import threading
+import weakref
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.hf.forward import CompiledForward
 from fusewright.models.modules import foreign_code
 from fusewright.runtime import cuda_graphs, shapes
+from fusewright.tools.bench.model import quantize_with_torchao
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
 from tests.support.marks import slow
@@ -80,8 +82,13 @@ def assert_same(models, **inputs):
 def test_buckets_waste_little_and_are_few():
     sizes = range(1, shapes.MAX_STEP_TOKENS + 1)
     assert all(n <= shapes.query_bucket(n) < (2 * n if n <= 1024 else 1.125 * n) for n in sizes)
-    assert all(shapes.first_capacity(n, 1) > shapes.query_bucket(n) for n in sizes)
-    prefill, decode = {shapes.query_bucket(n) for n in sizes}, {shapes.first_capacity(n, 256) for n in sizes}
+    assert all(shapes.first_capacity(batch, n, 1) > shapes.query_bucket(n) for n in sizes for batch in (1, 2))
+    prefill, decode = (
+        {shapes.query_bucket(n) for n in sizes},
+        {shapes.first_capacity(1, n, 256) for n in sizes},
+    )
+    assert (shapes.first_capacity(256, 130, 100), shapes.first_capacity(1, 131_000, 300)) == (320, 132_096)
+    assert len(prefill) == 47
     assert len(prefill) + len(decode) <= cuda_graphs.MAX_GRAPHS
 
 
@@ -104,11 +111,21 @@ def test_prompts_of_one_bucket_share_a_graph(prompt, models, graphs, guarded):
     "prompt", [lambda: {"input_ids": tokens(1, 53)}, lambda: left_padded(3, 49)], ids=["one", "padded"]
 )
 def test_a_long_prompt_goes_in_chunks(prompt, models, guarded, monkeypatch):
-    monkeypatch.setattr("fusewright.runtime.runner.chunk_size", lambda batch: 16)
+    monkeypatch.setattr("fusewright.runtime.runner.chunk_size", lambda batch, causal=False: 16)
     assert_same(models, **prompt())
     assert guarded[:2] == [16, 16] and max(guarded) == 16
     for _ in range(2):
         assert_same(models, **prompt())
+
+
+def test_a_long_prompt_without_padding_starts_with_one_step_that_needs_no_mask(models, guarded, monkeypatch):
+    monkeypatch.setattr(shapes, "MAX_STEP_TOKENS", 16)
+    monkeypatch.setattr("fusewright.runtime.runner.MAX_STEP_TOKENS", 16)
+    monkeypatch.setattr(shapes, "MAX_CAUSAL_TOKENS", 64)
+    for length, steps in ((53, [53]), (85, [64, 16, 8])):
+        guarded.clear()
+        assert_same(models, input_ids=tokens(1, length), steps=1)
+        assert guarded == steps
 
 
 def test_a_cache_that_grows_is_followed(models, monkeypatch):
@@ -161,7 +178,7 @@ def double_scores(model):
     model.model.layers[0].self_attn.scaling *= 2
 
 
-@pytest.mark.parametrize("change", [flip_head, double_scores])
+@pytest.mark.parametrize("change", [flip_head, slow(double_scores)])
 def test_a_change_between_calls_is_noticed(change, graphs):
     models = pair()
     for _ in range(3):
@@ -171,6 +188,32 @@ def test_a_change_between_calls_is_noticed(change, graphs):
         change(model)
     for _ in range(3):
         assert_same(models, input_ids=tokens())
+
+
+@pytest.mark.slow
+def test_a_weight_that_only_wraps_its_tensors_is_followed(graphs):
+    pytest.importorskip("torchao")
+    model, other = (tiny_model("llama", num_hidden_layers=1) for _ in range(2))
+    other.model.layers[0].mlp.up_proj.weight.neg_()
+    for own in (model, other):
+        quantize_with_torchao(own)
+        fw.optimize(own, FAST_KERNELS)
+    for _ in range(3):
+        logits(model, input_ids=tokens())
+    assert graphs["alive"] == 2
+    model.model.layers[0].mlp.up_proj.weight = other.model.layers[0].mlp.up_proj.weight
+    assert torch.equal(logits(model, input_ids=tokens()), logits(other, input_ids=tokens()))
+
+
+def test_optimizing_again_frees_the_cache_and_the_graphs(graphs):
+    model = fw.optimize(tiny_model("qwen3", torch.float32, num_hidden_layers=1))
+    for _ in range(2):
+        model.generate(tokens(), max_new_tokens=1)
+    keys = weakref.ref(model.generate._idle[0][1].cache.layers[0].keys.untyped_storage())
+    assert graphs["alive"] == 1
+    fw.optimize(model)
+    gc.collect()
+    assert (keys(), graphs["alive"]) == (None, 0)
 
 
 def test_a_processor_that_changes_the_model_is_followed(graphs):
@@ -249,6 +292,7 @@ def test_a_step_that_cannot_be_captured_leaves_smaller_ones_their_graphs(graphs,
     assert notes(models[1]).startswith("steps of 16 or more tokens run without CUDA graphs: capturing raised")
 
 
+@pytest.mark.slow
 def test_a_graph_break_is_named_as_the_reason_for_no_graphs(graphs):
     models = pair(
         rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}, max_position_embeddings=24

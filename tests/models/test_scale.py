@@ -38,7 +38,7 @@ def test_results_are_right_and_memory_grows_no_faster_than_the_tokens(family, us
     model = tiny_model(family, **WIDE, num_key_value_heads=4)  # SDPA in fp32 then needs no square of scores
     exact, plain = run(in_fp32(model), large), run(model, large)
     fw.optimize(model)
-    run(model, (min(usual[0], 2), 9))  # compiles, and leaves a cache too small to be used again
+    run(model, (min(usual[0], 2), 9))  # compiles
     small_peak, large_peak = (peak_bytes(lambda size=size: run(model, size)) for size in (usual, large))
     assert median_error(run(model, large), exact) <= 1.5 * median_error(plain, exact)
     assert large_peak <= 8 * small_peak
@@ -51,7 +51,6 @@ def test_memory_is_flat_and_nothing_recompiles_over_many_prompts(steps):
     chance, process = random.Random(0), psutil.Process()
 
     def held_after(count):
-        """Each time after the same last call, since `generate` keeps that one's cache."""
         for length in [
             *(chance.choice((5, 400, 3000)) + chance.randrange(90) for _ in range(count // 100)),
             9,

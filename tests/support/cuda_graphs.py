@@ -22,7 +22,7 @@ class SimulatedPool:
         outputs = list(
             code(*(arg.clone() if type(arg) is torch.Tensor and arg.is_contiguous() else arg for arg in args))
         )
-        frozen = [Memory(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        frozen = [Memory(arg) if type(arg) in (torch.Tensor, torch.nn.Parameter) else arg for arg in args]
         neighbors = self.outputs
         neighbors += [output for output in outputs if isinstance(output, torch.Tensor)]
 

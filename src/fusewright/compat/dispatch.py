@@ -1,12 +1,13 @@
 """torch's dispatcher."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto_functionalized_v2
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = [
@@ -43,6 +44,15 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def mutated_arguments(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_write]
+
+
+def unwrapped(items: Iterable[Any]) -> Iterator[Any]:
+    """In place of a subclass that only wraps tensors, as torchao's and DTensor do, those tensors."""
+    for item in items:
+        if type(item) in (Tensor, torch.nn.Parameter) or not is_traceable_wrapper_subclass(item):
+            yield item
+        else:
+            yield from unwrapped(getattr(item, name) for name in item.__tensor_flatten__()[0])
 
 
 def scaled_mm(

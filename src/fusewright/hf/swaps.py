@@ -131,8 +131,8 @@ def _runner_fault(model: PreTrainedModel, probes: Sequence[Probe], *, splits: bo
         _shape_calls(clone)
 
         def run(probe: Probe) -> Any:
-            def capacity(prompt_len: int, new_tokens: int) -> int:
-                roomy = max(first_capacity(prompt_len, new_tokens), _longest_length(clone) + 1)
+            def capacity(batch: int, prompt_len: int, new_tokens: int) -> int:
+                roomy = max(first_capacity(batch, prompt_len, new_tokens), _longest_length(clone) + 1)
                 return roomy if probe is probes[-1] else prompt_len + 1
 
             if not probe.generates:

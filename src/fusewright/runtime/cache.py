@@ -14,7 +14,7 @@ from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.errors import first_line
 from fusewright.models.probe import probe_tokens, probing, replica
 from fusewright.models.record import record_of
-from fusewright.runtime.shapes import MAX_STEP_TOKENS
+from fusewright.runtime.shapes import MAX_CAUSAL_TOKENS
 
 
 class UnsupportedCache(Exception):
@@ -154,7 +154,7 @@ class RunnerCache(Cache):
     layers: list[Any]
 
     def __init__(self, layout: CacheLayout, device: torch.device) -> None:
-        self.cursor = Cursor(torch.empty(MAX_STEP_TOKENS, dtype=torch.int64, device=device))
+        self.cursor = Cursor(torch.empty(MAX_CAUSAL_TOKENS, dtype=torch.int64, device=device))
         mark_varying(self.cursor.slots, [0])
         self.batch = self.capacity = 0
         made = {id(stock): kind(stock, self.cursor) for kind, stock in layout}

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusewright.compat import capture
-from fusewright.compat.dispatch import tree_flatten, tree_unflatten
+from fusewright.compat.dispatch import tree_flatten, tree_unflatten, unwrapped
 from fusewright.errors import first_line
 from fusewright.runtime.shapes import StepShape
 
-MAX_GRAPHS = 128  # a batch of one has 47 prefill and 33 decode shapes up to 16,384 tokens
+MAX_GRAPHS = 128  # a batch of one has about 80 shapes up to 16,384 tokens
 _MAX_MISSES = 16
 
 Code = Callable[..., Sequence[Any]]
@@ -122,7 +122,7 @@ class StepGraphs:
         self, shape: StepShape, step: _Step, code: Code, args: Sequence[Any], early: list[Any] | None
     ) -> Sequence[Any]:
         """The guards vouch for everything but addresses."""
-        binding = (code, [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args])
+        binding = (code, [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in unwrapped(args)])
         if binding != step.binding:
             self._misses += step.binding is not None and shape.query_len == 1
             step.capture, step.binding = None, binding
@@ -161,4 +161,4 @@ class StepGraphs:
 
 
 def _storages(items: Sequence[Any]) -> list[Any]:
-    return [item.untyped_storage() for item in items if type(item) in (Tensor, nn.Parameter)]
+    return [item.untyped_storage() for item in unwrapped(items) if isinstance(item, Tensor)]

@@ -15,7 +15,14 @@ from fusewright.models.modules import foreign_code
 from fusewright.runtime.cache import CacheLayout, RunnerCache
 from fusewright.runtime.calls import can_skip_mask, tokens_of
 from fusewright.runtime.cuda_graphs import Launch, StepGraphs
-from fusewright.runtime.shapes import StepShape, chunk_size, first_capacity, grown_capacity, query_bucket
+from fusewright.runtime.shapes import (
+    MAX_STEP_TOKENS,
+    StepShape,
+    chunk_size,
+    first_capacity,
+    grown_capacity,
+    query_bucket,
+)
 
 _PER_TOKEN = ("input_ids", "position_ids")
 
@@ -31,7 +38,7 @@ class ModelRunner:
         *,
         chunks: bool,
         pads: bool,
-        capacity_for: Callable[[int, int], int] = first_capacity,
+        capacity_for: Callable[[int, int, int], int] = first_capacity,
     ) -> None:
         """`chunks` and `pads` are for a model in which no token's result depends on later tokens."""
         self.cache, self.graphs = RunnerCache(layout, model.device), graphs
@@ -52,7 +59,7 @@ class ModelRunner:
             )
             self._forward.note_slow_path(why)
         self._expire()
-        self.cache.allocate(batch, self._capacity_for(prompt_len, max_length - prompt_len))
+        self.cache.allocate(batch, self._capacity_for(batch, prompt_len, max_length - prompt_len))
         try:
             self._forward.runners[id(self.cache)] = self
             yield
@@ -66,17 +73,20 @@ class ModelRunner:
         batch, count = tokens_of(inputs).shape[:2]
         if count == 1 or not self._can_split(inputs, count):
             return self._step(inputs, count, count, graphed=count == 1)
-        size, cached = chunk_size(batch), self.cache.cursor.length
-        for start in range(0, count, size):
-            real = min(size, count - start)
-            query_len = self._query_len(real)
+        cached, start, mask = self.cache.cursor.length, 0, inputs["attention_mask"]
+        while start < count:
+            is_long = start == cached == 0 and count > chunk_size(batch)
+            real = min(chunk_size(batch, is_long and can_skip_mask(self._model, mask, count)), count - start)
+            graphed = batch * real <= MAX_STEP_TOKENS
+            query_len = self._query_len(real) if graphed else real
             chunk = {
                 name: _extended(inputs[name][..., start : start + real], query_len) for name in _PER_TOKEN
             }
-            chunk["attention_mask"] = inputs["attention_mask"][:, : cached + start + real]
+            chunk["attention_mask"] = mask[:, : cached + start + real]
             if query_len > 1:
                 chunk["logits_to_keep"] = inputs["input_ids"].new_full([1], real - 1)
-            output = self._step(inputs | chunk, real, query_len, graphed=True)
+            output = self._step(inputs | chunk, real, query_len, graphed=graphed)
+            start += real
         return output
 
     def _can_split(self, inputs: dict[str, Any], count: int) -> bool:

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
-MAX_STEP_TOKENS = 2**14  # over the whole batch; a longer prompt goes in chunks
+# Over the whole batch. A longer step is not captured, and a longer prompt goes in chunks.
+MAX_STEP_TOKENS = 2**14
+# But a prompt without padding starts with up to so many, since attention is much faster without a mask.
+MAX_CAUSAL_TOKENS = 2**16
 _CAPACITY_STEP = 256
 _FIRST_NEW_TOKENS = 512  # allocated for at first, since `max_length` is often far above the need
 
@@ -21,12 +24,16 @@ def query_bucket(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length() if tokens <= 256 else _round_up(tokens, 128)
 
 
-def chunk_size(batch: int) -> int:
-    return 1 << max(MAX_STEP_TOKENS // batch, 16).bit_length() - 1
+def chunk_size(batch: int, causal: bool = False) -> int:
+    return 1 << max((MAX_CAUSAL_TOKENS if causal else MAX_STEP_TOKENS) // batch, 16).bit_length() - 1
 
 
-def first_capacity(prompt_len: int, new_tokens: int) -> int:
-    return _round_up(query_bucket(prompt_len) + min(new_tokens, _FIRST_NEW_TOKENS), _CAPACITY_STEP)
+def first_capacity(batch: int, prompt_len: int, new_tokens: int) -> int:
+    """One sequence's depends on its bucket alone, to save graphs. A batch's is tight, to save memory."""
+    bucket, new_tokens = query_bucket(prompt_len), min(new_tokens, _FIRST_NEW_TOKENS)
+    if batch == 1:
+        return _round_up(bucket + new_tokens, _CAPACITY_STEP)
+    return _round_up(max(bucket + 1, prompt_len + new_tokens), _CAPACITY_STEP // 4)
 
 
 def grown_capacity(capacity: int, needed: int, max_length: int) -> int:
@@ -34,5 +41,5 @@ def grown_capacity(capacity: int, needed: int, max_length: int) -> int:
 
 
 def _round_up(size: int, min_step: int) -> int:
-    step = max(min_step, 1 << max((size - 1).bit_length() - 4, 0))
+    step = max(min_step, 1 << max((min(size, MAX_STEP_TOKENS) - 1).bit_length() - 4, 0))
     return -(-size // step) * step

@@ -1,14 +1,11 @@
 """The vLLM plug-in. vLLM calls `register` in each of its processes, whether or not it is wanted."""
 
-import logging
-
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from fusewright.integrations.vllm.settings import SWITCH, Settings
+from fusewright.integrations.vllm.settings import SWITCH, Settings, logger
 
 SUPPORTED = SpecifierSet("==0.32.*")
-logger = logging.getLogger("vllm.fusewright")  # under vLLM's, whose handlers and level it shares
 
 
 def register() -> None:

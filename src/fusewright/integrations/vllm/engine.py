@@ -28,10 +28,6 @@ class EnginePass(FusionPass):
         self.direct = DirectKernels(config)
         self._unfolder = Unfolder()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker starts with an empty report, and gets the hooks even if its machine lacks the switch."""
-        return _in_another_process, (self.config, self.settings)
-
     def __repr__(self) -> str:
         return f"Fusewright({self.config.to_dict()}, kernels={list(self.settings.kernels)})"
 
@@ -47,13 +43,6 @@ class EnginePass(FusionPass):
         sites = fuse(graph, self.config, self._selector)
         fold(graph, unfolded)
         return [*sites, *declined]
-
-
-def _in_another_process(config: Config, settings: Settings) -> EnginePass:
-    from fusewright.integrations.vllm import hooks
-
-    hooks.install(settings)
-    return EnginePass(config, settings)
 
 
 def pass_of(vllm_config: Any) -> EnginePass | None:

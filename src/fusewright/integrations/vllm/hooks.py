@@ -1,5 +1,6 @@
 """The places where the plug-in enters vLLM, which has no hook for a configuration or a worker's start."""
 
+import copyreg
 import functools
 from typing import Any
 
@@ -8,6 +9,7 @@ from vllm.config import PassConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from fusewright.config import Config
 from fusewright.errors import ConfigError
 from fusewright.integrations.vllm.engine import HOOK, EnginePass, pass_of
 from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
@@ -27,6 +29,15 @@ def install(settings: Settings) -> None:
         from fusewright.integrations.vllm.experts import offer_experts
 
         offer_experts()
+
+
+def _in_another_process(config: Config, settings: Settings) -> EnginePass:
+    """A worker starts with an empty report, and gets the hooks even if its machine lacks the switch."""
+    install(settings)
+    return EnginePass(config, settings)
+
+
+copyreg.pickle(EnginePass, lambda own: (_in_another_process, (own.config, own.settings)))
 
 
 @functools.cache

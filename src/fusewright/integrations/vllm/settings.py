@@ -1,5 +1,6 @@
 """The switch, and how it combines with vLLM's own flags."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -10,6 +11,7 @@ from fusewright.config import Config
 from fusewright.config_text import read_settings
 from fusewright.errors import ConfigError, unknown_name
 
+logger = logging.getLogger("vllm.fusewright")  # under vLLM's, whose handlers and level it shares
 SWITCH = "FUSEWRIGHT_VLLM"
 KERNELS = ("norm", "fp8_linear", "moe")
 SHARED_FLAGS = ("fuse_norm_quant", "fuse_act_quant", "fuse_act_padding", "fuse_allreduce_rms")

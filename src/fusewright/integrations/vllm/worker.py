@@ -10,9 +10,9 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from fusewright.compat.distributed import lend_all_reduce
-from fusewright.integrations.vllm import logger
 from fusewright.integrations.vllm.engine import EnginePass, pass_of, tensor_parallel_group
 from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
+from fusewright.integrations.vllm.settings import logger
 from fusewright.ops.all_reduce.op import connect
 from fusewright.reporting.journal import Journal
 from fusewright.reporting.report import Report, save_report
