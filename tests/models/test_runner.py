@@ -170,6 +170,28 @@ def test_prompts_of_random_lengths_compile_nothing_and_keep_memory_flat(calls, m
     assert state() == before
 
 
+@pytest.mark.parametrize(("is_rank", "early"), [(False, 1), (True, 0)])
+def test_a_graph_is_launched_before_the_guards_unless_ranks_must_keep_in_step(
+    is_rank, early, graphs, monkeypatch
+):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: is_rank)
+    steps, x, before_guards = cuda_graphs.StepGraphs(DEVICE, pytest.fail), torch.ones(4, device=DEVICE), []
+
+    def double(x):
+        return [x * 2]
+
+    def call(inputs, launch):
+        before_guards.append(graphs["replays"])
+        return launch(double, [inputs["x"]])[0].sum().item()
+
+    assert [steps.run(shapes.StepShape(1, 1, 1), {"x": x * n}, call, pure=True) for n in (1, 2, 3)] == [
+        8,
+        16,
+        24,
+    ]
+    assert (before_guards, graphs["replays"]) == ([0, 0, early], 1)
+
+
 def flip_head(model):
     model.lm_head.weight.data = model.lm_head.weight.flip(0)
 

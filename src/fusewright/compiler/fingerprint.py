@@ -26,6 +26,6 @@ def fingerprint(config: Config) -> str:
         "source": _source_digest(),
         "config": config.to_dict(),
         "providers": [provider.fingerprint() for provider in providers],
-        "cards": [repr(target) for target in targets_in_use()],
+        "gpus": [repr(target) for target in targets_in_use()],
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()

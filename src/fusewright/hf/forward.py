@@ -38,7 +38,7 @@ _INDUCTOR_SETTINGS = {
     # Padding a matmul of odd width, such as a router, is decided by the token count, and so recompiles.
     "shape_padding": False,
 }
-# The few small kernels that are left, such as each layer's cache counter, then share launches.
+# The few small kernels that are left, such as a `StaticCache`'s counters, then share launches.
 _ON_A_GPU = {"aggressive_fusion": True, "combo_kernels": True}
 _MOST_OUTLINES = 4  # whose compiled code is kept, as for a hook that comes and goes
 _UNTRACEABLE_HOOK = Reason(

@@ -20,7 +20,7 @@ from fusewright.quant.layouts import Fp8Layout
 from fusewright.quant.quantize import NOT_FINITE, quantize_under, scales_like
 
 _SCALED = "_fusewright_scaled"  # on a weight that is known to hold quantized values
-_LEAST_PEAK = 16  # scaled quantized values reach hundreds, and a layer's plain weights do not
+_LEAST_PEAK = 16  # quantized values reach hundreds, and a layer's plain weights do not
 
 
 class Fp8Linear(nn.Linear):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from fusewright.compat import capture
@@ -86,7 +87,8 @@ class StepGraphs:
         step = self._with_inputs(shape, inputs)
         if (verified := self._verified.get(shape)) and verified.capture is step.capture:
             return dataclasses.replace(verified.output, logits=verified.capture.replay()[0])
-        memory = step.capture.pin() if pure and step.capture else None
+        # A rank that alone ran a step twice would pair its collectives with the others' next.
+        memory = step.capture.pin() if pure and step.capture and not dist.is_initialized() else None
         early = step.capture.replay() if memory and step.capture else None
         results: Sequence[Any] = ()
 

@@ -60,7 +60,7 @@ def write_script(
     stored = {
         "format": _FORMAT,
         "traced": [_layout(node) for node in original.find_nodes(op="placeholder")],
-        "test case": (case.inputs, case.seed, case.rows and astuple(case.rows), case.rehearsal),
+        "case": (case.inputs, case.seed, case.rows and astuple(case.rows), case.rehearsal),
         "criteria": astuple(criteria),
         "group": (named_group(groups[0]).size(), groups[0]) if groups else (1, None),
     }
@@ -108,7 +108,7 @@ def reproduce(original: Callable[..., Any], replacement: Callable[..., Any], scr
     stored = torch.load(data := Path(script).with_suffix(".pt"), weights_only=True)
     if stored["format"] != _FORMAT:
         sys.exit(f"{data} has format {stored['format']}, but this release reads format {_FORMAT}")
-    inputs, seed, rows, rehearsal = stored["test case"]
+    inputs, seed, rows, rehearsal = stored["case"]
     with fake_ranks(*stored["group"]):
         graphs = _graph(replacement, stored["traced"]), _graph(original, stored["traced"])
         fault = fault_in(

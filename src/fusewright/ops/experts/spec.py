@@ -66,7 +66,7 @@ class MoeSpec(Spec):
     The results of both projections and of the gate are rounded to `dtype`. Everything else is in fp32.
     Weight-only formats round their weights to `dtype`. Under `w8a8`, `x` may come quantized, with `x_scale`;
     otherwise `x_scale` and `hidden_scale` are static scales, and without them inputs are scaled dynamically.
-    Shuffled weights take no quantized values.
+    Shuffled weights take no quantized `x`.
     A slot whose id is negative, out of range or mapped to no local expert adds nothing.
     """
 

@@ -69,7 +69,7 @@ def tune(
     calls: Sequence[MoeOperands],
     clock: Callable[[Callable[[], object]], float] = time_on_gpu,
 ) -> Tuned:
-    """Climbs from the default through tilings that give its results, and stores the fastest."""
+    """Climbs from the default through launch configs that give its results, and stores the fastest."""
     problem = problem_of(spec, calls[0])
 
     def run(moe_config: MoeConfig, own: Sequence[MoeOperands]) -> list[Tensor]:
