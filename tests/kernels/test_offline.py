@@ -75,7 +75,7 @@ def assert_native_fp8(gpu, case, kernel):
 @pytest.mark.parametrize(
     ("gpu", "cases"),
     [
-        *(pytest.param(gpu, ESSENTIALS, id=f"{gpu}, essentials") for gpu in GPUS),
+        *(pytest.param(gpu, ESSENTIALS, id=f"{gpu}, essentials") for gpu in ("mi300x", "a100", "h100")),
         *(pytest.param(gpu, [], id=gpu, marks=pytest.mark.slow) for gpu in GPUS),
     ],
 )

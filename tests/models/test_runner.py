@@ -227,6 +227,7 @@ def test_a_weight_that_only_wraps_its_tensors_is_followed(graphs):
     assert torch.equal(logits(model, input_ids=tokens()), logits(other, input_ids=tokens()))
 
 
+@pytest.mark.slow
 def test_optimizing_again_frees_the_cache_and_the_graphs(graphs):
     model = fw.optimize(tiny_model("qwen3", torch.float32, num_hidden_layers=1))
     for _ in range(2):
@@ -298,6 +299,7 @@ def test_a_loop_of_the_user_s_on_a_static_cache_gets_a_graph_that_goes_with_the_
     assert graphs == {"captures": 1, "replays": 4, "alive": 0}
 
 
+@pytest.mark.slow
 def test_a_step_that_cannot_be_captured_leaves_smaller_ones_their_graphs(graphs, monkeypatch):
     from fusewright.compat.capture import GraphPool
 

@@ -18,6 +18,7 @@ from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.ops.row.spec import Norm, RowSpec
 from tests.support.environment import DEVICE
 from tests.support.graphs import FP8, assert_matches_eager
+from tests.support.marks import slow
 from tests.support.ranks import (
     PEER,
     assert_same_bits_on_all_ranks,
@@ -57,7 +58,10 @@ def wrong_calls(comm, shots, sizes, delay=0.0):
 @pytest.mark.parametrize(
     ("world", "shots", "fault"),
     [
-        *itertools.product((2, 4), (1, 2), [None]),
+        (2, 1, None),
+        (4, 2, None),
+        slow(2, 2, None),
+        slow(4, 1, None),
         (2, 1, "no first barrier"),
         (2, 2, "no first barrier"),
         (2, 2, "no second barrier"),

@@ -69,8 +69,15 @@ def assert_close_to_unsharded(optimized, whole, run):
     assert relative_error(optimized, exact) <= 1.5 * relative_error(run(whole), exact)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "deepseek_v3"])
-@pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.parametrize(
+    ("world", "family"),
+    [
+        (2, "qwen3_moe"),
+        (4, "llama"),
+        *(slow(2, family) for family in ("llama", "qwen3", "deepseek_v3")),
+        *(slow(4, family) for family in ("qwen3", "qwen3_moe", "deepseek_v3")),
+    ],
+)
 @on_ranks()
 def test_two_fused_all_reduces_a_layer(family, world, tmp_path):
     whole = tiny_model(family, num_hidden_layers=1, first_k_dense_replace=0, **SHARDABLE)
@@ -169,7 +176,7 @@ def test_fp8_on_shards_runs_fused_and_saves_the_weights_of_one_device(family, tm
         )
 
 
-@pytest.mark.parametrize("kind", ["fine-grained", "dynamic", "static"])
+@pytest.mark.parametrize("kind", [slow("fine-grained"), "dynamic", slow("static")])
 @on_ranks(2)
 def test_fp8_checkpoints_load_as_shards(kind, tmp_path):
     if dist.get_rank() == 0:
