@@ -4,9 +4,9 @@ import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.compat import inductor
+from fusewright.compiler.piecewise import cut
 from fusewright.hf.forward import _compiles_piecewise
 from tests.support.environment import DEVICE
-from tests.support.graphs import FAST_KERNELS
 from tests.support.marks import slow
 from tests.support.models import FAMILIES, deep_model, generated_logits, in_fp32, left_padded, tokens
 from tests.support.numerics import relative_error
@@ -171,8 +171,19 @@ def test_a_cache_hit_reports_every_layer(mode):
     assert f"model.layers.{DEPTH - 2}.input_layernorm" in {site.module for site in reports[1].sites}
 
 
-@pytest.mark.slow
-def test_sizes_that_compiling_one_subgraph_finds_equal_still_reach_the_next(graphs):
-    stock, model = deep_model(dtype=torch.float32), fw.optimize(deep_model(dtype=torch.float32), FAST_KERNELS)
-    inputs = left_padded(4, 256)
-    assert torch.equal(*(own.generate(**inputs, max_new_tokens=1) for own in (stock, model)))
+def test_sizes_that_compiling_one_subgraph_finds_equal_still_reach_the_next():
+    def layers(x, a, b):
+        for other in [a] * 6 + [b] * 6:
+            x = F.scaled_dot_product_attention(x, x, x) + other.shape[0]
+        return x
+
+    def backend(module, inputs):
+        graph = cut(module)
+        first, second = (item for item in inputs if isinstance(item, torch.SymInt))
+        torch._check(first == second)
+        return graph.joined({own: graph.extract(own, inputs)[0] for own in graph.originals.values()})
+
+    x, a, b = torch.randn(1, 2, 3, 4), torch.ones(5), torch.ones(5)
+    torch._dynamo.maybe_mark_dynamic(a, 0)
+    torch._dynamo.maybe_mark_dynamic(b, 0)
+    torch.testing.assert_close(torch.compile(layers, backend=backend)(x, a, b), layers(x, a, b))

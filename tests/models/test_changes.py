@@ -48,7 +48,7 @@ def counting_in_a_default(seen):
     return lambda _, __, out, seen=seen: (seen.append(1), out * -2)[1]
 
 
-@pytest.mark.parametrize("make_hook", [counting, slow(counting_in_a_default)])
+@pytest.mark.parametrize("make_hook", [slow(counting), slow(counting_in_a_default)])
 def test_a_hook_runs_from_when_it_is_added_until_it_is_removed(make_hook):
     models, calls = pair(), ([], [])
     before = run(models[1])
@@ -97,7 +97,7 @@ def wrap_root(model):
     [
         resize,
         transpose,
-        add_layer,
+        slow(add_layer),
         slow(replace_forward),
         slow(lambda model: setattr(model.config, "sliding_window", 4)),
         slow(wrap_root),

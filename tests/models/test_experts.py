@@ -109,6 +109,7 @@ def test_fp8_checkpoints(kind, tmp_path):
     assert outcomes(model) == [("fused", "triton")]
 
 
+@pytest.mark.slow
 def test_two_models_each_keep_their_own_format_and_provider():
     models = [
         fw.optimize(one_layer("mixtral", torch.bfloat16), TRITON, "fp8"),

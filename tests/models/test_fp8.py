@@ -56,7 +56,7 @@ def test_a_quantized_model_saves_as_compressed_tensors_and_loads_again(tmp_path)
     assert relative_error(plain(tokens()).logits, expected) < FP8_ERROR
 
 
-@pytest.mark.parametrize("kind", ["dynamic", slow("static"), slow("block"), "fine-grained"])
+@pytest.mark.parametrize("kind", [slow("dynamic"), slow("static"), slow("block"), "fine-grained"])
 def test_checkpoints_stay_in_fp8(kind, tmp_path):
     if kind != "fine-grained":
         pytest.importorskip("compressed_tensors")

@@ -176,6 +176,7 @@ def test_attention_weights_are_still_returned():
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_copies_compile_for_themselves(models):
     stored = io.BytesIO()
     torch.save(fw.optimize(one_layer(), FAST_KERNELS), stored)

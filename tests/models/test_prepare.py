@@ -184,7 +184,7 @@ def test_a_failure_midway_leaves_a_working_model(failure, monkeypatch):
 
 
 @pytest.mark.usefixtures("without_cpp")
-@pytest.mark.parametrize("length", [3, 70])
+@pytest.mark.parametrize("length", [3, pytest.param(70, marks=pytest.mark.slow)])
 def test_a_weight_that_moves_after_compiling_is_followed(length):
     pair = [tiny_model(dtype=torch.float32, num_hidden_layers=1) for _ in range(2)]
     fw.optimize(pair[1], TRITON)(tokens(1, length))

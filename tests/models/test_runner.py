@@ -213,6 +213,7 @@ def test_a_change_between_calls_is_noticed(change, graphs):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(DEVICE.type == "cpu" and torch.__version__ < "2.13", reason="no row-wise FP8 on a CPU")
 def test_a_weight_that_only_wraps_its_tensors_is_followed(graphs):
     pytest.importorskip("torchao")
     model, other = (tiny_model("llama", num_hidden_layers=1) for _ in range(2))

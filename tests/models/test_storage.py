@@ -277,6 +277,7 @@ def test_4_bit_checkpoints_run(preset, level, compiles, tmp_path, recwarn):
             )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_a_kv_cache_scheme_stays_in_fp8(tmp_path):
     pytest.importorskip("compressed_tensors")
     write_fp8(tiny_model("llama", **WIDE), "dynamic", tmp_path, kv_cache_scale=0.02)

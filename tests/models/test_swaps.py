@@ -83,6 +83,7 @@ def test_a_window_that_only_the_cache_applies_is_kept():
     assert agrees(model, stock, {"input_ids": tokens(1, 298)}, 8)
 
 
+@pytest.mark.slow
 def test_a_mask_that_is_computed_from_the_cache_keeps_the_cache_write_apart():
     def build():
         return tiny_model("doge", torch.float32, num_hidden_layers=1)

@@ -73,9 +73,9 @@ def assert_close_to_unsharded(optimized, whole, run):
     ("world", "family"),
     [
         (2, "qwen3_moe"),
-        (4, "llama"),
-        *(slow(2, family) for family in ("llama", "qwen3", "deepseek_v3")),
-        *(slow(4, family) for family in ("qwen3", "qwen3_moe", "deepseek_v3")),
+        (2, "llama"),
+        *(slow(2, family) for family in ("qwen3", "deepseek_v3")),
+        *(slow(4, family) for family in ("llama", "qwen3", "qwen3_moe", "deepseek_v3")),
     ],
 )
 @on_ranks()

@@ -24,8 +24,12 @@ def test_a_report():
     assert "add + rms_norm + quant" in str(report)
 
 
-def test_a_baseline_loses_no_fusion_and_can_still_fail():
+def test_a_baseline_loses_no_fusion():
     fw.assert_fusions(STORED / "llama", STORED / "baseline.json")
+
+
+@pytest.mark.slow
+def test_a_baseline_can_still_fail():
     with pytest.raises(AssertionError, match="lost"):
         fw.assert_fusions(STORED / "llama", STORED / "baseline.json", config="fuse_norm_quant=false")
 
