@@ -20,6 +20,7 @@ from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.files import write_atomically
 from fusewright.hf.loading import load_config, random_model
+from fusewright.hf.storage import fp8_quantization_config
 from fusewright.tools.bench.model import quantize_with_torchao
 from fusewright.tools.bench.peers import PEER_OPTIONS
 
@@ -34,19 +35,6 @@ WORKLOADS = {
     "padded": ([64, 128, 192, 256], 1),
 }
 _REPEATS, _WARM_UPS = 5, 3
-_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
-_VLLM_FP8 = {
-    "quant_method": "compressed-tensors",
-    "format": "float-quantized",
-    "ignore": ["lm_head", "re:.*mlp.gate$"],
-    "config_groups": {
-        "group_0": {
-            "targets": ["Linear"],
-            "weights": _FP8 | {"strategy": "channel", "dynamic": False},
-            "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
-        }
-    },
-}
 _VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -102,7 +90,7 @@ def _vllm(config: Any, fp8: bool, folder: Path) -> Generate:
 
     config.architectures = [type(random_model(config, torch.device("meta"))).__name__]
     if fp8:
-        config.quantization_config = _VLLM_FP8
+        config.quantization_config = fp8_quantization_config(["lm_head", "re:.*mlp.gate$"])
     config.save_pretrained(folder)
     # Without prefix caching, since every prompt is new. The cache's size is given, since the GPU is shared.
     engine = LLM(
@@ -160,4 +148,4 @@ def main(folder: Path, engine: str, shape: str, precision: str, *workloads: str)
     for workload in workloads:
         rows.append(measure(generate, workload, config.vocab_size))
         print(rows[-1], file=sys.stderr, flush=True)
-        write_atomically(folder / "result.json", json.dumps({"versions": versions, "rows": rows}))
+    write_atomically(folder / "result.json", json.dumps({"versions": versions, "rows": rows}))

@@ -93,21 +93,26 @@ def describe(model: nn.Module) -> None:
     if getattr(model, "hf_quantizer", None) is not None:
         leave_unquantized(stored, ignored)
         return
+    with all_or_nothing(model):
+        if stored is None:
+            give_own_config(model)
+        model.config.quantization_config = fp8_quantization_config(ignored)
+
+
+def fp8_quantization_config(ignored: list[str]) -> dict[str, Any]:
+    """What `quantize="fp8"` makes, in the words of compressed-tensors."""
     scheme = {
         "targets": ["Linear"],
         "weights": _FP8 | {"strategy": "channel", "dynamic": False},
         "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
     }
-    with all_or_nothing(model):
-        if stored is None:
-            give_own_config(model)
-        model.config.quantization_config = {
-            "quant_method": "compressed-tensors",
-            "format": "float-quantized",
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": scheme},
-            "ignore": ignored,
-        }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": scheme},
+        "ignore": ignored,
+    }
 
 
 def _matrices(model: PreTrainedModel) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch import nn
 from fusewright.compat.dynamo import private_caller
 from fusewright.compat.fake import NEEDS_VALUES, MetaReadsZero, Weightless, model_line
 from fusewright.compat.fake_ranks import fake_ranks, shard_skeleton
+from fusewright.compat.transformers import max_positions
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import ConfigError, ModelError, first_line
@@ -117,8 +118,7 @@ def _without_weights(model: Any, config: Config, quantize: str | None, all_layer
 
 
 def _prompt_length(model: Any) -> int:
-    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return min(_PROMPT_TOKENS, longest - 2) if longest else _PROMPT_TOKENS
+    return int(min(_PROMPT_TOKENS, max_positions(model) - 2))
 
 
 def _two_steps(model: Any) -> None:
