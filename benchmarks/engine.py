@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import CompileConfig, StaticCache
 
@@ -51,9 +52,8 @@ def _transformers(model: Any, options: Callable[[int, int], dict[str, Any]]) -> 
 
     def generate(prompts: list[list[int]], new: int) -> None:
         longest = max(map(len, prompts))
-        ids = torch.tensor(
-            [[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=model.device
-        )
+        padded = np.array([[0] * (longest - len(prompt)) + prompt for prompt in prompts], np.int64)
+        ids = torch.from_numpy(padded).to(model.device)
         settings = {"max_new_tokens": new, "do_sample": False, **options(len(prompts), longest)}
         assert (
             model.generate(ids, attention_mask=(ids > 0).long(), **settings).cpu().shape[1] == longest + new

@@ -6,35 +6,21 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from fusewright import ops
-    from fusewright.compiler.backend import Backend
-    from fusewright.compiler.fusion_pass import FusionPass
-    from fusewright.config import Config
-    from fusewright.errors import CollectiveError, FusionError, FusionWarning
-    from fusewright.hf.optimize import optimize, report
-    from fusewright.hf.prepare import prepare
-    from fusewright.providers.base import Provider
-    from fusewright.reporting.report import Report
-    from fusewright.tools.explain.explain import explain, explain_model
-    from fusewright.tools.explain.gate import assert_fusions
-
-__all__ = [
-    "Backend",
-    "CollectiveError",
-    "Config",
-    "FusionError",
-    "FusionPass",
-    "FusionWarning",
-    "Provider",
-    "Report",
-    "assert_fusions",
-    "explain",
-    "explain_model",
-    "ops",
-    "optimize",
-    "prepare",
-    "report",
-]
+    from fusewright import ops as ops
+    from fusewright.compiler.backend import Backend as Backend
+    from fusewright.compiler.fusion_pass import FusionPass as FusionPass
+    from fusewright.config import Config as Config
+    from fusewright.errors import CollectiveError as CollectiveError
+    from fusewright.errors import FusionError as FusionError
+    from fusewright.errors import FusionWarning as FusionWarning
+    from fusewright.hf.optimize import optimize as optimize
+    from fusewright.hf.optimize import report as report
+    from fusewright.hf.prepare import prepare as prepare
+    from fusewright.providers.base import Provider as Provider
+    from fusewright.reporting.report import Report as Report
+    from fusewright.tools.explain.explain import explain as explain
+    from fusewright.tools.explain.explain import explain_model as explain_model
+    from fusewright.tools.explain.gate import assert_fusions as assert_fusions
 
 # Loaded on first use, so that reading a report or asking for `--help` does not import torch.
 _HOMES = {
@@ -53,6 +39,7 @@ _HOMES = {
     "prepare": "hf.prepare",
     "report": "hf.optimize",
 }
+__all__ = [*_HOMES, "ops"]
 
 
 def __getattr__(name: str) -> Any:

@@ -59,12 +59,12 @@ class Config:
             raise ConfigError(f"allreduce_max_bytes must be a whole number from 0, or null, not {limit!r}")
         if type(timeout) not in (int, float) or not 0 < timeout <= _A_DAY:
             raise ConfigError(f"collective_timeout must be above 0 and at most {_A_DAY} s, not {timeout!r}")
-        object.__setattr__(self, "require", _as_tuple("require", self.require))
+        object.__setattr__(self, "require", as_tuple("require", self.require))
         for part in self.require:
             if part not in PARTS:
                 raise unknown_name("part", part, PARTS)
         if self.providers is not None:
-            object.__setattr__(self, "providers", _as_tuple("providers", self.providers))
+            object.__setattr__(self, "providers", as_tuple("providers", self.providers))
             for provider in self.providers:
                 if provider not in BUILT_IN_PROVIDERS and not hasattr(provider, "declines"):
                     raise unknown_name("provider", provider, BUILT_IN_PROVIDERS)
@@ -122,7 +122,7 @@ def as_config(config: ConfigLike) -> Config:
     return Config() if config is None else Config.parse(config)
 
 
-def _as_tuple(name: str, value: object) -> tuple[Any, ...]:
+def as_tuple(name: str, value: object) -> tuple[Any, ...]:
     if isinstance(value, str):
         return tuple(item.strip() for item in value.split(",") if item.strip())
     if isinstance(value, list | tuple):

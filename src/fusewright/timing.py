@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -46,3 +47,8 @@ def seconds(
         end.synchronize()
         times.append(start.elapsed_time(end) / 1e3 / repeats)
     return statistics.median(times[2:])
+
+
+def per_call(call: Callable[[Any], object], inputs: Sequence[Any]) -> float:
+    """The seconds of `call` on one of `inputs`, which take turns in a CUDA graph."""
+    return seconds(captured(lambda: list(map(call, inputs))), 2) / len(inputs)

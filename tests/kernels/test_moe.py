@@ -197,7 +197,7 @@ def test_the_library_form(on_input, monkeypatch):
     def through_library(spec, operands, provider):
         return [grouped_moe(spec, spec.unpack(*operands)).unflatten(0, (9, 2)).sum(1)]
 
-    monkeypatch.setattr("fusewright.ops.experts.op.dispatch", through_library)
+    monkeypatch.setattr("fusewright.ops.traced.dispatch", through_library)
     layer = Layer(bias=True)
     x, shares, ids = layer.inputs(9)
     ids[0], ids[1, 0] = -1, 4

@@ -6,7 +6,7 @@ from fusewright.ops.attn.spec import AttentionSpec
 from fusewright.ops.inputs import Noise
 from fusewright.ops.paged_attn.inputs import scattered_sequences
 from fusewright.ops.paged_attn.launch import run_paged_attention
-from fusewright.ops.paged_attn.library import library_paged_attention
+from fusewright.ops.paged_attn.op import PAGED_ATTENTION
 from fusewright.ops.paged_attn.spec import PagedAttentionSpec
 from tests.support.environment import DEVICE
 from tests.support.numerics import assert_close_to_exact, randn
@@ -40,7 +40,10 @@ def test_the_definition_is_the_end_of_dense_attention(target, window):
     indices = (torch.tensor(own, device=DEVICE) for own in ([0, 3], [0, 9], [[2, 0, -1]]))
     operands = (*(heads[:, :, 6:] for heads in (q, k, v)), *caches, *indices, None)
     spec = PagedAttentionSpec(0.25, window=window, page=4)
-    for (out,) in (spec.reference(*operands), library_paged_attention(spec, target, *operands)):
+    for (out,) in (
+        spec.reference(*operands),
+        [PAGED_ATTENTION.op(*operands, *PAGED_ATTENTION.options(spec))],
+    ):
         torch.testing.assert_close(out, dense[:, 6:])
 
 

@@ -15,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import fusewright as fw
 from fusewright.compat.fake import Weightless
 from fusewright.errors import ModelError
+from fusewright.graph.provenance import calling_frame
 from fusewright.hf.loading import load_config, load_model
 from fusewright.reporting.site import Saving, Site
 from fusewright.target import detect_target
@@ -241,3 +242,10 @@ def test_savings_count_the_ops_and_what_passes_between_them():
     # cast (read twice), pow, mean, add, rsqrt, mul, cast; each is written once and read once. Then mul.
     assert site.saved == Saving(7, 3 * wide + 2 * (wide + 3 * column + wide + narrow))
     assert "aten.rsqrt" in site.listing.before and "rsqrt" not in site.listing.after
+
+
+def test_a_package_installed_beside_ours_counts_as_the_user_s_code():
+    node = torch.fx.Graph().placeholder("x")
+    beside = Path(fw.__file__).parents[1] / "transformers" / "modeling_llama.py"
+    node.meta["stack_trace"] = f'File "{beside}", line 7, in forward'
+    assert calling_frame(node) == ("modeling_llama.py:7", "forward")

@@ -91,21 +91,13 @@ def test_opcheck(provider, name):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_opcheck_of_the_traced_nodes():
-    linear = torch.library.opcheck(
-        torch.ops.fusewright.linear.default, (randn(3, 32), None, randn(8, 32), None, randn(8), BF16, False)
-    )
-    attention = torch.library.opcheck(
-        torch.ops.fusewright.attention.default, (heads()[0], *caches(), None, None, 0.25, False, None)
-    )
-    gate = ("silu", 1.0, None, 0.0)
-    moe = torch.library.opcheck(
-        torch.ops.fusewright.moe.default, (*CALLS["moe"]()[1:], BF16, *gate, "float", False, False, 0)
-    )
-    route = torch.library.opcheck(
-        torch.ops.fusewright.route.default, (randn(3, 8), None, 2, BF16, "softmax", True, 1, 1, 1.0)
-    )
-    assert {*linear.values(), *attention.values(), *moe.values(), *route.values()} == {"SUCCESS"}
+@pytest.mark.parametrize("name", [name for name in CALLS if name in fw.ops.OPS and fw.ops.OPS[name].traced])
+def test_a_traced_node_stands_for_its_call(name):
+    spec, *operands = CALLS[name]()
+    traced = fw.ops.OPS[name].traced
+    arguments = (*operands, *traced.options(spec))
+    assert traced.as_call(*arguments)[0] == spec
+    assert set(torch.library.opcheck(traced.op, arguments).values()) == {"SUCCESS"}
 
 
 def layer(x, weight, matrix):

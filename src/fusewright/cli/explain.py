@@ -38,7 +38,7 @@ def explain(
     target: TargetName = None,
     tp: Ranks = None,
     quantize: Quantize = None,
-    dtype: DtypeOption = Dtype.auto,
+    dtype: DtypeOption = "auto",
     level: Level = None,
     settings: Settings = None,
     all_layers: AllLayers = False,
@@ -58,10 +58,8 @@ def explain(
     with stage(f"Tracing {name}"):
         from fusewright.tools.explain.explain import explain_model
 
-        model = _with_weights(name, dtype.value) if weights else name
-        report = explain_model(
-            model, config, quantize and quantize.value, tp=tp or 1, dtype=dtype.value, all_layers=all_layers
-        )
+        model = _with_weights(name, dtype) if weights else name
+        report = explain_model(model, config, quantize, tp=tp or 1, dtype=dtype, all_layers=all_layers)
     print(report.to_json() if as_json else report)
     if html:
         from fusewright.reporting.html import render_page
@@ -96,17 +94,10 @@ def check(
     from fusewright.tools.explain.gate import assert_fusions
 
     config = configuration(level, settings) if level is not None or settings else None
-    given = {
-        "target": target,
-        "tp": tp,
-        "dump": dump,
-        "quantize": quantize and quantize.value,
-        "dtype": dtype and dtype.value,
-        "all_layers": all_layers,
-    }
+    given: dict[str, Any] = {"target": target, "tp": tp, "dump": dump, "quantize": quantize, "dtype": dtype}
     try:
         with stage(f"Tracing {name}"):
-            options = {option: item for option, item in given.items() if item}
+            options = {option: item for option, item in (given | {"all_layers": all_layers}).items() if item}
             report = assert_fusions(name, against, config, update=update, **options)
     except LostFusions as lost:
         print(lost)

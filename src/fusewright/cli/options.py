@@ -1,29 +1,18 @@
 """The options that several commands share."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator, Sequence
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
 
 from fusewright.config import Config
 
-
-class Dtype(StrEnum):
-    auto = "auto"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-    float32 = "float32"
-
-
-class Quantization(StrEnum):
-    fp8 = "fp8"
-
-
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)
 ]
@@ -34,7 +23,7 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--config", "--compilation-config", help="JSON, a JSON file or key=value. May be repeated."),
 ]
-Quantize = Annotated[Quantization | None, typer.Option(help="Quantize the linear layers. This is lossy.")]
+Quantize = Annotated[Literal["fp8"] | None, typer.Option(help="Quantize the linear layers. This is lossy.")]
 DtypeOption = Annotated[Dtype, typer.Option("--dtype", help="auto keeps the checkpoint's.")]
 Tokens = Annotated[list[int] | None, typer.Option(min=1, help="A token count. May be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
@@ -45,14 +34,7 @@ ReportFile = Annotated[
 # Progress and remarks go to stderr, so that stdout holds only the result.
 progress = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
-_DOTTED = (
-    "--pass_config.",
-    "--pass-config.",
-    "--config.",
-    "--compilation-config.",
-    "--compilation_config.",
-    "-cc.",
-)
+_DOTTED = re.compile(r"(--(pass[_-]|compilation[_-])?config|-cc)\.")
 
 
 def configuration(level: int | None, settings: list[str] | None, **explicit: object) -> Config:
@@ -64,7 +46,7 @@ def with_dotted_settings(arguments: Sequence[str]) -> list[str]:
     """Rewrite vLLM's `-cc.pass_config.x=1` and `--pass_config.x 1` as `--config`."""
     rewritten, rest = [], iter(arguments)
     for argument in rest:
-        if argument.startswith(_DOTTED):
+        if _DOTTED.match(argument):
             setting = argument.split(".", 1)[1]
             rewritten += ["--config", setting if "=" in setting else f"{setting}={next(rest, '')}"]
         else:

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from fusewright.cli.options import (
-    Dtype,
     DtypeOption,
     Level,
     ModelName,
@@ -18,9 +17,8 @@ from fusewright.cli.options import (
     stage,
 )
 from fusewright.cli.ranks import Ranks, is_first_rank, on_ranks, torchrun_ranks
-from fusewright.config import Config
 from fusewright.errors import ModelError
-from fusewright.reporting.report import Report, save_report
+from fusewright.reporting.report import save_report
 
 
 def run(
@@ -29,7 +27,7 @@ def run(
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     quantize: Quantize = None,
-    dtype: DtypeOption = Dtype.auto,
+    dtype: DtypeOption = "auto",
     tp: Ranks = None,
     level: Level = None,
     settings: Settings = None,
@@ -44,35 +42,28 @@ def run(
 
         check_shardable(load_config(name), tp)
     with on_ranks(tp, config.collective_timeout) as ranks:
-        outcome = _answer(name, prompt, options, ranks, dtype, quantize, config)
+        with stage(f"Loading {name}"):
+            from fusewright.hf.loading import load_model, load_tokenizer
+            from fusewright.hf.optimize import optimize, report
+            from fusewright.target import default_device
+
+            model, tokenizer = load_model(name, default_device(), dtype, ranks), load_tokenizer(name)
+        if ranks > 1:
+            _share_seed()
+        _answer(model, tokenizer, prompt, options, lambda: optimize(model, config, quantize))
+        print(f"\n{report(model)}")
         if report_file and is_first_rank():
-            save_report(outcome, report_file)
+            save_report(report(model), report_file)
             progress.print(f"Wrote {report_file}")
 
 
-def _answer(
-    name: str,
-    prompt: str,
-    options: dict[str, Any],
-    ranks: int,
-    dtype: Dtype,
-    quantize: Quantize,
-    config: Config,
-) -> Report:
-    with stage(f"Loading {name}"):
-        from transformers import TextStreamer
+def _answer(model: Any, tokenizer: Any, prompt: str, options: dict[str, Any], optimize: Any) -> None:
+    from transformers import TextStreamer
 
-        from fusewright.hf.loading import load_model, load_tokenizer
-        from fusewright.hf.optimize import optimize, report
-        from fusewright.target import default_device
-
-        model, tokenizer = load_model(name, default_device(), dtype.value, ranks), load_tokenizer(name)
     inputs = _encode(tokenizer, prompt).to(model.device)
     length = inputs["input_ids"].shape[1]
-    if ranks > 1:
-        _share_seed()
     with stage(f"Compiling for {model.device}"):
-        optimize(model, config, quantize and quantize.value)
+        optimize()
         for _ in range(2):  # a step is captured when it runs again
             model.generate(**inputs, **options, eos_token_id=None, stopping_criteria=[_after(length + 4)])
     began = time.perf_counter()
@@ -80,8 +71,7 @@ def _answer(
         **inputs, **options, streamer=TextStreamer(tokenizer, True, skip_special_tokens=True)
     )
     elapsed, count = time.perf_counter() - began, output.shape[1] - length
-    print(f"\n{count} tokens in {elapsed:.2f} s: {count / elapsed:.1f} tokens per second\n\n{report(model)}")
-    return report(model)
+    print(f"\n{count} tokens in {elapsed:.2f} s: {count / elapsed:.1f} tokens per second")
 
 
 def _share_seed() -> None:

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from fusewright.cli.options import (
-    Dtype,
     DtypeOption,
     Level,
     ModelName,
@@ -23,7 +22,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The server has no authentication.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     quantize: Quantize = None,
-    dtype: DtypeOption = Dtype.auto,
+    dtype: DtypeOption = "auto",
     level: Level = None,
     settings: Settings = None,
     max_model_len: Annotated[
@@ -52,7 +51,7 @@ def serve(
         "max_blocks_per_request": table_width(load_config(name), max_model_len),
         "allow_block_sharing": prefix_caching,
     }
-    loader = OptimizingLoader(name, dtype.value, config, quantize and quantize.value, report_file)
+    loader = OptimizingLoader(name, dtype, config, quantize, report_file)
     Server(name, loader, batching, host, port, max_model_len=max_model_len)
 
 

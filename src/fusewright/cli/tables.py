@@ -1,7 +1,8 @@
 """Shows a benchmark's rows as they come, and then as a table or JSON."""
 
+import contextlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,35 +11,37 @@ from rich.table import Table
 
 from fusewright.cli.options import progress
 
-Columns = dict[str, Callable[[dict[str, Any]], str]]
 
+class Results:
+    def __init__(self, columns: dict[str, Any], rows: Iterable[dict[str, Any]]) -> None:
+        """A column is a format string or a function of a row. Rows are shown as they come."""
+        self._columns, self.rows = columns, list[dict[str, Any]]()
+        with progress.status("Measuring"):
+            for row in rows:
+                cells = zip(columns, self._cells(row), strict=True)
+                progress.print(", ".join(f"{name} {cell}".strip() for name, cell in cells if cell))
+                self.rows.append(row)
 
-def number(key: str, style: str, factor: float = 1) -> Callable[[dict[str, Any]], str]:
-    return lambda row: "" if row.get(key) is None else format(row[key] * factor, style)
+    def _cells(self, row: dict[str, Any]) -> list[str]:
+        cells = dict.fromkeys(self._columns, "")
+        for name, column in self._columns.items():
+            with contextlib.suppress(KeyError, TypeError):  # a value is missing, or None
+                cells[name] = column(row) if callable(column) else column.format_map(row)
+        return list(cells.values())
 
+    def show(self, facts: dict[str, Any], summary: str, as_json: bool, output: Path | None) -> None:
+        from fusewright.tools.bench.gpu import heading
 
-def collect(rows: Iterable[dict[str, Any]], columns: Columns) -> list[dict[str, Any]]:
-    """Rows take minutes, so each is shown as it comes."""
-    collected = []
-    with progress.status("Measuring"):
-        for row in rows:
-            progress.print(
-                ", ".join(f"{name} {cell(row)}".strip() for name, cell in columns.items() if cell(row))
-            )
-            collected.append(row)
-    return collected
-
-
-def show(result: dict[str, Any], columns: Columns, summary: str, as_json: bool, output: Path | None) -> None:
-    if as_json:
-        print(json.dumps(result, indent=2))
-    else:
-        table = Table(*columns, box=None)
-        for column in table.columns[1:]:
-            column.justify = "right"
-        for row in result["rows"]:
-            table.add_row(*(cell(row) for cell in columns.values()))
-        Console(width=120).print(table)
-        print(f"{result['card']}, {result['bytes_per_second'] / 1e12:.2f} TB/s: {summary}")
-    if output:
-        output.write_text(json.dumps(result, indent=2) + "\n")
+        result: dict[str, Any] = heading() | facts | {"rows": self.rows}
+        if as_json:
+            print(json.dumps(result, indent=2))
+        else:
+            table = Table(*self._columns, box=None)
+            for column in table.columns[1:]:
+                column.justify = "right"
+            for row in self.rows:
+                table.add_row(*self._cells(row))
+            Console(width=120).print(table)
+            print(f"{result['card']}, {result['bytes_per_second'] / 1e12:.2f} TB/s: {summary}")
+        if output:
+            output.write_text(json.dumps(result, indent=2) + "\n")

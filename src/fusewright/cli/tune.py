@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fusewright.cli.options import Dtype, DtypeOption, ModelName, Quantize, Tokens, stage
+from fusewright.cli.options import DtypeOption, ModelName, Quantize, Tokens, stage
 from fusewright.errors import ModelError
 
 
@@ -12,7 +12,7 @@ def tune(
     name: ModelName,
     tokens: Tokens = None,
     quantize: Quantize = None,
-    dtype: DtypeOption = Dtype.auto,
+    dtype: DtypeOption = "auto",
     again: Annotated[bool, typer.Option("--again", help="Measure what is stored already too.")] = False,
 ) -> None:
     """Tune the launch settings of a model's experts on this GPU. They are stored for later runs."""
@@ -28,10 +28,10 @@ def tune(
     with stage(f"Loading {name}"):
         config = loading.load_config(name)
         if getattr(config, "quantization_config", None):
-            model = loading.load_model(name, device, dtype.value)
+            model = loading.load_model(name, device, dtype)
         else:  # only the shapes matter
-            model = loading.random_model(loading.up_to_first_experts(config), device, dtype.value)
-        prepare(model, quantize=quantize and quantize.value)
+            model = loading.random_model(loading.up_to_first_experts(config), device, dtype)
+        prepare(model, quantize=quantize)
     if next(adapted_experts(model), None) is None:
         raise ModelError(f"{name} has no experts that Fusewright runs; `fusewright explain` says why")
     with stage("Tuning"):

@@ -11,7 +11,6 @@ import typer
 
 from fusewright.cli.options import (
     AsJson,
-    Dtype,
     DtypeOption,
     Level,
     ModelName,
@@ -31,7 +30,7 @@ def verify(
     tokens: Annotated[int, typer.Option(min=32, max=4096, help="How much of the text to use.")] = 512,
     decode_steps: Annotated[int, typer.Option(min=1, help="In each window of 128 tokens.")] = 32,
     quantize: Quantize = None,
-    dtype: DtypeOption = Dtype.auto,
+    dtype: DtypeOption = "auto",
     level: Level = None,
     settings: Settings = None,
     tasks: Annotated[str | None, typer.Option(help="Also score both models on these lm-eval tasks.")] = None,
@@ -42,7 +41,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Compare the optimized model with the unmodified one. If it is worse, find the fusion at fault."""
-    config, quantization = configuration(level, settings), quantize and quantize.value
+    config = configuration(level, settings)
     names = [task.strip() for task in (tasks or "").split(",") if task.strip()]
     if not names and (limit or task_folder):
         raise ConfigError("--limit and --task-folder need --tasks")
@@ -58,14 +57,14 @@ def verify(
         harness = Tasks(names, limit, task_folder) if names else None
 
     def load() -> Any:
-        return load_model(name, default_device(), dtype.value)
+        return load_model(name, default_device(), dtype)
 
-    result = verifying.verify(load, windows, config, quantization, decode_steps=decode_steps, stage=stage)
+    result = verifying.verify(load, windows, config, quantize, decode_steps=decode_steps, stage=stage)
     if not as_json:
         print(result, flush=True)
     scores = {}
     if harness:
-        makers = {"unmodified": load, "optimised": lambda: optimize(load(), config, quantization)}
+        makers = {"unmodified": load, "optimised": lambda: optimize(load(), config, quantize)}
         for label, make in makers.items():
             with stage(f"Scoring the {label} model"), contextlib.redirect_stdout(sys.stderr):
                 scores[label] = harness.score(make(), tokenizer)

@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig
-from transformers.generation.continuous_batching import (
-    ContinuousBatchingManager,
-    PagedAttentionCache,
-)
+from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache
 
 from fusewright.errors import ModelError
 

@@ -10,16 +10,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized, auto
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = [
-    "TorchDispatchMode",
-    "argument_schema",
-    "call_kernel",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map",
-    "tree_unflatten",
-]
-
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 FUNCTIONALIZED = auto_functionalized
 FUNCTIONALIZED_V2 = auto_functionalized_v2

@@ -16,12 +16,8 @@ GLOBAL_HOOKS = (_global_forward_pre_hooks, _global_forward_hooks)
 
 
 def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
+    forward = module._forward_pre_hooks, module._forward_hooks
+    return *forward, module._backward_pre_hooks, module._backward_hooks
 
 
 def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -70,11 +70,7 @@ def _cost(graph: Graph) -> tuple[int, int]:
 
 
 def _size(values: Any) -> int:
-    return sum(
-        item.itemsize
-        * math.prod(
-            size_hint(n) for n, step in zip(item.shape, item.stride(), strict=True) if size_hint(step)
-        )
-        for item in tree_leaves(values)
-        if isinstance(item, Tensor)
-    )
+    def elements(tensor: Tensor) -> int:
+        return math.prod(size_hint(n) for dim, n in enumerate(tensor.shape) if size_hint(tensor.stride(dim)))
+
+    return sum(item.itemsize * elements(item) for item in tree_leaves(values) if isinstance(item, Tensor))

@@ -41,7 +41,7 @@ def fuse(graph: Graph, config: Config, selector: Selector, details: Details | No
     number_collectives(graph)
     rounds: dict[int, list[Matcher]] = {}
     for op in OPS.values():
-        for number, matcher in op.matchers(config, graph).items() if op.matchers else ():
+        for number, matcher in op.rounds(config, graph).items():
             rounds.setdefault(number, []).append(matcher)
     sites: list[Site] = []
     for _, matchers in sorted(rounds.items()):

@@ -2,10 +2,11 @@
 
 import warnings
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch.fx import Graph
 
-from fusewright.compiler.check.checker import Checker, Outcome
+from fusewright.compiler.check.checker import Checker
 from fusewright.config import Config
 from fusewright.errors import FusionError, FusionWarning
 from fusewright.graph.nodes import describe, value
@@ -13,7 +14,7 @@ from fusewright.ops.region import Plan, Region
 from fusewright.ops.spec import Call
 from fusewright.providers.base import Provider
 from fusewright.providers.resolve import providers_for
-from fusewright.reporting.site import Code, DroppedPart, Reason, RejectedProvider, Site, Status, Verdict
+from fusewright.reporting.site import Code, DroppedPart, Reason, RejectedProvider, Site, Status
 from fusewright.target import Target, detect_target, target_for
 
 
@@ -33,29 +34,16 @@ class _Search:
     rejected: dict[str, Reason] = field(default_factory=dict)
     failed: set[str] = field(default_factory=set)
 
-    def site(
-        self,
-        status: Status,
-        parts: tuple[str, ...],
-        provider: str | None,
-        check: Verdict,
-        reason: Reason | None,
-    ) -> Site:
+    def site(self, parts: tuple[str, ...], provider: str | None = None, **outcome: Any) -> Site:
         lost = [DroppedPart(part, self.reasons[0]) for part in self.plan.parts if part not in parts]
         rejected = [RejectedProvider(name, why) for name, why in self.rejected.items() if name != provider]
-        return Site(
-            status=status,
-            parts=parts,
-            provider=provider,
-            check=check,
-            reason=reason,
-            dropped_parts=(*self.plan.dropped, *lost),
-            rejected_providers=tuple(rejected),
-        )
+        outcome |= {"dropped_parts": (*self.plan.dropped, *lost), "rejected_providers": tuple(rejected)}
+        return Site(parts=parts, provider=provider, **outcome)
 
     def unfused(self, status: Status, parts: tuple[str, ...], reason: Reason) -> Choice:
         parts = tuple(part for part in parts if part in self.plan.parts)
-        return Choice(self.site(status, parts, None, "failed" if self.failed else "unchecked", reason))
+        check = "failed" if self.failed else "unchecked"
+        return Choice(self.site(parts, status=status, check=check, reason=reason))
 
 
 class Selector:
@@ -99,26 +87,19 @@ class Selector:
                 except LookupError as error:
                     search.reasons.append(Reason(Code.UNSUPPORTED, str(error)))
                     return None
-                if self._plans_only and (unavailable or call.target.arch != detect_target(call.device).arch):
-                    outcome = Outcome("unchecked")
-                else:
-                    outcome = self._checker.check(region, replacement, provider)
-                if outcome.reason is None:
-                    site = search.site(
-                        "fused",
-                        region.anchor_parts or region.spec.parts,
-                        provider.name,
-                        outcome.verdict,
-                        None,
-                    )
+                is_here = not unavailable and call.target.arch == detect_target(call.device).arch
+                check = "passed" if is_here or not self._plans_only else "unchecked"
+                reason = self._checker.check(region, replacement, provider) if check == "passed" else None
+                parts, what = region.anchor_parts or region.spec.parts, " + ".join(region.spec.parts)
+                if reason is None:
+                    site = search.site(parts, provider.name, status="fused", check=check)
                     return Choice(site, region, replacement)
-                reason, what = outcome.reason, " + ".join(region.spec.parts)
                 if "all_reduce" in region.spec.parts:  # other ranks may have passed, and would wait for us
                     raise FusionError(
                         f"provider {provider.name!r} cannot be used for {what}: {reason}; "
                         "set fuse_allreduce_rms=false on all ranks"
                     )
-                if outcome.verdict == "failed":
+                if reason.code == Code.CHECK_FAILED:
                     search.failed.add(provider.name)
                     search.rejected[provider.name] = reason
                 warnings.warn(

@@ -187,3 +187,14 @@ def is_item(node: Node, index: int) -> bool:
 
 def describe(node: Node) -> str:
     return f"%{node.name}"
+
+
+def nearest_sources(nodes: Iterable[Node], wanted: Step) -> Iterator[Node]:
+    """On each path back from `nodes`, the first node that is `wanted`."""
+    seen = set(pending := list(nodes))
+    while pending:
+        if wanted(node := pending.pop()):
+            yield node
+        else:
+            pending += [source for source in node.all_input_nodes if source not in seen]
+            seen.update(node.all_input_nodes)

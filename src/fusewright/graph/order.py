@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fusewright.compat.distributed import is_torch_collective, is_wait
-from fusewright.graph.nodes import is_all_reduce_op, is_tensor, value
+from fusewright.graph.nodes import is_all_reduce_op, is_tensor, nearest_sources, value
 
 TURN = "collective_turn"  # in a node's `meta`
 
@@ -38,17 +38,7 @@ def turn(node: Node) -> int:
 
 def collectives_behind(nodes: Iterable[Node]) -> set[Node]:
     """The nearest ones on each path. Any that lie behind those have earlier turns."""
-    pending, found = list(nodes), set()
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if _is_collective(node):
-            found.add(node)
-            continue
-        fresh = [source for source in node.all_input_nodes if source not in seen]
-        seen.update(fresh)
-        pending += fresh
-    return found
+    return set(nearest_sources(nodes, _is_collective))
 
 
 def pin_order(graph: Graph) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)')
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _DECORATORS = re.compile(r"/transformers/utils/|/kernels/(_internals/)?layer/")
 _ROOT = re.compile(r"^(getattr\()*[LG]\[.*?\](\[0\](?=\.__self__))?")
 _GLOBAL = re.compile(r"(getattr\()*G\[")

@@ -29,18 +29,6 @@ def between(inputs: Collection[Node], outputs: Iterable[Node]) -> list[Node]:
     return list(found)
 
 
-def depends_on(node: Node, sources: Collection[Node]) -> bool:
-    pending, seen = [node], {node}
-    while pending:
-        current = pending.pop()
-        if current in sources:
-            return True
-        fresh = [source for source in current.all_input_nodes if source not in seen]
-        seen.update(fresh)
-        pending.extend(fresh)
-    return False
-
-
 class Builder:
     """A graph over copies of `inputs`, in which every node carries its fake value."""
 

@@ -72,12 +72,8 @@ def resized(config: Any, layers: int | None, vocabulary: int | None) -> Any:
                 setattr(text, name, list(itertools.islice(itertools.cycle(value), layers)))
         text.num_hidden_layers = layers
     if vocabulary:
-        text.vocab_size, text.pad_token_id, text.bos_token_id, text.eos_token_id = (
-            vocabulary,
-            None,
-            None,
-            None,
-        )
+        text.vocab_size = vocabulary
+        text.pad_token_id = text.bos_token_id = text.eos_token_id = None
     return config
 
 
@@ -118,12 +114,7 @@ def load_model(name: str, device: torch.device, dtype: str = "auto", ranks: int 
             {"distributed_config": distributed_config(config, ranks)} if ranks > 1 else {"device_map": device}
         )
         model, info = AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **placed,
+            name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **placed
         )
     if mismatched := sorted(info["mismatched_keys"]):
         key, stored, wanted = mismatched[0]

@@ -7,10 +7,7 @@ from typing import Any
 
 from torch._subclasses import FakeTensorMode
 from transformers import ContinuousBatchingConfig, PreTrainedModel
-from transformers.generation.continuous_batching import (
-    ContinuousBatchingManager,
-    initialization,
-)
+from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
 
 from fusewright.compat.batching import _PageNumbers
 

@@ -144,11 +144,8 @@ def _unquantized(model: PreTrainedModel) -> list[str]:
     """vLLM takes `Linear` to cover routers and experts too, and knows layers by their names in the file."""
     both = _matrices(model) | (_stored_as(model) or {})
     names = [key.removesuffix(".weight") for key, weight in both.items() if weight.dtype in PLAIN_DTYPES]
-    experts = [
-        rf"re:.*\.{re.escape(name)}(\..*)?$"
-        for _, _, name, module in expert_modules(model)
-        if _is_saved_wide(module)
-    ]
+    wide = [name for _, _, name, module in expert_modules(model) if _is_saved_wide(module)]
+    experts = [rf"re:.*\.{re.escape(name)}(\..*)?$" for name in wide]
     return list(dict.fromkeys(names + experts))
 
 

@@ -21,19 +21,8 @@ from fusewright.reporting.site import Code, Reason
 
 READ_OUTSIDE = Reason(Code.SKIPPED, "the model uses its weight, or that weight's dtype, outside the layer")
 _NOT_CALLED = Reason(Code.UNCHECKED, "the model was not seen to call it; give example_inputs that reach it")
-_LAYOUT = (
-    "device",
-    "shape",
-    "size",
-    "dim",
-    "ndim",
-    "numel",
-    "is_cuda",
-    "is_meta",
-    "is_floating_point",
-    "requires_grad",
-    "__hash__",
-)
+_SIZES = ("shape", "size", "dim", "ndim", "numel")
+_LAYOUT = (*_SIZES, "device", "is_cuda", "is_meta", "is_floating_point", "requires_grad", "__hash__")
 
 
 @dataclass(frozen=True)
@@ -101,11 +90,8 @@ def _watched_groups(
     model: nn.Module, clone: nn.Module, layers: dict[nn.Module, Layer], runs: Sequence[Callable[[Any], Any]]
 ) -> list[list[Layer]]:
     errors = []
-    pairs = {
-        own: layers[module]
-        for module, own in zip(model.modules(), clone.modules(), strict=True)
-        if module in layers
-    }
+    twins = zip(model.modules(), clone.modules(), strict=True)
+    pairs = {own: layers[module] for module, own in twins if module in layers}
     watcher = _Watcher(pairs, activation_dtype(model))
     for run in runs:
         try:

@@ -50,11 +50,8 @@ def replica(model: nn.Module) -> Iterator[Any]:
             return functools.partial(item.func, *map(rebound, item.args), **item.keywords)
         if type(item) is tuple:
             return tuple(map(rebound, item))
-        return (
-            copies.get(id(item), item)
-            if isinstance(item, nn.Module) or hasattr(type(item), "model_type")
-            else item
-        )
+        is_copied = isinstance(item, nn.Module) or hasattr(type(item), "model_type")
+        return copies.get(id(item), item) if is_copied else item
 
     for module in model.modules():
         state, clone = own_state(module), copies[id(module)]
@@ -101,7 +98,7 @@ class _Repeatable(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if func in (F.scaled_dot_product_attention, ATTENTION) and len(args) >= 3:
+        if func in (F.scaled_dot_product_attention, ATTENTION.op) and len(args) >= 3:
             wide = {key: _widened(item) for key, item in kwargs.items()}
             return func(*map(_widened, args), **wide).to(args[2].dtype)
         if name == "matmul" and len(args) == 2 and args[0].dim() == args[1].dim() == 4:

@@ -28,19 +28,5 @@ __all__ = [
     "swiglu",
 ]
 
-OPS = {
-    op.spec.op: op
-    for op in (
-        ROW,
-        ALL_REDUCE,
-        GEMM,
-        NORM_GEMM,
-        ROPE,
-        ROPE_CACHE,
-        ATTN,
-        ROPE_ATTN,
-        PAGED_ATTN,
-        ROUTER,
-        EXPERTS,
-    )
-}
+_ALL = (ROW, ALL_REDUCE, GEMM, NORM_GEMM, ROPE, ROPE_CACHE, ATTN, ROPE_ATTN, PAGED_ATTN, ROUTER, EXPERTS)
+OPS = {op.spec.op: op for op in _ALL}

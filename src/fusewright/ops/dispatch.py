@@ -73,17 +73,6 @@ def needs_gradients(operands: Sequence[Any]) -> bool:
     )
 
 
-def trace_or_run(
-    op: Any, as_call: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], provider: ProviderLike
-) -> Tensor:
-    """In an inference graph `op` is one node, for the pass to find."""
-    if is_traced() and not needs_gradients(tensors):
-        traced: Tensor = op(*tensors, *options)
-        return traced
-    spec, operands = as_call(*tensors, *options)
-    return dispatch(spec, operands, provider)[0]
-
-
 def configured_providers(config: Config, target: Target) -> list["Provider"]:
     from fusewright.providers.resolve import providers_for
 

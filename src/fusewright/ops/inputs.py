@@ -53,11 +53,8 @@ class CheckCase:
     def of(
         cls, region: Region, tensors: dict[Node, Tensor], seed: int, rows: Rows | None = None
     ) -> "CheckCase":
-        return cls(
-            [tensors[node] if is_tensor(node) else size_hint(value(node)) for node in region.inputs],
-            seed,
-            rows,
-        )
+        inputs = [tensors[node] if is_tensor(node) else size_hint(value(node)) for node in region.inputs]
+        return cls(inputs, seed, rows)
 
 
 class Noise:
@@ -81,13 +78,8 @@ class Noise:
         noise = self.normal(sizes)
         rows = noise.view(-1, noise.shape[-1])
         columns = torch.arange(rows.shape[1], device=self._device)
-        kinds: list[Any] = [
-            1.0,
-            faint,
-            torch.where(columns % 61 == 7, 24.0, 1.0),
-            0.0,
-            0.25 + columns // 32 % 7,
-        ]
+        outliers = torch.where(columns % 61 == 7, 24.0, 1.0)
+        kinds: list[Any] = [1.0, faint, outliers, 0.0, 0.25 + columns // 32 % 7]
         for index, factor in enumerate(kinds):
             rows[(index - first_kind) % ROW_KINDS :: ROW_KINDS] *= factor
         return noise

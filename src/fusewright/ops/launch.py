@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -14,73 +15,42 @@ from fusewright.target import Target
 TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
-class QuantOptions(NamedTuple):
-    scheme: str
-    group_size: int
-    limit: float
-    column_major_scales: bool
-    amax_min: float
-    amax_max: float | None
-    scale_rounding: tl.dtype
-    scale_min: float
-    zero_scale: float
-    integer: bool
+@functools.cache
+def _tuple_type(fields: tuple[str, ...]) -> Any:
+    return namedtuple("Options", fields)
 
 
-class NormOptions(NamedTuple):
-    eps: float
-    has_weight: bool
-    weight_offset: float
-    rounding: tl.dtype
-    sum_rounding: tl.dtype | None
-
-
-class ActAndMulOptions(NamedTuple):
-    activation: str
-    rounding: tl.dtype
-    alpha: float
-    limit: float | None
-    up_offset: float
+def constants(**values: Any) -> Any:
+    """One `tl.constexpr` argument, whose fields a kernel reads by name."""
+    return _tuple_type(tuple(values))(*(TRITON_DTYPES.get(value, value) for value in values.values()))
 
 
 @functools.cache
-def quant_options(quant: Quant | None) -> QuantOptions | None:
+def quant_options(quant: Quant | None) -> Any:
     if quant is None:
         return None
-    return QuantOptions(
-        quant.scheme,
-        quant.group_size,
-        float(quant.max_code),
-        quant.column_major_scales,
-        quant.amax_min,
-        quant.amax_max,
-        TRITON_DTYPES[quant.scale_rounding],
-        quant.scale_min,
-        quant.zero_scale,
-        quant.dtype == torch.int8,
-    )
+    changed = {"dtype": None, "limit": float(quant.max_code), "integer": quant.dtype == torch.int8}
+    return constants(**vars(quant) | changed)
 
 
 @functools.cache
-def norm_options(norm: Norm | None, has_weight: bool) -> NormOptions | None:
-    if norm is None:
-        return None
-    sum_rounding = TRITON_DTYPES[norm.sum_rounding] if norm.sum_rounding else None
-    return NormOptions(norm.eps, has_weight, norm.weight_offset, TRITON_DTYPES[norm.rounding], sum_rounding)
+def norm_options(norm: Norm | None, has_weight: bool) -> Any:
+    return norm and constants(**vars(norm), has_weight=has_weight)
 
 
 @functools.cache
-def act_and_mul_options(gate: ActAndMul | None) -> ActAndMulOptions | None:
-    if gate is None:
-        return None
-    limit = None if gate.limit is None else float(gate.limit)
-    return ActAndMulOptions(gate.activation, TRITON_DTYPES[gate.rounding], gate.alpha, limit, gate.up_offset)
+def act_and_mul_options(gate: ActAndMul | None) -> Any:
+    return gate and constants(**vars(gate) | {"limit": None if gate.limit is None else float(gate.limit)})
 
 
-def launch_options(target: Target, warps: int) -> dict[str, Any]:
+def launch_options(target: Target, warps: int, stages: int | None = None) -> dict[str, Any]:
     """Kernels launched with these must call `await_inputs(target.overlaps_launches)`."""
-    options = {"num_warps": warps, "enable_fp_fusion": True}
+    options = {"num_warps": warps, "enable_fp_fusion": True} | ({"num_stages": stages} if stages else {})
     return options | {"launch_pdl": True} if target.overlaps_launches else options
+
+
+def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def on_device(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -24,7 +24,7 @@ Matcher = Callable[[Node], Plan | None]
 @dataclass(frozen=True)
 class Op:
     spec: type[Spec]
-    launcher: str  # "module:function" of `(spec, target, *operands)`; by name, since it imports Triton
+    launcher: str  # in `launch.py`, of `(spec, target, *operands)`; by name, since that imports Triton
     inputs: Callable[[Region], Iterator[CheckCase]]  # on which a region's replacement is checked
     examples: Callable[[Examples], dict[str, Example]] | None = None  # for `doctor`, one for each kernel
     unsupported: Callable[..., str | None] | None = None  # why the launcher cannot take its arguments
@@ -35,7 +35,13 @@ class Op:
 
     @functools.cached_property
     def launch(self) -> Callable[..., list[Tensor]]:
-        return pkgutil.resolve_name(self.launcher)
+        return pkgutil.resolve_name(f"{self.spec.__module__.rpartition('.')[0]}.launch:{self.launcher}")
+
+    def rounds(self, config: Config, graph: Graph) -> Mapping[int, Matcher]:
+        """Without `matchers`, a traced node is matched alone, after RoPE has had its round."""
+        if self.matchers:
+            return self.matchers(config, graph)
+        return {20: functools.partial(self.traced.match, config)} if self.traced else {}
 
 
 def strided_cache(*caches: Tensor) -> str | None:

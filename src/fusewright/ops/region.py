@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fusewright.compat.dispatch import FUNCTIONALIZED, argument_schema, tree_leaves
-from fusewright.graph.nodes import REDUCTIONS, aten, describe, is_op, is_our_op, value
-from fusewright.graph.subgraph import Builder, between, depends_on
+from fusewright.graph.nodes import REDUCTIONS, aten, describe, is_op, is_our_op, nearest_sources, value
+from fusewright.graph.subgraph import Builder, between
 from fusewright.ops.spec import Spec, TorchOp
 from fusewright.reporting.site import Code, DroppedPart, Reason
 
@@ -128,7 +128,7 @@ def used_outside(operands: Collection[Node], results: Collection[Node]) -> tuple
 def cycle_through(parameters: Collection[Node], results: Collection[Node]) -> Reason | None:
     """No path may leave a region and come back."""
     for node in parameters:
-        if depends_on(node, results):
+        if any(nearest_sources([node], results.__contains__)):
             return Reason(Code.CYCLE, f"the operand {describe(node)} is computed from the op's own output")
     return None
 

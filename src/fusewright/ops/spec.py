@@ -41,19 +41,16 @@ class Spec(ABC):
     op: ClassVar[str]
     operands: ClassVar[str]  # the tensor arguments, in torch's schema language
     mutated: ClassVar[int] = 0  # how many of the last operands are updated; they are the last outputs too
-    reduces: ClassVar[bool] = (
-        True  # each value of "out" is a sum over a row, so its error is a draw of chance
-    )
+    reduces: ClassVar[bool] = True  # each value of "out" sums a row, so its error is a draw of chance
 
     @property
-    @abstractmethod
     def parts(self) -> tuple[str, ...]:
         """The names under which the report lists this op."""
+        return (self.op,)
 
     @property
-    @abstractmethod
     def outputs(self) -> tuple[str, ...]:
-        """The names of the outputs, in order."""
+        return ("out",)
 
     @abstractmethod
     def validate(self, *operands: Any) -> None:
@@ -115,3 +112,20 @@ class Call:
     def device(self) -> torch.device:
         device: torch.device = self.operands[0].device
         return device
+
+
+def register_op(name: str, arguments: str, is_list: bool, as_call: TorchOp, run: TorchOp) -> Any:
+    """As `torch.ops.fusewright.<name>`. `as_call` turns its arguments into the spec and operands of `run`."""
+
+    def called(work: TorchOp, *given: Any) -> Any:
+        spec, operands = as_call(*given)
+        spec.validate(*operands)
+        outputs = work(spec, *operands)
+        return outputs if is_list else outputs[0]
+
+    qualified, schema = f"fusewright::{name}", f"({arguments}) -> Tensor{'[]' * is_list}"
+    # Every provider takes any strides, so Inductor need not copy an operand to restore them.
+    torch.library.define(qualified, schema, tags=torch.Tag.flexible_layout)
+    torch.library.impl(qualified, "CompositeExplicitAutograd", lambda *given: called(run, *given))
+    torch.library.register_fake(qualified, lambda *given: called(lambda s, *o: s.allocate(*o), *given))
+    return getattr(torch.ops.fusewright, name).default

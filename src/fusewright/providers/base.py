@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewright.comm.rendezvous import Rendezvous
 from fusewright.ops.all_reduce.peer_comm import PeerComm
-from fusewright.ops.spec import Call, Spec, TorchOp
+from fusewright.ops.spec import Call, Spec, TorchOp, register_op
 from fusewright.reporting.site import Reason
 
 
@@ -47,25 +46,6 @@ class Provider(ABC):
 
         Call it at import: cached code uses the op without the pass having run.
         """
-
-        def returned(outputs: list[Tensor]) -> Tensor | list[Tensor]:
-            """torch cannot functionalize an op that both mutates and returns a list."""
-            return outputs[0] if kind.mutated else outputs
-
-        def implementation(*args: Any) -> Tensor | list[Tensor]:
-            spec = kind.decode(args[-1])
-            spec.validate(*args[:-1])
-            return returned(run(spec, *args[:-1]))
-
-        def fake(*args: Any) -> Tensor | list[Tensor]:
-            return returned(kind.decode(args[-1]).allocate(*args[:-1]))
-
-        op_name = f"{kind.op}_{name}"
-        qualified = f"fusewright::{op_name}"
-        schema = f"({kind.operands}, str spec) -> {'Tensor' if kind.mutated else 'Tensor[]'}"
-        # Every provider takes any strides, so Inductor need not copy an operand to restore them.
-        torch.library.define(qualified, schema, tags=torch.Tag.flexible_layout)
-        torch.library.impl(qualified, "CompositeExplicitAutograd", implementation)
-        torch.library.register_fake(qualified, fake)
-        op: TorchOp = getattr(torch.ops.fusewright, op_name).default
-        return op
+        is_list = not kind.mutated  # torch cannot functionalize an op that both mutates and returns a list
+        names = f"{kind.op}_{name}", f"{kind.operands}, str spec"
+        return register_op(*names, is_list, lambda *given: (kind.decode(given[-1]), given[:-1]), run)

@@ -74,11 +74,8 @@ def _if_linear(module: Any, layout: Fp8Layout | str) -> Fp8Layout | str:
             module.forward = functools.partial(_on_expanded_weight, module, layout)
     except Exception:
         is_linear = _is_linear_in_fp8(module, layout)
-    return (
-        layout
-        if is_linear
-        else f"it is a {type(module).__name__}, which was not seen to compute x @ weight.T"
-    )
+    kind = type(module).__name__
+    return layout if is_linear else f"it is a {kind}, which was not seen to compute x @ weight.T"
 
 
 def _is_linear_in_fp8(module: Any, layout: Fp8Layout) -> bool:

@@ -84,15 +84,9 @@ class Fp8Linear(nn.Linear):
         else:
             require_scaled([self])
             qdata, *scales = (out for out in ops.quantize(input, self.quant, scale=static) if out is not None)
-        return ops.linear(
-            qdata,
-            self.weight,
-            self.bias,
-            x_scale=scales[0] if static is None else static,
-            weight_scale=getattr(self, self.layout.weight_scale),
-            blocks=self.layout.blocks,
-            out_dtype=input.dtype,
-        )
+        x_scale, scale = scales[0] if static is None else static, getattr(self, self.layout.weight_scale)
+        options: dict[str, Any] = {"blocks": self.layout.blocks, "out_dtype": input.dtype}
+        return ops.linear(qdata, self.weight, self.bias, x_scale=x_scale, weight_scale=scale, **options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         apply_keeping_dtypes(self, fn, recurse)
@@ -116,10 +110,8 @@ class Fp8Linear(nn.Linear):
         self._quantize_given(state_dict, prefix)
         if self.weight.dtype == FNUZ:
             from_checkpoint(state_dict, *_names(self.layout, prefix))
-        own, given = (
-            self._parameters.get(self.layout.input_scale),
-            state_dict.get(prefix + self.layout.input_scale),
-        )
+        own = self._parameters.get(self.layout.input_scale)
+        given = state_dict.get(prefix + self.layout.input_scale)
         if own is not None and given is not None and not torch.equal(own, given.to(own)):  # siblings share it
             setattr(self, self.layout.input_scale, nn.Parameter(own.clone(), requires_grad=False))
         if (name := prefix + self.layout.weight_scale) in state_dict:
@@ -143,12 +135,8 @@ class Fp8Linear(nn.Linear):
         kept = {prefix + key: item.detach() for key, item in self.named_parameters(recurse=False)}
         if self.weight.dtype == FNUZ:
             to_checkpoint(kept, [], _names(self.layout, prefix)[1])
-        scale = scales_like(
-            kept[scale_name].to(self.stored_scale_dtype),
-            weight,
-            self.layout.blocks,
-            row_maxima(self, weight),
-        )
+        old = kept[scale_name].to(self.stored_scale_dtype)
+        scale = scales_like(old, weight, self.layout.blocks, row_maxima(self, weight))
         state |= {key: item for key, item in kept.items() if key not in state and key != f"{prefix}bias"}
         state |= {name: quantize_under(weight, scale, self.layout.blocks), scale_name: scale}
 
@@ -183,15 +171,8 @@ class _AsIfDequantized(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, scale = ctx.saved_tensors
         of_bias = gradient.reshape(-1, len(weight)).sum(0) if ctx.has_bias else None
-        return (
-            None,
-            gradient
-            @ QuantWeight.dense(weight, scale, ctx.blocks).dequantize(torch.float32).to(gradient.dtype),
-            of_bias,
-            None,
-            None,
-            None,
-        )
+        plain = QuantWeight.dense(weight, scale, ctx.blocks).dequantize(torch.float32).to(gradient.dtype)
+        return None, gradient @ plain, of_bias, None, None, None
 
 
 def _names(layout: Fp8Layout, prefix: str = "") -> tuple[list[str], list[str]]:

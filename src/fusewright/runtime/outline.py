@@ -59,11 +59,8 @@ class Outline:
         """Such as the depth and the window, from which Transformers builds the cache."""
         if not isinstance(self._model, PreTrainedModel):
             return ()
-        return tuple(
-            item
-            for name, item in vars(self._model.config.get_text_config()).items()
-            if type(item) is int and "token" not in name
-        )
+        settings = vars(self._model.config.get_text_config())
+        return tuple(item for name, item in settings.items() if type(item) is int and "token" not in name)
 
     def hooks(self) -> list[Any]:
         """Of the modules that the last reading found."""

@@ -87,18 +87,8 @@ class _Step(MasklessCache):
         k_cache, v_cache = (group.pool.narrow(0, start, length) for start in (first, first + group.page))
         page = group.page if group.pages.dim() == 2 else 1
         indices = (self._cu_seqlens_q, group.cu_seqlens_k, group.pages)
-        return ops.paged_attention(
-            q,
-            k,
-            v,
-            k_cache,
-            v_cache,
-            *indices,
-            page=page,
-            window=group.window,
-            one_token=self._decode,
-            **options,
-        )
+        options |= {"page": page, "window": group.window, "one_token": self._decode}
+        return ops.paged_attention(q, k, v, k_cache, v_cache, *indices, **options)
 
 
 def _step(

@@ -48,6 +48,9 @@ class ModelRunner:
     @contextlib.contextmanager
     def serving(self, batch: int, prompt_len: int, max_length: int, callbacks: list[Any]) -> Iterator[None]:
         """Inside, a call of the model on `self.cache` comes to `run`. Only `callbacks` run between them."""
+        self._expire()
+        # First, so that the GPU clears the cache while the host does the rest.
+        self.cache.allocate(batch, self._capacity_for(batch, prompt_len, max_length - prompt_len))
         self._forward, self._max_length = self._model.forward, max_length
         self._max_positions = max_positions(self._model)
         in_model = self._forward.foreign_code()
@@ -58,8 +61,6 @@ class ModelRunner:
                 f"generate() {cost}checks the model again at every step, since {self._foreign} may change it"
             )
             self._forward.note_slow_path(why)
-        self._expire()
-        self.cache.allocate(batch, self._capacity_for(batch, prompt_len, max_length - prompt_len))
         try:
             self._forward.runners[id(self.cache)] = self
             yield

@@ -1,7 +1,6 @@
 """The verdict on one replacement, memoized so that equal layers cost one check."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -15,52 +14,38 @@ from fusewright.graph.nodes import is_tensor, value
 from fusewright.ops import OPS
 from fusewright.ops.region import Region
 from fusewright.providers.base import Provider
-from fusewright.reporting.site import Code, Reason, Verdict
-
-
-@dataclass(frozen=True)
-class Outcome:
-    verdict: Verdict
-    reason: Reason | None = None
+from fusewright.reporting.site import Code, Reason
 
 
 class Checker:
     def __init__(self, dump: PathLike | None = None) -> None:
         """A failure leaves a script in the folder `dump`."""
         self._dump = dump
-        self._outcomes: dict[Hashable, Outcome] = {}
+        self._faults: dict[Hashable, Reason | None] = {}
 
-    def check(self, region: Region, replacement: Graph, provider: Provider) -> Outcome:
+    def check(self, region: Region, replacement: Graph, provider: Provider) -> Reason | None:
+        """Why the replacement must not be used: it has failed, or could not be checked."""
         original = region.original()
         key = (provider.fingerprint(), _structure(original), _structure(replacement))
-        if key in self._outcomes:
-            return self._outcomes[key]
-        with real_tensors():
-            outcome = self._run_cases(region, original, replacement, provider)
-        if outcome.verdict != "unchecked":  # memory may be free next time
-            self._outcomes[key] = outcome
-        return outcome
-
-    def _run_cases(self, region: Region, original: Graph, replacement: Graph, provider: Provider) -> Outcome:
-        criteria = Criteria.of(region)
-        try:
-            for case in OPS[region.spec.op].inputs(region):
-                if fault := fault_in(replacement, original, case, criteria):
-                    break
-            else:
-                return Outcome("passed")
+        try:  # what could not be checked is not memoized, since memory may be free next time
+            if key not in self._faults:
+                with real_tensors():
+                    self._faults[key] = self._first_fault(region, original, replacement, provider)
         except (torch.OutOfMemoryError, MemoryError):
-            return Outcome(
-                "unchecked", Reason(Code.UNCHECKED, "there was too little memory to run the check")
-            )
+            return Reason(Code.UNCHECKED, "there was too little memory to run the check")
         except RuntimeError as error:
-            return Outcome(
-                "unchecked", Reason(Code.UNCHECKED, f"the original did not run: {first_line(error)}")
-            )
-        if self._dump:
-            script = write_script(self._dump, provider, original, replacement, case, criteria)
-            fault += f"; {script} reproduces it"
-        return Outcome("failed", Reason(Code.CHECK_FAILED, fault))
+            return Reason(Code.UNCHECKED, f"the original did not run: {first_line(error)}")
+        return self._faults[key]
+
+    def _first_fault(self, region: Region, original: Graph, new: Graph, provider: Provider) -> Reason | None:
+        criteria = Criteria.of(region)
+        for case in OPS[region.spec.op].inputs(region):
+            if fault := fault_in(new, original, case, criteria):
+                if self._dump:
+                    script = write_script(self._dump, provider, original, new, case, criteria)
+                    fault += f"; {script} reproduces it"
+                return Reason(Code.CHECK_FAILED, fault)
+        return None
 
 
 def _structure(graph: Graph) -> Hashable:

@@ -26,7 +26,7 @@ from fusewright.models.record import Record
 from fusewright.ops.experts.op import run_experts
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.region import switched_off
-from fusewright.ops.router.op import run_route
+from fusewright.ops.router.op import ROUTE
 from fusewright.ops.spec import Call
 from fusewright.providers.resolve import providers_for
 from fusewright.quant import expert_lists
@@ -44,11 +44,8 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantizes: b
                 expert_lists.stack(listed)
     layouts = LayoutChooser(target, record)
     for path, block, name, module in expert_modules(model):
-        found = (
-            vars(module).get(_KIND)
-            or _unsupported_reason(block, module, record)
-            or _identify(block, name, module)
-        )
+        found = vars(module).get(_KIND) or _unsupported_reason(block, module, record)
+        found = found or _identify(block, name, module)
         if isinstance(found, Reason):
             record.enter("moe", path, found)
             continue
@@ -160,11 +157,8 @@ def _empty_call(
     model: nn.Module, block: nn.Module, module: Any, kind: Experts
 ) -> tuple[MoeSpec, MoeOperands]:
     k = next((router.top_k for _, router in _routers(block)), 1)
-    dtype = next(
-        weight.dtype
-        for weight in itertools.chain([module.down_proj], model.parameters())
-        if weight.dtype in PLAIN_DTYPES
-    )
+    weights = itertools.chain([module.down_proj], model.parameters())
+    dtype = next(weight.dtype for weight in weights if weight.dtype in PLAIN_DTYPES)
     hidden = module.down_proj.shape[2 if kind.transposed else 1]
     x, shares, ids = (
         module.down_proj.new_empty(0, size, dtype=own)
@@ -247,10 +241,7 @@ def _router_forward(module: Any, router: Router, hidden_states: Tensor) -> Any:
     if router.multiplies_in_fp32:
         operands = [None if tensor is None else tensor.float() for tensor in operands]
     logits = F.linear(*operands)
-    weights, ids = run_route(
-        replace(spec, dtype=torch.float32 if router.fp32_weights else x.dtype),
-        logits,
-        None if router.bias is None else getattr(module, router.bias),
-    )
+    spec = replace(spec, dtype=torch.float32 if router.fp32_weights else x.dtype)
+    weights, ids = ROUTE(spec, (logits, None if router.bias is None else getattr(module, router.bias)))
     results = (logits.float() if router.fp32_logits else logits, weights, ids)
     return tuple(results[index] for index in router.order)

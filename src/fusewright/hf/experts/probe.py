@@ -34,12 +34,8 @@ class Experts:
 
     def call(self, module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> tuple[MoeSpec, MoeOperands]:
         """As unquantized weights; `fp8_experts.with_scales` adds the scales."""
-        gate_up, down = (
-            projection(
-                "float", self.transposed, getattr(module, n), None, None, getattr(module, f"{n}_bias", None)
-            )
-            for n in WEIGHTS
-        )
+        tensors = ((getattr(module, n), None, None, getattr(module, f"{n}_bias", None)) for n in WEIGHTS)
+        gate_up, down = (projection("float", self.transposed, *own) for own in tensors)
         spec = MoeSpec(x.dtype, self.gate, "float", self.interleaved, self.weight_on_input)
         return spec, MoeOperands(x, None, shares, ids, None, None, gate_up, down)
 

@@ -16,12 +16,8 @@ def register() -> None:
     from vllm import __version__
 
     if not _is_supported(__version__):
-        logger.warning(
-            "%s is set, but Fusewright stays off: it supports vllm%s, and this is %s",
-            SWITCH,
-            SUPPORTED,
-            __version__,
-        )
+        message = "%s is set, but Fusewright stays off: it supports vllm%s, and this is %s"
+        logger.warning(message, SWITCH, SUPPORTED, __version__)
         return
     from fusewright.integrations.vllm import hooks
 

@@ -20,7 +20,7 @@ from fusewright.compiler.check.judge import Criteria, fault_in
 from fusewright.graph.listing import op_name
 from fusewright.graph.nodes import argument, is_single_element, same_shape, shape, value
 from fusewright.graph.subgraph import Builder, same_strides
-from fusewright.integrations.vllm.patterns import PATTERNS, Unspellable
+from fusewright.integrations.vllm.patterns import PATTERNS, Unsupported
 from fusewright.ops.inputs import CheckCase, Noise, in_layout_of, traced_shape
 from fusewright.ops.row.inputs import row_counts
 
@@ -34,9 +34,9 @@ def name_of(node: Node) -> str:
 
 class VllmCall:
     def __init__(self, node: Node) -> None:
-        """Raises `Unspellable`."""
+        """Raises `Unsupported`."""
         if node.target is FUNCTIONALIZED_V2:
-            raise Unspellable("is under auto_functionalized_v2; leave enable_auto_functionalized_v2 false")
+            raise Unsupported("is under auto_functionalized_v2; leave enable_auto_functionalized_v2 false")
         self.node, self.name = node, name_of(node)
         wrapped = node.target is FUNCTIONALIZED
         op: Any = node.args[0] if wrapped else node.target
@@ -47,17 +47,17 @@ class VllmCall:
         self.written: list[Any] = [self._arguments[name] for name in mutated_arguments(op)]
         self.inputs = node.all_input_nodes
         self._first_item = int(wrapped)  # the wrapper's first item is what the op itself returns
-        self.spelled = post_grad_graph(self._spell, [value(source) for source in self.inputs])
-        self.outputs: list[Node] = tree_leaves(self.spelled.output_node().args)
+        self.pattern = post_grad_graph(self._trace, [value(source) for source in self.inputs])
+        self.outputs: list[Node] = tree_leaves(self.pattern.output_node().args)
         for ours, theirs in zip(map(value, self.outputs), self._declared(), strict=True):
             if ours.dtype != theirs.dtype or not same_shape(ours.shape, theirs.shape):
-                raise Unspellable(
+                raise Unsupported(
                     f"gives {list(theirs.shape)} of {theirs.dtype}, not {list(ours.shape)} of {ours.dtype}"
                 )
             if "quant" in PATTERNS[self.name][0] and not same_strides(ours, theirs):
-                raise Unspellable(f"lays out a result with the strides {list(theirs.stride())}")
+                raise Unsupported(f"lays out a result with the strides {list(theirs.stride())}")
 
-    def _spell(self, *tensors: Tensor) -> list[Tensor]:
+    def _trace(self, *tensors: Tensor) -> list[Tensor]:
         given = dict(zip(self.inputs, tensors, strict=True))
         return tree_leaves(PATTERNS[self.name][1](*map_arg(list(self._arguments.values()), given.get)))
 
@@ -88,9 +88,9 @@ class VllmCall:
     def disagreement(self) -> str | None:
         """How vLLM's kernel differs from the pattern, which is what replacements are checked against."""
         computed = [output for output in self.outputs if output.op != "placeholder"]
-        theirs, ours = Builder(self.inputs), Builder(self.spelled.find_nodes(op="placeholder"))
+        theirs, ours = Builder(self.inputs), Builder(self.pattern.find_nodes(op="placeholder"))
         theirs.copy([self.node])
-        ours.copy(node for node in self.spelled.nodes if node.op == "call_function")
+        ours.copy(node for node in self.pattern.nodes if node.op == "call_function")
         whole, count = theirs.copies[self.node], len(computed)
         items = (theirs.item(whole, self._first_item + index) for index in range(count))
         kernel = theirs.finish([whole] if isinstance(value(whole), Tensor) else list(items))
@@ -100,10 +100,10 @@ class VllmCall:
         noise = max(torch.finfo(value(x).dtype).eps, FP32_NOISE)
         criteria = Criteria(names[:count], (True,) * count, noise, mixes=False, padded=False)
         with real_tensors():
-            faults = (fault_in(kernel, pattern, case, criteria) for case in self._trials(x))
+            faults = (fault_in(kernel, pattern, case, criteria) for case in self._cases(x))
             return next(filter(None, faults), None)
 
-    def _trials(self, x: Node) -> Iterator[CheckCase]:
+    def _cases(self, x: Node) -> Iterator[CheckCase]:
         for rows, kind in row_counts(x):
             noise, inputs = Noise(kind), []
             for node in self.inputs:

@@ -45,12 +45,8 @@ class DirectKernels:
             device = default_device()
 
             def allocate(tokens: Any) -> list[Tensor]:
-                return [
-                    torch.empty(
-                        [tokens if size is None else size for size in sizes], dtype=dtype, device=device
-                    )
-                    for dtype, sizes in layouts
-                ]
+                shapes = ((dtype, [tokens if n is None else n for n in sizes]) for dtype, sizes in layouts)
+                return [torch.empty(sizes, dtype=dtype, device=device) for dtype, sizes in shapes]
 
             with set_default_torch_dtype(torch.float32), torch.device("cpu"):  # vLLM builds under others
                 graph = post_grad_graph(function, with_symbolic_tokens(allocate))

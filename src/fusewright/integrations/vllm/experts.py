@@ -12,7 +12,7 @@ from fusewright.integrations.vllm.direct import DirectKernels, Kernel, Layout
 from fusewright.integrations.vllm.engine import kernels_for
 from fusewright.ops.experts.library import MOE
 from fusewright.ops.experts.op import ACTIVATIONS, act_and_mul_for
-from fusewright.ops.experts.spec import MoeOperands
+from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.weight import QuantWeight
 
 
@@ -66,16 +66,9 @@ def _unsupported_reason(layer: Any) -> str | None:
 
 
 def _choose(direct: DirectKernels, layer: Any) -> Kernel | None:
-    weight, activation, on_input = (
-        layer.w13_weight,
-        layer.activation.value,
-        layer.apply_router_weight_on_input,
-    )
-    traits = {
-        "biases": layer.moe_config.has_bias,
-        "sharded": layer.expert_map is not None,
-        "weight on input": on_input,
-    }
+    weight, activation = layer.w13_weight, layer.activation.value
+    on_input, sharded = layer.apply_router_weight_on_input, layer.expert_map is not None
+    traits = {"biases": layer.moe_config.has_bias, "sharded": sharded, "weight on input": on_input}
     facts = [" x ".join(map(str, weight.shape)), dtype_name(weight.dtype), f"top {layer.top_k}", activation]
     name = f"moe({', '.join([*facts, *filter(traits.get, traits)])})"
     if unsupported := _unsupported_reason(layer):
@@ -90,13 +83,11 @@ def _choose(direct: DirectKernels, layer: Any) -> Kernel | None:
     layouts = [
         (item.dtype, item.shape) if isinstance(item, Tensor) else item for item in given if item is not None
     ]
-    gate = act_and_mul_for(activation)
-    options = (gate.activation, gate.alpha, gate.limit, gate.up_offset, "float", activation == "swigluoai")
+    spec = MoeSpec(weight.dtype, act_and_mul_for(activation), "float", activation == "swigluoai", on_input)
 
     def experts(*tensors: Tensor) -> Any:
         remaining = iter(tensors)
-        operands = [None if item is None else next(remaining) for item in given]
-        return MOE(*operands, weight.dtype, *options, on_input, 0)
+        return MOE.op(*[None if item is None else next(remaining) for item in given], *MOE.options(spec))
 
     return direct.choose(name, experts, *layouts)
 

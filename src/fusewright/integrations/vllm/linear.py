@@ -42,7 +42,11 @@ def _kernel_for(layer: Any, blocks: bool) -> Kernel | None:
         direct.decline(name, "linear", f"its scales are not per tensor, token, channel or block of {BLOCK}")
         return None
     layouts: list[Layout] = [(fp8, [None, depth]), (_F32, scales[0]), (fp8, [rows, depth]), (_F32, scales[1])]
-    return direct.choose(name, lambda *tensors: LINEAR(*tensors, dtype, blocks), *layouts, (dtype, [rows]))
+
+    def linear(x: Tensor, x_scale: Tensor, *own: Tensor) -> Any:
+        return LINEAR.op(x, x_scale, *([item] for item in own), dtype, blocks, not blocks)
+
+    return direct.choose(name, linear, *layouts, (dtype, [rows]))
 
 
 class _Offered:
@@ -69,18 +73,10 @@ class FusewrightFp8Linear(_Offered, FP8ScaledMMLinearKernel):
     blocks = False
 
     def apply_scaled_mm(
-        self,
-        *,
-        A: Tensor,
-        B: Tensor,
-        As: Tensor,
-        Bs: Tensor,
-        bias: Tensor | None,
-        output_shape: Any,
-        **_: Any,
+        self, *, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, bias: Tensor | None, **rest: Any
     ) -> Tensor:
         out: Tensor = self._kernel(A, As, [B.t()], [Bs], [] if bias is None else [bias])[0]
-        return out.view(*output_shape)
+        return out.view(*rest["output_shape"])
 
 
 class FusewrightFp8BlockLinear(_Offered, Fp8BlockScaledMMLinearKernel):

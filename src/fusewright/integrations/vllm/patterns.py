@@ -21,7 +21,7 @@ from fusewright.compat.distributed import summed_over
 _TINY = 1e-10  # the floor of a scale, where a kernel's own is not known
 
 
-class Unspellable(Exception):
+class Unsupported(Exception):
     """This call has no form among our regions. The text completes a sentence about the op."""
 
 
@@ -38,7 +38,7 @@ def _aiter_add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, gem
 def _all_reduce(x: Tensor, group_name: str) -> Tensor:
     group = parallel_state._groups[group_name]()
     if not isinstance(group, parallel_state.GroupCoordinator) or group is not parallel_state.get_tp_group():
-        raise Unspellable(f"sums over {group_name!r}, which is not the tensor-parallel group")
+        raise Unsupported(f"sums over {group_name!r}, which is not the tensor-parallel group")
     return summed_over(group.device_group.group_name, x)
 
 
@@ -57,7 +57,7 @@ def _largest(x: Tensor) -> Tensor:
 
 def _with_one_scale(x: Tensor, scale: Tensor, dtype: torch.dtype, limit: float) -> Tensor:
     if scale.numel() != 1:
-        raise Unspellable("has more than one static scale")
+        raise Unsupported("has more than one static scale")
     return _codes(x, scale, dtype, limit)
 
 
@@ -75,12 +75,12 @@ def _static(out: Tensor, x: Tensor, scale: Tensor, group_shape: Any = None) -> T
 
 
 def _per_tensor(*_: Any) -> Any:
-    raise Unspellable("takes one dynamic scale from all rows")
+    raise Unsupported("takes one dynamic scale from all rows")
 
 
 def _per_token(out: Tensor, x: Tensor, scales: Tensor, bound: Tensor | None) -> tuple[Tensor, Tensor]:
     if bound is not None:
-        raise Unspellable("bounds its scales by a tensor")
+        raise Unsupported("bounds its scales by a tensor")
     limit = get_fp8_min_max()[1]
     scales = (_largest(x) / limit).clamp_min(1 / (limit * 512))
     return _codes(x, scales, out.dtype, limit), scales
@@ -89,7 +89,7 @@ def _per_token(out: Tensor, x: Tensor, scales: Tensor, bound: Tensor | None) -> 
 def _per_group(x: Tensor, out: Tensor, scales: Tensor, size: int, *options: Any) -> tuple[Tensor, Tensor]:
     floor, _, limit, powers_of_two, by_columns, _ = options
     if powers_of_two:
-        raise Unspellable("rounds its scales to powers of two")
+        raise Unsupported("rounds its scales to powers of two")
     return _in_groups(x, size, floor, out.dtype, limit, by_columns)
 
 
@@ -101,7 +101,7 @@ def _aiter_per_tensor(out: Tensor, x: Tensor, scale: Tensor, dynamic: bool) -> t
 
 def _aiter_per_token(x: Tensor, dtype: torch.dtype, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
     if scales is not None or not dtype.is_floating_point:
-        raise Unspellable("writes int8, or into the scales that it is given")
+        raise Unsupported("writes int8, or into the scales that it is given")
     limit = torch.finfo(dtype).max
     scales = (_largest(x) / limit).clamp_min(_TINY)
     return _codes(x, scales, dtype, limit), scales
@@ -109,7 +109,7 @@ def _aiter_per_token(x: Tensor, dtype: torch.dtype, scales: Tensor | None = None
 
 def _aiter_per_group(x: Tensor, size: int, transposed: bool = False) -> tuple[Tensor, Tensor]:
     if transposed:
-        raise Unspellable("stores its scales in another order than their strides say")
+        raise Unsupported("stores its scales in another order than their strides say")
     dtype = current_platform.fp8_dtype()
     return _in_groups(x, size, _TINY, dtype, torch.finfo(dtype).max, by_columns=False)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from fusewright.config import Config
+from fusewright.config import Config, as_tuple
 from fusewright.config_text import read_settings
 from fusewright.errors import ConfigError, unknown_name
 
@@ -37,11 +37,7 @@ class Settings:
     @classmethod
     def _parse(cls, text: str) -> Self:
         given = read_settings(text, [*(option.name for option in fields(Config)), "kernels", "report"])
-        kernels, report = given.pop("kernels", ()), given.pop("report", None)
-        if isinstance(kernels, str):
-            kernels = [name.strip() for name in kernels.split(",") if name.strip()]
-        if not isinstance(kernels, list | tuple):
-            raise ConfigError(f"kernels must be a name or a list, not {kernels!r}")
+        kernels, report = as_tuple("kernels", given.pop("kernels", ())), given.pop("report", None)
         for name in kernels:
             if name not in KERNELS:
                 raise unknown_name("kernel", name, KERNELS)

@@ -12,7 +12,7 @@ from fusewright.compat.inductor import is_erased, stable_topological_sort
 from fusewright.compiler.pipeline import located
 from fusewright.graph.subgraph import provenance_of
 from fusewright.integrations.vllm.call import VllmCall, name_of
-from fusewright.integrations.vllm.patterns import PATTERNS, Unspellable
+from fusewright.integrations.vllm.patterns import PATTERNS, Unsupported
 from fusewright.reporting.site import Code, Reason, Site
 
 # These need no test: an IR op is spelled by its own definition, and a collective must not run in a pass.
@@ -29,9 +29,9 @@ class _Unfolded:
     def __init__(self, call: VllmCall) -> None:
         self._node = node = call.node
         graph, results = node.graph, list(call.results())
-        copies = dict(zip(call.spelled.find_nodes(op="placeholder"), call.inputs, strict=True))
+        copies = dict(zip(call.pattern.find_nodes(op="placeholder"), call.inputs, strict=True))
         with graph.inserting_before(node):
-            graph.graph_copy(call.spelled, copies)
+            graph.graph_copy(call.pattern, copies)
         inner = [copy for original, copy in copies.items() if original.op != "placeholder"]
         for copy in inner:
             copy.meta = {"val": copy.meta["val"]} | provenance_of(node)
@@ -102,7 +102,7 @@ class Unfolder:
     def _tested(self, node: Node) -> VllmCall | Reason:
         try:
             call = VllmCall(node)
-        except Unspellable as unsupported:
+        except Unsupported as unsupported:
             return Reason(Code.UNSUPPORTED, f"{name_of(node)} {unsupported}")
         if call.name.startswith(_TRUSTED):
             return call

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from fusewright.ops.all_reduce.communicator import comm_for
 from fusewright.ops.all_reduce.kernel import COUNTER_BYTES, FAILED, all_reduce_kernel
 from fusewright.ops.all_reduce.spec import AllReduceSpec, synthetic_shares, synthetic_sum
 from fusewright.ops.launch import (
+    constants,
+    contiguous,
     dense_rows,
     launch_options,
     norm_options,
@@ -20,21 +22,15 @@ from fusewright.ops.launch import (
     power_of_two,
     quant_options,
 )
-from fusewright.ops.row.launch import row_options, run_row
+from fusewright.ops.row.launch import row_options, run_row, runtime_width
 from fusewright.ops.row.launch_config import RowConfig
+from fusewright.ops.row.spec import OUTPUTS
 from fusewright.target import KIB, Target
 
 MOST_RANKS = 8
 WIDEST_ROW = 32 * KIB  # bytes
 _WIDEST_CHUNK = 4096
 _VECTOR = 8  # the elements of a thread's widest load
-
-
-class _PeerOptions(NamedTuple):
-    ranks: int
-    lanes: int
-    piece: int  # the columns that each rank sums; 0 for one shot
-    piece_lanes: int
 
 
 @dataclass(frozen=True)
@@ -92,33 +88,19 @@ def run_all_reduce(
     op, quant = row_options(spec.row, width, residual is not None), quant_options(spec.row.quant)
     config = _tile(op.span, quant.group_size if quant and quant.scheme == "group" else 1, target)
     two_shots = (shots or shots_for(spec.ranks, x.nbytes)) == 2
-    piece = cdiv(width, spec.ranks * _VECTOR) * _VECTOR if two_shots else 0
-    named = dict(zip(spec.outputs, outputs, strict=True))
+    piece = cdiv(width, spec.ranks * _VECTOR) * _VECTOR if two_shots else 0  # the columns that each rank sums
+    lanes = {"lanes": power_of_two(spec.ranks), "piece_lanes": power_of_two(piece)}
+    peer, norm = (
+        constants(ranks=spec.ranks, piece=piece, **lanes),
+        norm_options(spec.row.norm, weight is not None),
+    )
+    results = map(dict(zip(spec.outputs, outputs, strict=True)).get, (*OUTPUTS, "total"))
+    tensors = (*rows[:2], contiguous(bias), rows[2], contiguous(weight), scale, zero_point, *results)
+    workspace = (peers.addresses, peers.epochs, peers.rank, patience, peers.slab)
+    layout = (row_count, runtime_width(op), *(0 if item is None else item.stride(0) for item in rows))
+    grid, options = (min(row_count, len(peers.epochs)), 1), launch_options(target, config.warps)
     with on_device(x):
-        all_reduce_kernel[min(row_count, len(peers.epochs)), 1](
-            rows[0],
-            rows[1],
-            None if bias is None else bias.contiguous(),
-            rows[2],
-            None if weight is None else weight.contiguous(),
-            scale,
-            zero_point,
-            *map(named.get, ("out", "residual", "padded", "codes", "scales", "total")),
-            peers.addresses,
-            peers.epochs,
-            peers.rank,
-            patience,
-            peers.slab,
-            row_count,
-            width if op.codes_width > width else None,  # as in `run_row`
-            *(0 if item is None else item.stride(0) for item in rows),
-            op,
-            norm_options(spec.row.norm, weight is not None),
-            quant,
-            config,
-            _PeerOptions(spec.ranks, power_of_two(spec.ranks), piece, power_of_two(piece)),
-            **launch_options(target, config.warps),
-        )
+        all_reduce_kernel[grid](*tensors, *workspace, *layout, op, norm, quant, config, peer, **options)
     return outputs
 
 

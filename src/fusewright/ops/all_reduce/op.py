@@ -94,7 +94,7 @@ def _given_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 # The row op's matcher finds it, as the prologue of a norm.
 ALL_REDUCE = Op(
     AllReduceSpec,
-    "fusewright.ops.all_reduce.launch:launch_all_reduce",
+    "launch_all_reduce",
     inputs.all_reduce_inputs,
     inputs.examples,
     lambda spec, target, *_: unsupported_quant(spec.row, target),

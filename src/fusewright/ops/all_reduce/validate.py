@@ -15,9 +15,10 @@ from fusewright.dtypes import relative_error
 from fusewright.ops.all_reduce.peer_comm import PeerComm, Run
 from fusewright.ops.all_reduce.spec import AllReduceSpec
 from fusewright.ops.row.spec import Norm, RowSpec
+from fusewright.timing import wall_seconds
 
 _WIDTH = 4096
-_DTYPE = torch.bfloat16
+_ROW = RowSpec(torch.bfloat16, Norm(1e-6, sum_rounding=torch.bfloat16, residual_dtype=torch.bfloat16))
 _PATIENCE = 30.0  # seconds
 # The largest comes first, so that a communicator that passes no signals is waited for only once.
 _ROWS = {"cuda": (300, 1, 7, 2, 128, 1, 1, 33, 3, 1, 64, 5, 1, 2, 129, 1), "cpu": (3, 1, 2, 1)}
@@ -26,23 +27,20 @@ _TIMED_ROWS = (1, 8, 32, 128, 512, 2048)
 _TIMED_CALLS = 8
 
 
-def sample_call(
-    group: dist.ProcessGroup, rows: int, device: torch.device, seed: int = 0
-) -> tuple[AllReduceSpec, tuple[Any, ...]]:
+def sample_operands(row: RowSpec, rank: int, rows: int, width: int, device: Any, seed: int = 0) -> Any:
     """Small whole numbers, whose sum is exact in any order. Only `x` differs between the ranks."""
 
     def numbers(stream: int, *sizes: int) -> Tensor:
         generator = torch.Generator(device).manual_seed(seed * 1024 + stream)
-        return torch.randint(-7, 8, sizes, generator=generator, device=device).to(_DTYPE)
+        return torch.randint(-7, 8, sizes, generator=generator, device=device).to(row.dtype)
 
-    row = RowSpec(_DTYPE, Norm(1e-6, sum_rounding=_DTYPE, residual_dtype=_DTYPE))
-    x, residual, weight = (
-        numbers(2 + group.rank(), rows, _WIDTH),
-        numbers(0, rows, _WIDTH),
-        numbers(1, _WIDTH),
-    )
-    spec = AllReduceSpec(row, group.group_name, group.size(), timeout=_PATIENCE)
-    return spec, (x, None, None, residual, weight, None, None)
+    residual = numbers(0, rows, width) if "add" in row.parts else None
+    return numbers(2 + rank, rows, width), None, None, residual, numbers(1, width), None, None
+
+
+def sample_call(group: dist.ProcessGroup, rows: int, device: torch.device, seed: int = 0) -> tuple[Any, Any]:
+    spec = AllReduceSpec(_ROW, group.group_name, group.size(), timeout=_PATIENCE)
+    return spec, sample_operands(_ROW, group.rank(), rows, _WIDTH, device, seed)
 
 
 def hold_to_the_group(rendezvous: Rendezvous, comm: PeerComm) -> None:
@@ -57,9 +55,8 @@ def hold_to_the_group(rendezvous: Rendezvous, comm: PeerComm) -> None:
             if number % 2 and number // 2 % group.size() == group.rank():
                 time.sleep(_DELAY[device.type])
             results.append(run(spec, *operands))
-        for number, ((out, total), (right_out, right_total)) in enumerate(
-            zip(results, expected, strict=True)
-        ):
+        for number, (out, total) in enumerate(results):
+            right_out, right_total = expected[number]
             if not (torch.equal(total, right_total) and relative_error(out, right_out) < 2**-8):
                 what = "waited in vain for a peer" if comm.was_kept_waiting else "gave a wrong result"
                 raise RuntimeError(f"the kernel {what} in call {number} of its test")
@@ -70,13 +67,11 @@ def hold_to_the_group(rendezvous: Rendezvous, comm: PeerComm) -> None:
 
 def size_limit(rendezvous: Rendezvous, comm: PeerComm, op: Run) -> int:
     """The bytes up to which the communicator beats `op`, which falls back to the group's own all-reduce."""
-    limit = 0
+    limit, device = 0, rendezvous.device
     for rows in _TIMED_ROWS:
-        spec, operands = sample_call(rendezvous.group, rows, rendezvous.device)
-        own = _seconds(partial(op, replace(spec, max_bytes=0), *operands), rendezvous.device)
-        linked = rendezvous.everywhere(
-            partial(_seconds, partial(comm.run, spec, *operands), rendezvous.device)
-        )
+        spec, operands = sample_call(rendezvous.group, rows, device)
+        own = _seconds(partial(op, replace(spec, max_bytes=0), *operands), device)
+        linked = rendezvous.everywhere(partial(_seconds, partial(comm.run, spec, *operands), device))
         if max(rendezvous.gather(linked)) >= max(rendezvous.gather(own)):
             break
         limit = operands[0].nbytes
@@ -89,9 +84,7 @@ def _seconds(call: partial[Any], device: torch.device) -> float:
     """
     call()
     if device.type != "cuda":
-        began = time.perf_counter()
-        call()
-        return time.perf_counter() - began
+        return wall_seconds(call)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     keep_gpu_busy()
     call()

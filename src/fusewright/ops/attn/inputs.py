@@ -84,34 +84,12 @@ def _example_mask(make: Examples) -> Tensor:
 
 def _attention(make: Examples, tokens: int, causal: bool = False) -> SpecAndOperands:
     q, keys = example_heads(make, tokens, 4), tokens if causal else make.keys
-    mask, sinks = (
-        (None, make.normal(q.shape[1]))
-        if causal
-        else (
-            _example_mask(
-                make,
-            ),
-            None,
-        )
-    )
-    return AttentionSpec(128**-0.5, causal), (
-        q,
-        example_heads(make, keys),
-        example_heads(make, keys),
-        mask,
-        sinks,
-    )
+    mask, sinks = (None, make.normal(q.shape[1])) if causal else (_example_mask(make), None)
+    k, v = (example_heads(make, keys) for _ in range(2))
+    return AttentionSpec(128**-0.5, causal), (q, k, v, mask, sinks)
 
 
 def _rope_attention(make: Examples) -> SpecAndOperands:
     _, (*heads, k_cache, v_cache) = rope_example(make, RopeCacheSpec(NORM), 1)
     spec = RopeAttentionSpec(RopeCacheSpec(NORM), AttentionSpec(128**-0.5))
-    return spec, (
-        *heads,
-        _example_mask(
-            make,
-        ),
-        None,
-        k_cache,
-        v_cache,
-    )
+    return spec, (*heads, _example_mask(make), None, k_cache, v_cache)

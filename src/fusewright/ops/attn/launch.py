@@ -11,7 +11,14 @@ from fusewright.ops.attn.kernel import attention_kernel, join_kernel
 from fusewright.ops.attn.launch_config import AttentionConfig, choose_config, join_warps, split_count
 from fusewright.ops.attn.library import has_attention, library_attention
 from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
-from fusewright.ops.launch import dense_rows, launch_options, norm_options, on_device, power_of_two
+from fusewright.ops.launch import (
+    contiguous,
+    dense_rows,
+    launch_options,
+    norm_options,
+    on_device,
+    power_of_two,
+)
 from fusewright.ops.rotary.launch import ASSERTING, head_options
 from fusewright.target import Target
 
@@ -52,58 +59,34 @@ def joining_splits(
         partials = out.new_empty([out.numel() // op.v_head_dim, splits, op.v_head_dim], dtype=torch.float32)
         log_sums = partials.new_empty(partials.shape[:2])
         yield partials, log_sums
-        span = power_of_two(splits)
+        span, overlap = power_of_two(splits), target.overlaps_launches
         options = launch_options(target, join_warps(span * op.v_span))
-        join_kernel[(len(partials),)](
-            partials, log_sums, out, splits, op, span, target.overlaps_launches, **options
-        )
+        join_kernel[(len(partials),)](partials, log_sums, out, splits, op, span, overlap, **options)
 
 
 def run_attention(
-    spec: AttentionSpec,
-    target: Target,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    sinks: Tensor | None,
-    *,
-    config: AttentionConfig | None = None,
-    splits: int | None = None,
-    **step: Any,
+    spec: AttentionSpec, target: Target, *operands: Any, splits: int | None = None, **step: Any
 ) -> list[Tensor]:
-    """`mask` is boolean, and the same for every head. `step` is for `run_rope_attention`."""
+    """The mask is boolean, and the same for every head. `step` is for `run_rope_attention`."""
+    q, k, v, mask, sinks = operands
     (out,) = spec.allocate(q, k, v)
     if out.numel() == 0:
         return [out]
     batch, tokens, length = len(q), q.shape[2], v.shape[2]
     op = AttentionOptions.of(spec, q, v, tokens == 1)
-    config = config or op.config(mask is not None, q.itemsize, batch, target)
+    config = op.config(mask is not None, q.itemsize, batch, target)
     blocks = -(-tokens * op.group // config.rows)
     splits = splits or split_count(batch * op.kv_heads * blocks, length, target)
     mask_strides = (0, 0)
     if mask is not None:
         mask = dense_rows(mask.expand(-1, -1, -1, length)).expand(batch, 1, tokens, length).view(torch.uint8)
         mask_strides = (mask.stride(0) if batch > 1 else 0, mask.stride(2) if tokens > 1 else 0)
-    q, k, v = dense_rows(q), dense_rows(k), dense_rows(v)
-    with joining_splits(out, splits, op, target) as (partials, log_sums):
-        attention_kernel[batch * op.kv_heads, blocks, splits](
-            q,
-            k,
-            v,
-            mask,
-            None if sinks is None else sinks.contiguous(),
-            partials,
-            log_sums,
-            *(tensor.stride()[:3] for tensor in (q, k, v)),
-            *mask_strides,
-            tokens,
-            length,
-            op,
-            config,
-            **step,
-            num_stages=config.stages,
-            **launch_options(target, config.warps),
+    heads = [dense_rows(tensor) for tensor in (q, k, v)]
+    layout = (*(tensor.stride()[:3] for tensor in heads), *mask_strides, tokens, length)
+    grid, options = (batch * op.kv_heads, blocks, splits), launch_options(target, config.warps, config.stages)
+    with joining_splits(out, splits, op, target) as results:
+        attention_kernel[grid](
+            *heads, mask, contiguous(sinks), *results, *layout, op, config, **step, **options
         )
     return [out]
 
@@ -117,32 +100,22 @@ def run_rope_attention(
     step = {
         "new": new,
         "new_strides": tuple((*tensor.stride()[:2], 0) for tensor in new),
-        "q_weight": q_weight if q_weight is None else q_weight.contiguous(),
-        "k_weight": k_weight if k_weight is None else k_weight.contiguous(),
+        "q_weight": contiguous(q_weight),
+        "k_weight": contiguous(k_weight),
         "position": position,
         "HEAD": head_options(q, cos),
         "NORM": norm_options(spec.rope.norm, q_weight is not None),
     }
-    return run_attention(
-        spec.attention, target, q, k_cache, v_cache, mask, sinks, splits=splits, **step, **ASSERTING
-    )
+    cached = (q, k_cache, v_cache, mask, sinks)
+    return run_attention(spec.attention, target, *cached, splits=splits, **step, **ASSERTING)
 
 
-def launch_attention(
-    spec: AttentionSpec,
-    target: Target,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    sinks: Tensor | None,
-) -> list[Tensor]:
+def launch_attention(spec: AttentionSpec, target: Target, *operands: Any) -> list[Tensor]:
     """SDPA is faster on plain causal prefill, but cuDNN takes 50 ms to plan for each new length."""
+    q, k, v, _, sinks = operands
     tokens, head_dim = q.shape[2:]
-    fused = (
-        target.is_gpu and q.itemsize == 2 and head_dim == v.shape[3] and head_dim % 8 == 0
-    )  # else it copies K and V
+    fused = q.itemsize == 2 and head_dim == v.shape[3] and head_dim % 8 == 0  # else it copies K and V
     plain = spec.causal and k.shape[2] >= tokens and has_attention(spec, sinks)
     repays_planning = tokens % 256 == 0 or tokens > 8192
-    run = library_attention if fused and plain and repays_planning else run_attention
-    return run(spec, target, q, k, v, mask, sinks)
+    run = library_attention if target.is_gpu and fused and plain and repays_planning else run_attention
+    return run(spec, target, *operands)

@@ -14,16 +14,9 @@ def has_attention(spec: AttentionSpec, sinks: Tensor | None) -> bool:
     return spec.softcap is None and sinks is None
 
 
-def library_attention(
-    spec: AttentionSpec,
-    target: Target,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    sinks: Tensor | None,
-) -> list[Tensor]:
+def library_attention(spec: AttentionSpec, target: Target, *operands: Any) -> list[Tensor]:
     """SDPA, or where that has no such option, the definition."""
+    q, k, v, mask, sinks = operands
     if spec.causal:
         k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
     if q.numel() == 0 or not has_attention(spec, sinks):
@@ -34,15 +27,4 @@ def library_attention(
     return [out.transpose(1, 2).contiguous()]
 
 
-def attention_call(*arguments: Any) -> tuple[AttentionSpec, tuple[Any, ...]]:
-    return AttentionSpec(*arguments[5:]), arguments[:5]
-
-
-TRACED = Traced(
-    "attention",
-    f"({AttentionSpec.operands}, float scale, bool causal, float? softcap) -> Tensor",
-    attention_call,
-    library_attention,
-    ends_layer=True,
-)
-ATTENTION = TRACED.op
+ATTENTION = Traced(AttentionSpec, library_attention, ends_layer=True)

@@ -1,15 +1,14 @@
 """`attention` over a contiguous cache."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewright.ops.attn import inputs
-from fusewright.ops.attn.library import ATTENTION, TRACED, attention_call
+from fusewright.ops.attn.library import ATTENTION
 from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
-from fusewright.ops.dispatch import ProviderLike, trace_or_run
+from fusewright.ops.dispatch import ProviderLike
 from fusewright.ops.op import Op, strided_cache
 from fusewright.target import Target
 
@@ -31,8 +30,8 @@ def attention(
     `k` and `v` may have fewer heads. `mask` is true where a query sees a key; under `causal`, query `i` sees
     keys `0..i`. `softcap` bounds the scores with tanh, and `sinks` holds one valueless score for each head.
     """
-    options = (q.shape[-1] ** -0.5 if scale is None else scale, causal, softcap)
-    return trace_or_run(ATTENTION, attention_call, (q, k, v, mask, sinks), options, provider)
+    spec = AttentionSpec(q.shape[-1] ** -0.5 if scale is None else scale, causal, softcap)
+    return ATTENTION(spec, (q, k, v, mask, sinks), provider)[0]
 
 
 WIDEST_HEAD = 256
@@ -55,16 +54,12 @@ def _unsupported_with_rope(spec: RopeAttentionSpec, target: Target, q: Tensor, *
 
 ATTN = Op(
     AttentionSpec,
-    "fusewright.ops.attn.launch:launch_attention",
+    "launch_attention",
     inputs.attention_inputs,
     inputs.examples,
     lambda spec, target, q, k, v, mask, sinks: unsupported_attention(q, v, mask),
-    lambda config, _: {20: partial(TRACED.match, config)},
-    TRACED,
+    traced=ATTENTION,
 )
 ROPE_ATTN = Op(
-    RopeAttentionSpec,
-    "fusewright.ops.attn.launch:run_rope_attention",
-    inputs.rope_attention_inputs,
-    unsupported=_unsupported_with_rope,
+    RopeAttentionSpec, "run_rope_attention", inputs.rope_attention_inputs, unsupported=_unsupported_with_rope
 )

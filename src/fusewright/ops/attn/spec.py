@@ -28,14 +28,6 @@ class AttentionSpec(Spec):
     causal: bool = False
     softcap: float | None = None
 
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("out",)
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return ("attention",)
-
     def validate(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None) -> None:
         on_one_device(q=[q], k=[k], v=[v], mask=[mask], sinks=[sinks])
         if q.dtype not in FLOAT_DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:

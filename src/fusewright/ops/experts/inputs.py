@@ -151,14 +151,8 @@ def _example(
     static = [make.scales(1, typical=size) if tile == (None, None) else None for size in (0.03, 0.1)]
     routing = make.placed(shares), make.placed(ids, torch.int64), table
     spec = MoeSpec(BF16, ActAndMul(), stored, False, on_input, shuffle_step(down.weight) if shuffled else 0)
-    return spec, (
-        make.normal(tokens, hidden),
-        static[0],
-        *routing,
-        static[1],
-        *gate_up.tensors,
-        *down.tensors,
-    )
+    x = make.normal(tokens, hidden)
+    return spec, (x, static[0], *routing, static[1], *gate_up.tensors, *down.tensors)
 
 
 def _example_weight(

@@ -1,4 +1,4 @@
-"""The projections of `moe.py` for experts with about one token each, without the tensor cores.
+"""The projections for experts with about one token each, without the tensor cores.
 
 A program's tensors are `[lanes, block_n, K]`. Its lanes are the gate and up of one pair, or all the slots
 of one token, which it also sums. It quantizes its own input, which costs less than a launch would.

@@ -1,4 +1,4 @@
-"""The projections of `moe.py` for large unquantized experts with many tokens each, on sm_90.
+"""The projections for large unquantized experts with many tokens each, on sm_90.
 
 There the GPU's power sets the speed. Tokens go on the left, so that each matrix instruction is the widest
 there is, and weights arrive through the tensor copy engine.

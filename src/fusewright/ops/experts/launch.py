@@ -1,6 +1,6 @@
 """The launcher of the experts' kernels. Only shapes decide what runs, so it captures in CUDA graphs."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -24,6 +24,8 @@ from fusewright.ops.experts.tuning import stored_config
 from fusewright.ops.gemm.launch_config import GemmConfig
 from fusewright.ops.launch import (
     act_and_mul_options,
+    constants,
+    contiguous,
     dense_rows,
     launch_options,
     on_device,
@@ -39,30 +41,6 @@ from fusewright.target import Target
 
 MOST_SCRATCH = 2**30  # bytes; more tokens than fit go in chunks
 _MOST_PAIRS = 2**17  # every expert's program reads all the ids
-
-
-class _Op(NamedTuple):
-    k: int
-    slot_span: int
-    weighs: bool  # the router's weight is applied here
-    format: str
-    packing: int
-    size_k: int
-    span_k: int
-    size_n: int
-    rows: int
-    row_step: int
-    up_offset: int
-    expert_stride: int
-    row_stride: int
-    stride_k: int
-    index_type: tl.dtype
-    groups: int
-    rows_per_scale: int
-    scale_count: int
-    default_zero: int
-    shuffle: int
-    reads_ahead: int  # steps; Triton 3.6 cannot compile that for gfx950
 
 
 def problem_of(spec: MoeSpec, given: MoeOperands) -> Problem:
@@ -87,9 +65,8 @@ def run_moe(
     with on_device(out):
         for index in range(chunks):
             own = slice(tokens * index // chunks, tokens * (index + 1) // chunks)
-            _Launch(spec, target, given if chunks == 1 else _chunk(given, own), moe_config).run(
-                out if chunks == 1 else out[own]
-            )
+            chunk, result = (given, out) if chunks == 1 else (_chunk(given, own), out[own])
+            _Launch(spec, target, chunk, moe_config).run(result)
     return [out]
 
 
@@ -98,10 +75,6 @@ def _chunk(given: MoeOperands, own: slice) -> MoeOperands:
     return given._replace(
         x=given.x[own], x_scale=x_scale, router_weights=given.router_weights[own], ids=given.ids[own]
     )
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 def _scale_strides(scale: Tensor | None) -> tuple[int, ...]:
@@ -127,37 +100,28 @@ class _Launch:
         self._config = moe_config or stored_config(problem, target) or choose_config(problem, target)
         if self._config.tokens == 1 and spec.format == "mxfp4" and not _is_in_words(given):
             self._config = with_tokens(16, problem, target)
-        self._routing = (given.ids.contiguous(), _dense(given.expert_map), given.id_count, problem.experts)
+        table = contiguous(given.expert_map)
+        self._routing = (given.ids.contiguous(), table, given.id_count, problem.experts)
         self._router_weights = given.router_weights.contiguous()
         self._pairs = given.ids.numel()
 
     def run(self, out: Tensor) -> None:
-        given, moe_config = self._given, self._config
+        given = self._given
         hidden = out.new_empty([self._pairs, given.inner])
-        if moe_config.tokens == 1:
-            self._by_gemv(given.x, given.x_scale, given.gate_up, moe_config.gate_up, hidden)
-            self._by_gemv(hidden, given.hidden_scale, given.down, moe_config.down, out)
+        if self._config.tokens == 1:
+            self._by_gemv(given.x, given.x_scale, given.gate_up, hidden)
+            self._by_gemv(hidden, given.hidden_scale, given.down, out)
             return
         x = self._input(given.x, given.x_scale, given.gate_up)
         blocks = (None, None, self._pairs) if self._problem.sparse else self._grouped()
-        self._by_gemm(*x, given.gate_up, moe_config.gate_up, blocks, hidden)
+        self._by_gemm(*x, given.gate_up, blocks, hidden)
         terms = out.new_empty([self._pairs, out.shape[1]])
-        op = self._by_gemm(
-            *self._input(hidden, given.hidden_scale, given.down), given.down, moe_config.down, blocks, terms
-        )
+        quantized = self._input(hidden, given.hidden_scale, given.down)
+        op = self._by_gemm(*quantized, given.down, blocks, terms)
         rows, span = (1 if self._target.is_gpu else 64), min(power_of_two(op.size_n), 1024)
-        sum_kernel[-(-len(out) // rows), -(-op.size_n // span)](
-            *self._routing,
-            self._router_weights,
-            terms,
-            out,
-            len(out),
-            op,
-            rows,
-            span,
-            self._target.overlaps_launches,
-            **launch_options(self._target, 4),
-        )
+        tensors = (*self._routing, self._router_weights, terms, out)
+        grid, options = (-(-len(out) // rows), -(-op.size_n // span)), launch_options(self._target, 4)
+        sum_kernel[grid](*tensors, len(out), op, rows, span, self._target.overlaps_launches, **options)
 
     def _quant(self, x: Tensor, scale: Tensor | None, projection: QuantWeight) -> Quant | None:
         """What `x` still needs."""
@@ -178,48 +142,26 @@ class _Launch:
         count = self._pairs // size + experts
         order, block_experts = (self._given.x.new_empty(n, dtype=torch.int32) for n in (count * size, count))
         span, warps = (512, 4) if self._pairs <= 1024 else (4096, 16)
-        group_kernel[(experts,)](
-            *self._routing,
-            order,
-            block_experts,
-            self._pairs,
-            count,
-            size,
-            span,
-            self._target.overlaps_launches,
-            **launch_options(self._target, min(warps, self._target.max_warps)),
-        )
+        sizes = (self._pairs, count, size, span, self._target.overlaps_launches)
+        options = launch_options(self._target, min(warps, self._target.max_warps))
+        group_kernel[(experts,)](*self._routing, order, block_experts, *sizes, **options)
         return order, block_experts, count
 
-    def _by_gemv(
-        self,
-        x: Tensor,
-        x_scale: Tensor | None,
-        projection: QuantWeight,
-        config: ProjectionConfig,
-        out: Tensor,
-    ) -> None:
+    def _by_gemv(self, x: Tensor, x_scale: Tensor | None, projection: QuantWeight, out: Tensor) -> None:
+        config = self._config_of(projection)
         arguments, options = self._common(x, projection, config, out)
         quant = quant_options(self._quant(x, x_scale, projection))
-        gemv_kernel[-(-out.shape[1] // config.block_n), len(out)](
-            *arguments, _dense(projection.scale), x_scale, _scale_strides(x_scale)[0], quant, **options
-        )
+        scales = (contiguous(projection.scale), x_scale, _scale_strides(x_scale)[0])
+        gemv_kernel[-(-out.shape[1] // config.block_n), len(out)](*arguments, *scales, quant, **options)
 
     def _by_gemm(
-        self,
-        x: Tensor,
-        x_scale: Tensor | None,
-        projection: QuantWeight,
-        config: ProjectionConfig,
-        blocks: tuple[Tensor | None, Tensor | None, int],
-        out: Tensor,
-    ) -> _Op:
-        is_wide = self._is_wide(projection, config)
-        config = (
-            config._replace(stages=min(config.stages, 3)) if is_wide else config
-        )  # a fourth costs 5% there
+        self, x: Tensor, x_scale: Tensor | None, projection: QuantWeight, blocks: tuple[Any, ...], out: Tensor
+    ) -> Any:
+        config = self._config_of(projection)
+        if is_wide := self._is_wide(projection, config):
+            config = config._replace(stages=min(config.stages, 3))  # a fourth costs 5% there
         arguments, options = self._common(x, projection, config, out)
-        op: _Op = options["OP"]
+        op = options["OP"]
         grid = (blocks[2] * -(-op.size_n // config.block_n),)
         if is_wide:
             *_, router_weights, x, x_stride, weight, bias, out = arguments
@@ -227,20 +169,19 @@ class _Launch:
             weight = TensorDescriptor.from_tensor(weight.view(-1, op.size_n, op.size_k), box)
             wide_kernel[grid](router_weights, x, x_stride, weight, bias, out, *blocks, **options)
         else:
-            scales = (_dense(projection.scale), _dense(projection.zero_point), x_scale)
+            scales = (contiguous(projection.scale), contiguous(projection.zero_point), x_scale)
             gemm_kernel[grid](*arguments, *scales, *_scale_strides(x_scale), *blocks, **options)
         return op
+
+    def _config_of(self, projection: QuantWeight) -> ProjectionConfig:
+        return self._config.gate_up if projection is self._given.gate_up else self._config.down
 
     def _is_wide(self, projection: QuantWeight, config: ProjectionConfig) -> bool:
         spec, weight = self._spec, projection.weight
         is_plain = not (spec.shuffle or spec.interleaved) and weight.is_contiguous()
         fits = is_plain and _rows_start_at(16, weight) and weight.shape[2] % config.block_k == 0
-        return (
-            fits
-            and self._config.tokens >= 64
-            and config.block_n <= 256
-            and goes_wide(self._problem, self._target)
-        )
+        is_large = self._config.tokens >= 64 and config.block_n <= 256
+        return fits and is_large and goes_wide(self._problem, self._target)
 
     def _common(
         self, x: Tensor, projection: QuantWeight, config: ProjectionConfig, out: Tensor
@@ -252,52 +193,42 @@ class _Launch:
         may_gain = self._problem.sparse and not gated and spec.format != "mxfp4"  # MXFP4 measured slower
         prefetches = may_gain and target.overlaps_launches and not spec.shuffle
         prefetch = _prefetch(weight) if prefetches else 0
-        arguments = (
-            *self._routing,
-            self._router_weights,
-            x,
-            x.stride(0),
-            weight,
-            _dense(projection.bias),
-            out,
-        )
-        return arguments, {
+        tensors = (self._router_weights, x, x.stride(0), weight, contiguous(projection.bias), out)
+        return (*self._routing, *tensors), {
             "OP": _options(spec, projection, self._problem.k, gated, target),
             "ACT": act_and_mul_options(spec.gate if gated else None),
             "CONFIG": GemmConfig(self._config.tokens, *config, prefetch, target.overlaps_launches),
-            "num_stages": config.stages,
-            **launch_options(target, config.warps),
+            **launch_options(target, config.warps, config.stages),
         }
 
 
-def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool, target: Target) -> _Op:
+def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool, target: Target) -> Any:
     weight, scale = projection.weight, projection.scale
     _, rows, stored = weight.shape
-    size_n, alternate = rows // (1 + gated), gated and spec.interleaved
+    size_n, size_k, alternate = rows // (1 + gated), stored * projection.packing, gated and spec.interleaved
     span = (rows - 1) * weight.stride(1) + (stored - 1) * weight.stride(2)
-    scales = (
-        (1, 1, 0) if scale is None else (scale.shape[2], projection.rows_per_scale, scale.shape[1:].numel())
-    )
-    return _Op(
-        k,
-        power_of_two(k),
-        gated == spec.weight_on_input,
-        spec.format,
-        projection.packing,
-        stored * projection.packing,
-        power_of_two(stored * projection.packing),
-        size_n,
-        rows,
-        2 if alternate else 1,
-        1 if alternate else size_n,
-        weight.stride(0),
-        weight.stride(1),
-        weight.stride(2),
-        tl.int32 if span < 2**30 else tl.int64,
-        *scales,
-        projection.default_zero,
-        spec.shuffle,
-        int(target.vendor != "amd"),
+    return constants(
+        k=k,
+        slot_span=power_of_two(k),
+        weighs=gated == spec.weight_on_input,  # the router's weight is applied here
+        format=spec.format,
+        packing=projection.packing,
+        size_k=size_k,
+        span_k=power_of_two(size_k),
+        size_n=size_n,
+        rows=rows,
+        row_step=2 if alternate else 1,
+        up_offset=1 if alternate else size_n,
+        expert_stride=weight.stride(0),
+        row_stride=weight.stride(1),
+        stride_k=weight.stride(2),
+        index_type=tl.int32 if span < 2**30 else tl.int64,
+        groups=1 if scale is None else scale.shape[2],
+        rows_per_scale=1 if scale is None else projection.rows_per_scale,
+        scale_count=0 if scale is None else scale.shape[1:].numel(),
+        default_zero=projection.default_zero,
+        shuffle=spec.shuffle,
+        reads_ahead=int(target.vendor != "amd"),  # steps; Triton 3.6 cannot compile that for gfx950
     )
 
 

@@ -61,7 +61,7 @@ def choose_config(problem: Problem, target: Target) -> MoeConfig:
 
 
 def goes_wide(problem: Problem, target: Target) -> bool:
-    """Whether `jit/moe_wide.py` is faster, where the weights' layout allows it."""
+    """Whether `wide_kernel` is faster, where the weights' layout allows it."""
     is_busy = problem.tokens * problem.k >= 64 * problem.experts
     is_large = min(problem.hidden, problem.inner) >= 2048
     is_plain = problem.format == "float" and problem.weight_bits == 16

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
-from fusewright.ops.row.spec import ActAndMul
 from fusewright.ops.traced import Traced
 from fusewright.target import Target
 
@@ -41,18 +40,4 @@ def grouped_moe(spec: MoeSpec, given: MoeOperands) -> Tensor:
     return torch.empty_like(terms).index_copy_(0, order, terms)
 
 
-def moe_call(*arguments: Any) -> tuple[MoeSpec, tuple[Any, ...]]:
-    dtype, activation, alpha, limit, up_offset, *rest = arguments[-9:]
-    return MoeSpec(dtype, ActAndMul(activation, torch.float32, alpha, limit, up_offset), *rest), arguments[
-        :-9
-    ]
-
-
-TRACED = Traced(
-    "moe",
-    f"({MoeSpec.operands}, ScalarType dtype, str activation, float alpha, float? limit, "
-    "float up_offset, str format, bool interleaved, bool weight_on_input, int shuffle) -> Tensor",
-    moe_call,
-    library_moe,
-)
-MOE = TRACED.op
+MOE = Traced(MoeSpec, library_moe)

@@ -1,16 +1,15 @@
 """`moe`: the experts of a mixture-of-experts layer."""
 
 import itertools
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewright.dtypes import FLOAT_DTYPES, FP8_DTYPES
-from fusewright.ops.dispatch import ProviderLike, dispatch, is_traced, needs_gradients
+from fusewright.ops.dispatch import ProviderLike, is_traced, needs_gradients
 from fusewright.ops.experts import inputs
-from fusewright.ops.experts.library import MOE, TRACED
+from fusewright.ops.experts.library import MOE
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec, input_quant
 from fusewright.ops.op import Op, missing_fp8_cast
 from fusewright.ops.row.spec import ActAndMul
@@ -74,17 +73,11 @@ def moe(
 def run_experts(spec: MoeSpec, given: MoeOperands, provider: ProviderLike = None) -> Tensor:
     if spec.format == "w8a8" and needs_gradients(given.flat()):
         return _with_plain_gradients(spec, given, provider)
-    if not is_traced() or needs_gradients(given.flat()):
-        return dispatch(spec, given.flat(), provider)[0]
-    x, x_scale = given.x, given.x_scale
     # So that the norm before it can quantize. AITER, for which weights are shuffled, does that itself.
-    if spec.format == "w8a8" and given.gate_up.scale is not None and not spec.shuffle:
-        x, *scales = input_quant(given.gate_up, x_scale is not None).reference(x, x_scale)
-        x_scale = scales[0] if scales else x_scale
-    gate = (spec.gate.activation, spec.gate.alpha, spec.gate.limit, spec.gate.up_offset)
-    layout = (spec.format, spec.interleaved, spec.weight_on_input, spec.shuffle)
-    out: Tensor = MOE(x, x_scale, *given.flat()[2:], spec.dtype, *gate, *layout)
-    return out
+    if is_traced() and spec.format == "w8a8" and given.gate_up.scale is not None and not spec.shuffle:
+        x, *scales = input_quant(given.gate_up, given.x_scale is not None).reference(given.x, given.x_scale)
+        given = given._replace(x=x, x_scale=scales[0] if scales else given.x_scale)
+    return MOE(spec, given.flat(), provider)[0]
 
 
 @torch.compiler.disable
@@ -180,12 +173,4 @@ def _unsupported(spec: MoeSpec, target: Target, *operands: Any) -> str | None:
     return None
 
 
-EXPERTS = Op(
-    MoeSpec,
-    "fusewright.ops.experts.launch:run_moe",
-    inputs.moe_inputs,
-    inputs.examples,
-    _unsupported,
-    lambda config, _: {30: partial(TRACED.match, config)},
-    TRACED,
-)
+EXPERTS = Op(MoeSpec, "run_moe", inputs.moe_inputs, inputs.examples, _unsupported, traced=MOE)

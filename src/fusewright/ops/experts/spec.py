@@ -85,14 +85,6 @@ class MoeSpec(Spec):
     weight_on_input: bool = False  # the router's weight multiplies `x`, and not the expert's result
     shuffle: int = 0  # the step of the order in `ops/shuffle.py` that both weights have; 0 is none
 
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("out",)
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return ("moe",)
-
     def unpack(self, *flat: Any) -> MoeOperands:
         weights = (
             QuantWeight(w, scale, zero, bias, self.format) for w, scale, zero, bias in (flat[6:10], flat[10:])

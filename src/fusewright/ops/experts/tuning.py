@@ -11,6 +11,7 @@ import triton
 from filelock import FileLock
 
 from fusewright.errors import FusionWarning, first_line
+from fusewright.files import write_atomically
 from fusewright.ops.experts.launch_config import MoeConfig, Problem, ProjectionConfig, fitted
 from fusewright.ops.launch import power_of_two
 from fusewright.target import Target
@@ -55,10 +56,8 @@ def store_config(problem: Problem, target: Target, moe_config: MoeConfig) -> Non
         except ValueError:
             path.replace(path.with_suffix(".damaged"))
         entries[_key(problem, target)] = moe_config
-        draft = path.with_suffix(".new")
         stored = {key: _as_dict(entry) for key, entry in entries.items()}
-        draft.write_text(json.dumps({"format": FORMAT, "moe": stored}, indent=1) + "\n")
-        draft.replace(path)
+        write_atomically(path, json.dumps({"format": FORMAT, "moe": stored}, indent=1) + "\n")
 
 
 @functools.cache

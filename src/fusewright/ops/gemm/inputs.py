@@ -114,10 +114,7 @@ def _linear(
     weights = list(make.normal(size_k, size_k, dtype=dtype, spread=1 if is_fp8 else typical).chunk(2))
     groups, rows = (size_k // BLOCK, size_k // 2 // BLOCK) if blocks else (1, size_k // 2)
     scales = [make.scales(rows, groups, typical=typical) for _ in weights if is_fp8]
-    x, x_scale = (
-        make.normal(tokens, size_k, dtype=dtype),
-        make.scales(tokens, groups) if is_fp8 else None,
-    )
+    x, x_scale = (make.normal(tokens, size_k, dtype=dtype), make.scales(tokens, groups) if is_fp8 else None)
     return LinearSpec(BF16, blocks, gate=gate), (x, x_scale, weights, scales, [])
 
 

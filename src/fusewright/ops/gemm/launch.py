@@ -1,53 +1,38 @@
 """The launcher of the GEMM for few tokens."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from fusewright.dtypes import is_fp8
 from fusewright.ops.gemm.kernel import linear_kernel
-from fusewright.ops.gemm.launch_config import GemmConfig, Problem, choose_block_m, choose_config
+from fusewright.ops.gemm.launch_config import Problem, choose_block_m, choose_config
 from fusewright.ops.gemm.library import has_matmul, library_linear
 from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
-from fusewright.ops.launch import act_and_mul_options, launch_options, norm_options, on_device
+from fusewright.ops.launch import (
+    act_and_mul_options,
+    constants,
+    contiguous,
+    dense_rows,
+    launch_options,
+    norm_options,
+    on_device,
+)
 from fusewright.ops.row.launch import run_row
 from fusewright.ops.row.spec import RowSpec
 from fusewright.ops.weight import BLOCK
 from fusewright.target import Target
 
 
-class _Op(NamedTuple):
-    size_k: int
-    out_size_n: int
-    weight_stride: int
-    scale_step: int
-    blocks: bool
-    fast_accum: bool
-
-
-def run_linear(
-    spec: LinearSpec,
-    target: Target,
-    x: Tensor,
-    x_scale: Tensor | None,
-    weights: Sequence[Tensor],
-    scales: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    *,
-    config: GemmConfig | None = None,
-    **prologue: Any,
-) -> list[Tensor]:
+def run_linear(spec: LinearSpec, target: Target, x: Tensor, *operands: Any, **prologue: Any) -> list[Tensor]:
     """`prologue` is for `run_norm_linear`."""
+    x_scale, weights, scales, biases = operands
     (out,) = spec.allocate(x, x_scale, weights)
     size_k = x.shape[-1]
-    rows = x.reshape(-1, size_k)
-    count = rows.shape[0]
+    rows, count = dense_rows(x.reshape(-1, size_k)), x.numel() // size_k
     if count == 0:
         return [out]
-    if rows.stride(1) != 1:
-        rows = rows.contiguous()
     if any(weight.stride() != (weights[0].stride(0), 1) for weight in weights):
         weights = [weight.contiguous() for weight in weights]
     sizes_n = tuple(weight.shape[0] for weight in weights)
@@ -59,73 +44,40 @@ def run_linear(
         x_scale = x_scale.reshape(count, size_k // BLOCK if spec.blocks else 1)
         x_scale_strides = (x_scale.stride(0), x_scale.stride(1))
     fast_accum = spec.fast_accum and count > 32  # with fewer tokens, waiting for memory hides the exact sums
-    op = _Op(size_k, out.shape[-1], weights[0].stride(0), int(per_channel), spec.blocks, fast_accum)
-    if config is None:
-        aligned = op.weight_stride * x.itemsize % 16 == 0 and all(w.data_ptr() % 16 == 0 for w in weights)
-        problem = Problem(
-            choose_block_m(count),
-            op.out_size_n,
-            size_k,
-            x.itemsize,
-            is_fp8(x.dtype),
-            spec.blocks,
-            bool(spec.gate),
-            aligned,
-        )
-        config = choose_config(problem, target)
+    sizes = {"size_k": size_k, "out_size_n": out.shape[-1], "weight_stride": weights[0].stride(0)}
+    op = constants(**sizes, scale_step=int(per_channel), blocks=spec.blocks, fast_accum=fast_accum)
+    aligned = op.weight_stride * x.itemsize % 16 == 0 and all(w.data_ptr() % 16 == 0 for w in weights)
+    kind = (x.itemsize, is_fp8(x.dtype), spec.blocks, bool(spec.gate), aligned)
+    config = choose_config(Problem(choose_block_m(count), op.out_size_n, size_k, *kind), target)
     programs = sum(-(-size_n // config.block_n) for size_n in (sizes_n[:1] if spec.gate else sizes_n))
+    scales, biases = (tuple(map(contiguous, own)) or None for own in (scales, biases))
+    arguments = (rows, x_scale, tuple(weights), scales, biases, out, count, rows.stride(0), *x_scale_strides)
+    grid, options = (
+        (programs, -(-count // config.tokens)),
+        launch_options(target, config.warps, config.stages),
+    )
     with on_device(x):
-        linear_kernel[programs, -(-count // config.tokens)](
-            rows,
-            x_scale,
-            tuple(weights),
-            tuple(scale.contiguous() for scale in scales) or None,
-            tuple(bias.contiguous() for bias in biases) or None,
-            out,
-            count,
-            rows.stride(0),
-            *x_scale_strides,
-            sizes_n,
-            op,
-            act_and_mul_options(spec.gate),
-            config,
-            **prologue,
-            num_stages=config.stages,
-            **launch_options(target, config.warps),
+        linear_kernel[grid](
+            *arguments, sizes_n, op, act_and_mul_options(spec.gate), config, **prologue, **options
         )
     return [out]
 
 
-def run_norm_linear(
-    spec: NormLinearSpec,
-    target: Target,
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-) -> list[Tensor]:
-    total = spec.row.allocate(x)[1:]
-    prologue: dict[str, Any] = {
-        "residual": residual if residual is None else residual.contiguous(),
-        "norm_weight": weight if weight is None else weight.contiguous(),
+def run_norm_linear(spec: NormLinearSpec, target: Target, x: Tensor, *operands: Any) -> list[Tensor]:
+    (residual, weight, weights, biases), total = operands, spec.row.allocate(x)[1:]
+    prologue = {
+        "residual": contiguous(residual),
+        "norm_weight": contiguous(weight),
         "residual_out": total[0] if total else None,
         "NORM": norm_options(spec.row.norm, weight is not None),
     }
     return run_linear(spec.linear, target, x, None, weights, (), biases, **prologue) + total
 
 
-def launch_linear(
-    spec: LinearSpec,
-    target: Target,
-    x: Tensor,
-    x_scale: Tensor | None,
-    weights: Sequence[Tensor],
-    *others: Sequence[Tensor],
-) -> list[Tensor]:
-    if x.numel() <= spec.crossover(x) * x.shape[-1] or not has_matmul(spec, target, x, weights):
-        return run_linear(spec, target, x, x_scale, weights, *others)
-    outputs = library_linear(replace(spec, gate=None), target, x, x_scale, weights, *others)
+def launch_linear(spec: LinearSpec, target: Target, x: Tensor, *operands: Any) -> list[Tensor]:
+    if x.numel() <= spec.crossover(x) * x.shape[-1] or not has_matmul(spec, target, x, operands[1]):
+        return run_linear(spec, target, x, *operands)
+    outputs = library_linear(replace(spec, gate=None), target, x, *operands)
     if spec.gate is None:
         return outputs
     gate, up = outputs[0].chunk(2, -1)

@@ -24,10 +24,8 @@ def joined(weights: Sequence[Tensor]) -> Tensor | None:
         return first
     storage, end = first.untyped_storage().data_ptr(), first.data_ptr()
     for weight in weights:
-        if not weight.is_contiguous() or (weight.untyped_storage().data_ptr(), weight.data_ptr()) != (
-            storage,
-            end,
-        ):
+        follows = (weight.untyped_storage().data_ptr(), weight.data_ptr()) == (storage, end)
+        if not (follows and weight.is_contiguous()):
             return None
         end += weight.nbytes
     return first.as_strided((sum(weight.numel() for weight in weights),), (1,)).view(-1, *first.shape[1:])
@@ -44,16 +42,9 @@ def has_matmul(spec: LinearSpec, target: Target, x: Tensor, weights: Sequence[Te
     return native and x.shape[-1] % 16 == 0 and all(len(weight) % 16 == 0 for weight in weights)
 
 
-def library_linear(
-    spec: LinearSpec,
-    target: Target,
-    x: Tensor,
-    x_scale: Tensor | None,
-    weights: Sequence[Tensor],
-    scales: Sequence[Tensor],
-    biases: Sequence[Tensor],
-) -> list[Tensor]:
+def library_linear(spec: LinearSpec, target: Target, x: Tensor, *operands: Any) -> list[Tensor]:
     """Without the gate. Where the library has no such GEMM, the definition runs."""
+    x_scale, weights, scales, biases = operands
     if x.numel() == 0 or not has_matmul(spec, target, x, weights):
         return spec.reference(x, x_scale, weights, scales, biases)
     (out,) = spec.allocate(x, x_scale, weights)
@@ -66,8 +57,9 @@ def library_linear(
     for weight, own, result in groups:
         bias = _stacked(biases[own]).to(spec.dtype) if biases else None
         if x_scale is not None:
+            scale = _column_scales(spec, weights[own], scales[own])
             _fp8_matmul(
-                spec, rows, x_scale, weight, _column_scales(spec, weights[own], scales[own]), bias, result
+                spec, rows.contiguous(), weight.contiguous().T, (x_scale.float(), scale), bias, result
             )
         elif bias is None:
             torch.mm(rows, weight.T, out=result)
@@ -86,20 +78,14 @@ def _column_scales(spec: LinearSpec, weights: Sequence[Tensor], scales: Sequence
 
 
 def _fp8_matmul(
-    spec: LinearSpec,
-    rows: Tensor,
-    x_scale: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
+    spec: LinearSpec, a: Tensor, b: Tensor, scales: Any, bias: Tensor | None, out: Tensor
 ) -> None:
-    rows, weight = rows.contiguous(), weight.contiguous().T
+    a_scale, b_scale = scales
     if not spec.blocks:
-        x_scale = x_scale.float().reshape(-1, 1).expand(len(rows), 1).contiguous()
-        scaled_mm(rows, weight, x_scale, scale, bias, spec.fast_accum, out)
+        a_scale = a_scale.reshape(-1, 1).expand(len(a), 1).contiguous()
+        scaled_mm(a, b, a_scale, b_scale, bias, spec.fast_accum, out)
         return
-    scaled_mm(rows, weight, x_scale.float().reshape(len(rows), -1).T.contiguous().T, scale, None, False, out)
+    scaled_mm(a, b, a_scale.reshape(len(a), -1).T.contiguous().T, b_scale, None, False, out)
     if bias is not None:
         out += bias
 
@@ -109,19 +95,4 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(tensors)) if together is None else together
 
 
-def linear_call(
-    x: Any, x_scale: Any, weight: Any, scale: Any, bias: Any, dtype: torch.dtype, blocks: bool
-) -> tuple[LinearSpec, tuple[Any, ...]]:
-    """The spec and operands that the node's arguments stand for."""
-    listed = [() if operand is None else (operand,) for operand in (weight, scale, bias)]
-    return LinearSpec(dtype, blocks, fast_accum=x_scale is not None and not blocks), (x, x_scale, *listed)
-
-
-TRACED = Traced(
-    "linear",
-    "(Tensor x, Tensor? x_scale, Tensor weight, Tensor? scale, Tensor? bias, ScalarType dtype, bool blocks)"
-    " -> Tensor",
-    linear_call,
-    library_linear,
-)
-LINEAR = TRACED.op
+LINEAR = Traced(LinearSpec, library_linear)

@@ -149,6 +149,6 @@ def _no_gain(group: list[LinearMatch]) -> Reason | None:
     if x.dtype == torch.float32:
         return Reason(Code.NO_GAIN, "the vendor's library is as fast in fp32")
     tokens, crossover = static_size(x.numel() // x.shape[-1]), group[0].spec.crossover(x)
-    if len(group) == 1 and group[0].out.target is not LINEAR and tokens is not None and tokens > crossover:
+    if len(group) == 1 and group[0].out.target is not LINEAR.op and tokens is not None and tokens > crossover:
         return Reason(Code.NO_GAIN, f"the vendor's library is faster above {crossover} tokens")
     return None

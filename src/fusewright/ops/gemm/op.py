@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from fusewright.dtypes import PLAIN_DTYPES
-from fusewright.ops.dispatch import ProviderLike, trace_or_run
+from fusewright.ops.dispatch import ProviderLike
 from fusewright.ops.gemm import inputs
-from fusewright.ops.gemm.library import LINEAR, TRACED, linear_call
+from fusewright.ops.gemm.library import LINEAR
 from fusewright.ops.gemm.match import LinearPlanner
 from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
 from fusewright.ops.op import Op, missing_fp8_cast
@@ -29,17 +29,18 @@ def linear(
     With `blocks` they are one per 128 columns of a token, and one per 128 x 128 block of the weight.
     """
     dtype = out_dtype or (x.dtype if x.dtype in PLAIN_DTYPES else torch.bfloat16)
-    tensors = (x, x_scale, weight, weight_scale, bias)
-    return trace_or_run(LINEAR, linear_call, tensors, (dtype, blocks), provider)
+    listed = [() if operand is None else (operand,) for operand in (weight, weight_scale, bias)]
+    spec = LinearSpec(dtype, blocks, fast_accum=x_scale is not None and not blocks)
+    return LINEAR(spec, (x, x_scale, *listed), provider)[0]
 
 
 GEMM = Op(
     LinearSpec,
-    "fusewright.ops.gemm.launch:launch_linear",
+    "launch_linear",
     inputs.linear_inputs,
     inputs.examples,
     lambda spec, target, x, *_: missing_fp8_cast("x", x.dtype, target),
     lambda config, graph: LinearPlanner(config, graph).rounds(),
-    TRACED,
+    LINEAR,
 )
-NORM_GEMM = Op(NormLinearSpec, "fusewright.ops.gemm.launch:run_norm_linear", inputs.norm_linear_inputs)
+NORM_GEMM = Op(NormLinearSpec, "run_norm_linear", inputs.norm_linear_inputs)

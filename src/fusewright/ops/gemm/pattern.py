@@ -20,7 +20,7 @@ from fusewright.graph.nodes import (
     shape,
     value,
 )
-from fusewright.ops.gemm.library import LINEAR, linear_call
+from fusewright.ops.gemm.library import LINEAR
 from fusewright.ops.gemm.spec import LinearSpec
 from fusewright.reporting.site import Code, Reason
 
@@ -42,9 +42,9 @@ class LinearMatch:
 
 def recognize_linear(node: Node) -> LinearMatch | Reason | None:
     """A product of two activations is no linear layer, and gets no remark."""
-    if node.target is LINEAR:
-        x, x_scale, weight, scale, bias, *_ = arguments = tuple[Any, ...](node.args)
-        return _match(node, linear_call(*arguments)[0], x, weight, bias, x_scale, scale)
+    if node.target is LINEAR.op:
+        spec, (x, x_scale, (weight,), scales, biases) = LINEAR.as_call(*node.args)
+        return _match(node, spec, x, weight, next(iter(biases), None), x_scale, *scales)
     if is_op(node, *SCALED_MATMULS):
         return _scaled(node)
     if not is_op(node, aten.mm, aten.addmm) or value(node).dtype not in FLOAT_DTYPES:
@@ -77,18 +77,11 @@ def _scaled(node: Node) -> LinearMatch | Reason:
 
 
 def _match(
-    out: Node,
-    spec: LinearSpec,
-    x: Node,
-    weight: Node,
-    bias: Node | None,
-    x_scale: Node | None = None,
-    scale: Node | None = None,
+    out: Node, spec: LinearSpec, x: Node, weight: Node, bias: Node | None, *scales: Any
 ) -> LinearMatch:
     """Each layer reads its input through views of its own, so siblings are found behind them."""
-    return LinearMatch(
-        out, spec, behind(x, is_row_view), weight, bias, x_scale and behind(x_scale, keeps_values), scale
-    )
+    x_scale = scales[0] and behind(scales[0], keeps_values) if scales else None
+    return LinearMatch(out, spec, behind(x, is_row_view), weight, bias, x_scale, *scales[1:])
 
 
 def _transposed_input(node: Node) -> Node | None:

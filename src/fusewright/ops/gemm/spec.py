@@ -31,10 +31,6 @@ class LinearSpec(Spec):
     gate: ActAndMul | None = None
 
     @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("out",)
-
-    @property
     def parts(self) -> tuple[str, ...]:
         return ("linear", self.gate.part) if self.gate else ("linear",)
 
@@ -42,14 +38,8 @@ class LinearSpec(Spec):
         """The token count above which the vendor's library beats a kernel that streams the weights."""
         return 64 if x.dtype in FP8_DTYPES and not self.blocks else 32
 
-    def validate(
-        self,
-        x: Tensor,
-        x_scale: Tensor | None,
-        weights: Sequence[Tensor],
-        scales: Sequence[Tensor],
-        biases: Sequence[Tensor],
-    ) -> None:
+    def validate(self, x: Tensor, *operands: Any) -> None:
+        x_scale, weights, scales, biases = operands
         if x.dtype not in (*FLOAT_DTYPES, *FP8_DTYPES) or self.dtype not in FLOAT_DTYPES:
             raise ValueError(f"cannot multiply x of {x.dtype} into an output of {self.dtype}")
         if x.dim() == 0 or x.shape[-1] == 0 or not weights:
@@ -82,28 +72,19 @@ class LinearSpec(Spec):
         if x_scale.numel() * size_k != x.numel() * per_token and (self.blocks or x_scale.numel() != 1):
             raise ValueError(f"x_scale has shape {list(x_scale.shape)}, but x has {list(x.shape)}")
         for weight, scale in zip(weights, scales, strict=True):
-            rows = weight.shape[0]
-            if (
-                scale.shape != (block_count(rows), per_token)
-                if self.blocks
-                else scale.numel() not in (1, rows)
-            ):
-                raise ValueError(
-                    f"weight_scale has shape {list(scale.shape)}, but weight has {list(weight.shape)}"
-                )
+            rows, shapes = weight.shape[0], f"{list(scale.shape)}, but weight has {list(weight.shape)}"
+            fits = (
+                scale.shape == (block_count(rows), per_token) if self.blocks else scale.numel() in (1, rows)
+            )
+            if not fits:
+                raise ValueError(f"weight_scale has shape {shapes}")
 
     def allocate(self, x: Tensor, _: Tensor | None, weights: Sequence[Tensor], *__: object) -> list[Tensor]:
         size_n = sum(weight.shape[0] for weight in weights) // (2 if self.gate else 1)
         return [x.new_empty([*x.shape[:-1], size_n], dtype=self.dtype)]
 
-    def reference(
-        self,
-        x: Tensor,
-        x_scale: Tensor | None,
-        weights: Sequence[Tensor],
-        scales: Sequence[Tensor],
-        biases: Sequence[Tensor],
-    ) -> list[Tensor]:
+    def reference(self, x: Tensor, *operands: Any) -> list[Tensor]:
+        x_scale, weights, scales, biases = operands
         wide, dtype = working_dtype(x, self.dtype)
         rows = x.to(wide).reshape(-1, x.shape[-1])
         if x_scale is not None:
@@ -138,14 +119,8 @@ class NormLinearSpec(Spec):
     def parts(self) -> tuple[str, ...]:
         return (*self.row.parts, *self.linear.parts)
 
-    def validate(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        weights: Sequence[Tensor],
-        biases: Sequence[Tensor],
-    ) -> None:
+    def validate(self, x: Tensor, *operands: Any) -> None:
+        residual, weight, weights, biases = operands
         self.row.validate(x, residual, weight, None, None)
         self.linear.validate(x, None, weights, (), biases)
         if x.numel() != x.shape[-1]:
@@ -154,13 +129,7 @@ class NormLinearSpec(Spec):
     def allocate(self, x: Tensor, _: Any, __: Any, weights: Sequence[Tensor], *___: Any) -> list[Tensor]:
         return [*self.linear.allocate(x, None, weights), *self.row.allocate(x)[1:]]
 
-    def reference(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        weights: Sequence[Tensor],
-        biases: Sequence[Tensor],
-    ) -> list[Tensor]:
+    def reference(self, x: Tensor, *operands: Any) -> list[Tensor]:
+        residual, weight, weights, biases = operands
         normalized, *total = self.row.reference(x, residual, weight, None, None)
         return [*self.linear.reference(normalized, None, weights, (), biases), *total]

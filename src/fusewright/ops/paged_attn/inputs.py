@@ -11,15 +11,7 @@ from torch import Tensor
 
 from fusewright.graph.nodes import shape
 from fusewright.ops.attn.inputs import SHORT_CACHE, score_data
-from fusewright.ops.inputs import (
-    CheckCase,
-    Example,
-    Examples,
-    Noise,
-    SpecAndOperands,
-    laid_out,
-    traced_shape,
-)
+from fusewright.ops.inputs import CheckCase, Example, Examples, Noise, SpecAndOperands, laid_out, traced_shape
 from fusewright.ops.paged_attn.spec import PagedAttentionSpec
 from fusewright.ops.region import Region
 from fusewright.ops.rotary.inputs import TOKENS, example_heads

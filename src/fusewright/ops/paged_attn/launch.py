@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusewright.ops.attn.launch import AttentionOptions, joining_splits
 from fusewright.ops.attn.launch_config import AttentionConfig, split_count
-from fusewright.ops.launch import dense_rows, launch_options
+from fusewright.ops.launch import contiguous, dense_rows, launch_options
 from fusewright.ops.paged_attn.kernel import paged_kernel
 from fusewright.ops.paged_attn.spec import PagedAttentionSpec
 from fusewright.target import Target
@@ -26,30 +26,15 @@ def run_paged_attention(
     longest = min(pages.shape[-1] * spec.page, spec.window or 2**31)
     splits = splits or (split_count(tokens * op.kv_heads, longest, target) if spec.one_token else 1)
     new, pages = [dense_rows(tensor) for tensor in (q, k, v)], dense_rows(pages)
-    with joining_splits(out, splits, op, target) as (partials, log_sums):
-        paged_kernel[tokens * op.group // config.rows + sequences + 1, op.kv_heads, splits](
-            *new,
-            k_cache,
-            v_cache,
-            cu_seqlens_q.contiguous(),
-            cu_seqlens_k.contiguous(),
-            pages,
-            None if sinks is None else sinks.contiguous(),
-            partials,
-            log_sums,
-            *((0, *tensor.stride()[1:3]) for tensor in new),
-            k_cache.stride()[:2],
-            v_cache.stride()[:2],
-            pages.stride(0) if pages.dim() == 2 else None,
-            tokens,
-            sequences,
-            op,
-            config,
-            cache_config,
-            spec.page,
-            spec.window,
-            num_stages=config.stages,
-            **launch_options(target, config.warps),
+    indices = (cu_seqlens_q.contiguous(), cu_seqlens_k.contiguous(), pages)
+    tensors = (*new, k_cache, v_cache, *indices, contiguous(sinks))
+    strides = (*((0, *tensor.stride()[1:3]) for tensor in new), k_cache.stride()[:2], v_cache.stride()[:2])
+    layout = (*strides, pages.stride(0) if pages.dim() == 2 else None, tokens, sequences)
+    grid = (tokens * op.group // config.rows + sequences + 1, op.kv_heads, splits)
+    options = launch_options(target, config.warps, config.stages)
+    with joining_splits(out, splits, op, target) as results:
+        paged_kernel[grid](
+            *tensors, *results, *layout, op, config, cache_config, spec.page, spec.window, **options
         )
     return [out]
 

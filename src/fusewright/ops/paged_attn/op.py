@@ -1,15 +1,25 @@
 """`paged_attention` over a paged cache."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from fusewright.ops.attn.library import library_attention
 from fusewright.ops.attn.op import unsupported_attention
-from fusewright.ops.dispatch import ProviderLike, trace_or_run
+from fusewright.ops.dispatch import ProviderLike
 from fusewright.ops.op import Op, strided_cache
 from fusewright.ops.paged_attn import inputs
-from fusewright.ops.paged_attn.library import PAGED_ATTENTION, TRACED, paged_attention_call
-from fusewright.ops.paged_attn.spec import PagedAttentionSpec
+from fusewright.ops.paged_attn.spec import PagedAttentionSpec, PagedOperands
+from fusewright.ops.traced import Traced
+from fusewright.target import Target
+
+
+def _by_sdpa(spec: PagedAttentionSpec, target: Target, *operands: Any) -> list[Tensor]:
+    return spec.by_sequence(partial(library_attention, spec.dense, target), PagedOperands(*operands))
+
+
+PAGED_ATTENTION = Traced(PagedAttentionSpec, _by_sdpa, ends_layer=True)
 
 
 def paged_attention(
@@ -38,16 +48,14 @@ def paged_attention(
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     tensors = (q, k, v, k_cache, v_cache, query_starts, key_starts, pages, sinks)
-    options = (scale, softcap, window, page, one_token)
-    return trace_or_run(PAGED_ATTENTION, paged_attention_call, tensors, options, provider)
+    return PAGED_ATTENTION(PagedAttentionSpec(scale, softcap, window, page, one_token), tensors, provider)[0]
 
 
 PAGED_ATTN = Op(
     PagedAttentionSpec,
-    "fusewright.ops.paged_attn.launch:run_paged_attention",
+    "run_paged_attention",
     inputs.paged_attention_inputs,
     inputs.examples,
     lambda spec, target, q, k, v, *rest: strided_cache(*rest[:2]) or unsupported_attention(q, v, None),
-    lambda config, _: {20: partial(TRACED.match, config)},
-    TRACED,
+    traced=PAGED_ATTENTION,
 )

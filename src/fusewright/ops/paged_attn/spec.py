@@ -51,10 +51,6 @@ class PagedAttentionSpec(Spec):
     one_token: bool = False  # sequences have about one new token each; this only chooses the launch config
 
     @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("out",)
-
-    @property
     def parts(self) -> tuple[str, ...]:
         return ("attention",)
 

@@ -69,19 +69,7 @@ def example_heads(make: Examples, tokens: int, group: int = 1) -> Tensor:
 
 def rope_example(make: Examples, spec: RopeSpec, tokens: int = 3) -> SpecAndOperands:
     angles, weight = make.normal(2, 1, tokens, 64), make.scales(128, dtype=BF16)
-    heads = (
-        example_heads(make, tokens, 4),
-        example_heads(make, tokens),
-        weight,
-        weight,
-        angles.cos(),
-        angles.sin(),
-    )
+    q, k, v = (example_heads(make, tokens, group) for group in (4, 1, 1))
     positions = torch.arange(tokens, device=make.device) + make.keys - 9
-    write = (
-        example_heads(make, tokens),
-        positions,
-        example_heads(make, make.keys),
-        example_heads(make, make.keys),
-    )
-    return spec, heads + write if spec.mutated else heads
+    write = (v, positions, example_heads(make, make.keys), example_heads(make, make.keys))
+    return spec, (q, k, weight, weight, angles.cos(), angles.sin(), *(write if spec.mutated else ()))

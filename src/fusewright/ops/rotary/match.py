@@ -1,15 +1,15 @@
 """Regions before an attention node: `[q/k norm] -> RoPE -> [cache write] -> [attention]`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fusewright.config import Config
 from fusewright.graph.nodes import argument, aten, is_op, only_user, operand, same_size, shape
-from fusewright.ops.attn.library import ATTENTION, attention_call
+from fusewright.ops.attn.library import ATTENTION
 from fusewright.ops.attn.spec import RopeAttentionSpec
-from fusewright.ops.paged_attn.library import PAGED_ATTENTION
+from fusewright.ops.paged_attn.op import PAGED_ATTENTION
 from fusewright.ops.region import Plan, Region, cycle_through, switched_off, used_outside
 from fusewright.ops.rotary.pattern import (
     CacheWrite,
@@ -21,11 +21,15 @@ from fusewright.ops.rotary.pattern import (
 )
 from fusewright.ops.rotary.spec import RopeCacheSpec, RopeSpec
 
-_ATTENTIONS = (ATTENTION, PAGED_ATTENTION)
+_ATTENTIONS = (ATTENTION.op, PAGED_ATTENTION.op)
 
 
-def plan_rope(config: Config, attention: Node) -> Plan | None:
-    """Runs before the norms are planned. Those that it does not take become sites of their own."""
+def rounds(config: Config, _: Graph) -> dict[int, Callable[[Node], Plan | None]]:
+    """Before the norms are planned. Those that it does not take become sites of their own."""
+    return {10: lambda node: _plan(config, node)}
+
+
+def _plan(config: Config, attention: Node) -> Plan | None:
     if attention.target not in _ATTENTIONS:
         return None
     keys = operand(attention, 1)
@@ -46,7 +50,7 @@ def plan_rope(config: Config, attention: Node) -> Plan | None:
         if regions[-1].refusal is None:
             break
     joins = config.enabled("fuse_attention") and config.enabled("fuse_rope_attention")
-    if writes and joins and attention.target is ATTENTION:
+    if writes and joins and attention.target is ATTENTION.op:
         regions = (*_with_attention(regions[0], q.out, attention), *regions)
     anchors = tuple(norm.anchor for norm in own_norms) if own_norms else (q.out,)
     return Plan(anchors, ("rope", "cache_write") if writes else ("rope",), regions)
@@ -54,7 +58,7 @@ def plan_rope(config: Config, attention: Node) -> Plan | None:
 
 def _with_attention(rope: Region, q: Node, attention: Node) -> Iterator[Region]:
     assert isinstance(rope.spec, RopeCacheSpec)
-    spec, (*_, mask, sinks) = attention_call(*attention.args)
+    spec, (*_, mask, sinks) = ATTENTION.as_call(*attention.args)
     if same_size(shape(q)[2], 1) and only_user(q) is attention:
         yield replace(
             rope,

@@ -1,13 +1,11 @@
 """`rope`, with the q/k norm before it and the cache write after it."""
 
-from functools import partial
-
 from torch import Tensor
 
 from fusewright.ops.dispatch import ProviderLike, dispatch
 from fusewright.ops.op import Op, strided_cache
 from fusewright.ops.rotary import inputs
-from fusewright.ops.rotary.match import plan_rope
+from fusewright.ops.rotary.match import rounds
 from fusewright.ops.rotary.spec import RopeCacheSpec, RopeSpec
 from fusewright.ops.row.spec import Norm
 
@@ -36,14 +34,7 @@ def rope(
     return dispatch(RopeCacheSpec(norm), (*operands, *write), provider)[0], write[2]
 
 
-_LAUNCHER = "fusewright.ops.rotary.launch:run_rope"
-ROPE = Op(
-    RopeSpec,
-    _LAUNCHER,
-    inputs.rope_inputs,
-    inputs.examples,
-    matchers=lambda config, _: {10: partial(plan_rope, config)},
-)
+ROPE = Op(RopeSpec, "run_rope", inputs.rope_inputs, inputs.examples, matchers=rounds)
 ROPE_CACHE = Op(
-    RopeCacheSpec, _LAUNCHER, inputs.rope_inputs, unsupported=lambda *call: strided_cache(*call[-2:])
+    RopeCacheSpec, "run_rope", inputs.rope_inputs, unsupported=lambda *call: strided_cache(*call[-2:])
 )

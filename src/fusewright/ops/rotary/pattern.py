@@ -118,8 +118,5 @@ def recognize_cache_write(node: Node) -> CacheWrite | None:
     if not is_op(node, aten.index_put) or argument(node, "accumulate"):
         return None
     *leading, positions = argument(node, "indices")
-    return (
-        CacheWrite(operand(node), positions, argument(node, "values"), node)
-        if leading == [None, None]
-        else None
-    )
+    values = argument(node, "values")
+    return CacheWrite(operand(node), positions, values, node) if leading == [None, None] else None

@@ -1,6 +1,7 @@
 """What lies between the projections and attention: q/k norm, rotary embedding and the cache write."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,16 +32,8 @@ class RopeSpec(Spec):
     def parts(self) -> tuple[str, ...]:
         return ("rms_norm", "rope") if self.norm else ("rope",)
 
-    def validate(
-        self,
-        q: Tensor,
-        k: Tensor,
-        q_weight: Tensor | None,
-        k_weight: Tensor | None,
-        cos: Tensor,
-        sin: Tensor,
-        *_: Tensor,
-    ) -> None:
+    def validate(self, *operands: Any) -> None:
+        q, k, q_weight, k_weight, cos, sin = operands[:6]
         on_one_device(q=[q], k=[k], weight=[q_weight, k_weight], cos=[cos, sin])
         if q.dtype not in FLOAT_DTYPES or k.dtype != q.dtype or cos.dtype not in FLOAT_DTYPES:
             raise ValueError(f"q is {q.dtype}, k is {k.dtype} and cos is {cos.dtype}")
@@ -62,16 +55,8 @@ class RopeSpec(Spec):
     def allocate(self, q: Tensor, k: Tensor, *_: Tensor | None) -> list[Tensor]:
         return [_by_token(q), _by_token(k)]
 
-    def reference(
-        self,
-        q: Tensor,
-        k: Tensor,
-        q_weight: Tensor | None,
-        k_weight: Tensor | None,
-        cos: Tensor,
-        sin: Tensor,
-        *_: Tensor,
-    ) -> list[Tensor]:
+    def reference(self, *operands: Any) -> list[Tensor]:
+        q, k, q_weight, k_weight, cos, sin = operands[:6]
         repeats = q.shape[-1] // cos.shape[-1]
         cos, sin = cos.float().tile(repeats), sin.float().tile(repeats)
         results = []
@@ -98,15 +83,16 @@ class RopeCacheSpec(RopeSpec):
     def parts(self) -> tuple[str, ...]:
         return (*super().parts, "cache_write")
 
-    def validate(self, *operands: Tensor) -> None:  # type: ignore[override]
+    def validate(self, *operands: Any) -> None:
         super().validate(*operands)
         k, (v, positions, k_cache, v_cache) = operands[1], operands[6:]
         on_one_device(k=[k], v=[v], positions=[positions], cache=[k_cache, v_cache])
         if v.shape != k.shape or {v.dtype, k_cache.dtype, v_cache.dtype} != {k.dtype}:
             raise ValueError(f"v and the caches must match k, which is {k.dtype} {list(k.shape)}")
-        if v_cache.shape != k_cache.shape or (*k_cache.shape[:2], k_cache.shape[3]) != (
-            *k.shape[:2],
-            k.shape[3],
+        if (
+            v_cache.shape != k_cache.shape
+            or k_cache.shape[:2] != k.shape[:2]
+            or k_cache.shape[3] != k.shape[3]
         ):
             raise ValueError(f"the caches have shape {list(k_cache.shape)}, but k has {list(k.shape)}")
         if positions.shape != k.shape[2:3] or positions.dtype not in (torch.int32, torch.int64):
@@ -115,7 +101,7 @@ class RopeCacheSpec(RopeSpec):
     def allocate(self, q: Tensor, *_: Tensor | None) -> list[Tensor]:
         return [_by_token(q)]
 
-    def reference(self, *operands: Tensor) -> list[Tensor]:  # type: ignore[override]
+    def reference(self, *operands: Any) -> list[Tensor]:
         q, k = super().reference(*operands)
         v, positions, k_cache, v_cache = operands[6:]
         return [q, k_cache.index_copy(2, positions.long(), k), v_cache.index_copy(2, positions.long(), v)]

@@ -37,7 +37,4 @@ def examples(make: Examples) -> dict[str, Example]:
 
 
 def _example(make: Examples, spec: RouteSpec, biased: bool) -> SpecAndOperands:
-    return spec, (
-        make.normal(make.tokens, 128),
-        make.normal(128, dtype=FP32, spread=0.1) if biased else None,
-    )
+    return spec, (make.normal(make.tokens, 128), make.normal(128, dtype=FP32, spread=0.1) if biased else None)

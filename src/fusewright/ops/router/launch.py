@@ -1,26 +1,11 @@
 """The launcher of the routing kernel."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
-from fusewright.ops.launch import dense_rows, launch_options, on_device, power_of_two
+from fusewright.ops.launch import constants, contiguous, dense_rows, launch_options, on_device, power_of_two
 from fusewright.ops.router.kernel import route_kernel
 from fusewright.ops.router.spec import RouteSpec
 from fusewright.target import Target
-
-
-class _Op(NamedTuple):
-    experts: int
-    span: int
-    rows: int
-    k: int
-    scoring: str
-    renormalize: bool
-    groups: int
-    top_groups: int
-    scale: float
-    overlap: bool
 
 
 def run_route(spec: RouteSpec, target: Target, logits: Tensor, bias: Tensor | None) -> list[Tensor]:
@@ -29,17 +14,11 @@ def run_route(spec: RouteSpec, target: Target, logits: Tensor, bias: Tensor | No
     if tokens == 0:
         return outputs
     rows = 1 if target.is_gpu else 64  # the interpreter's cost is per program
-    choice = (spec.k, spec.scoring, spec.renormalize, spec.groups, spec.top_groups, float(spec.scale))
-    op = _Op(experts, max(power_of_two(experts), target.wave_size), rows, *choice, target.overlaps_launches)
-    logits = dense_rows(logits)
+    span = max(power_of_two(experts), target.wave_size)
+    choice = vars(spec) | {"scale": float(spec.scale)}
+    op = constants(experts=experts, span=span, rows=rows, overlap=target.overlaps_launches, **choice)
+    logits, options = dense_rows(logits), launch_options(target, 1)
+    grid = (-(-tokens // rows),)
     with on_device(logits):
-        route_kernel[(-(-tokens // rows),)](
-            logits,
-            None if bias is None else bias.contiguous(),
-            *outputs,
-            tokens,
-            logits.stride(0),
-            op,
-            **launch_options(target, 1),
-        )
+        route_kernel[grid](logits, contiguous(bias), *outputs, tokens, logits.stride(0), op, **options)
     return outputs

@@ -34,10 +34,6 @@ class RouteSpec(Spec):
     def outputs(self) -> tuple[str, ...]:
         return ("weights", "ids")
 
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return ("route",)
-
     def validate(self, logits: Tensor, bias: Tensor | None) -> None:
         on_one_device(logits=[logits], bias=[bias])
         if self.scoring not in ("softmax", "sigmoid"):

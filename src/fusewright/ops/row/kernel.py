@@ -185,13 +185,7 @@ def row_kernel(
             for start in range(0, OP.width, CONFIG.chunk):
                 value = _read(inputs, steps, start + lanes, live, width, OP, NORM, ACT)
                 value = _finish(
-                    value,
-                    inverse_rms,
-                    read_weight(weight, start + lanes, OP),
-                    start + lanes,
-                    width,
-                    OP,
-                    NORM,
+                    value, inverse_rms, read_weight(weight, start + lanes, OP), start + lanes, width, OP, NORM
                 )
                 magnitudes = tl.maximum(magnitudes, tl.abs(value))
             scale = _token_scale(magnitudes, scales, rows, live, QUANT)

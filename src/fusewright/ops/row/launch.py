@@ -1,82 +1,53 @@
 """The launcher of the row kernel."""
 
-from typing import NamedTuple
+from typing import Any
 
-import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.launch import (
-    TRITON_DTYPES,
     act_and_mul_options,
+    constants,
+    contiguous,
     launch_options,
     norm_options,
     on_device,
     quant_options,
 )
 from fusewright.ops.row.kernel import row_kernel
-from fusewright.ops.row.launch_config import RowConfig, choose_config
-from fusewright.ops.row.spec import RowSpec
+from fusewright.ops.row.launch_config import choose_config
+from fusewright.ops.row.spec import OUTPUTS, RowSpec
 from fusewright.target import Target
 
 
-class _Op(NamedTuple):
-    width: int
-    span: int  # the widest output
-    codes_width: int
-    dtype: tl.dtype
-    has_other: bool
-    per_token: bool
-
-
-def row_options(spec: RowSpec, width: int, has_other: bool) -> _Op:
+def row_options(spec: RowSpec, width: int, has_other: bool) -> Any:
+    """`span` is the widest output."""
     per_token = spec.quant is not None and spec.quant.scheme == "token"
-    dtype = TRITON_DTYPES[spec.dtype]
-    return _Op(width, spec.pad_to or width, spec.codes_width(width), dtype, has_other, per_token)
+    widths = {"width": width, "span": spec.pad_to or width, "codes_width": spec.codes_width(width)}
+    return constants(**widths, dtype=spec.dtype, has_other=has_other, per_token=per_token)
 
 
-def run_row(
-    spec: RowSpec,
-    target: Target,
-    x: Tensor,
-    other: Tensor | None,
-    weight: Tensor | None,
-    scale: Tensor | None,
-    zero_point: Tensor | None,
-    *,
-    config: RowConfig | None = None,
-) -> list[Tensor]:
-    outputs = spec.allocate(x)
-    width = x.shape[-1]
-    row_count = x.numel() // width
+def runtime_width(op: Any) -> int | None:
+    """Padding that is known at compile time folds to one value, whose FP8 cast ptxas can garble."""
+    return op.width if op.codes_width > op.width else None
+
+
+def run_row(spec: RowSpec, target: Target, x: Tensor, *operands: Any) -> list[Tensor]:
+    other, weight, scale, zero_point = operands
+    outputs, row_count = spec.allocate(x), x.numel() // x.shape[-1]
     if row_count == 0:
         return outputs
     norm, quant = norm_options(spec.norm, weight is not None), quant_options(spec.quant)
-    op = row_options(spec, width, other is not None)
-    if config is None:
-        group_size = quant.group_size if quant and quant.scheme == "group" else 1
-        config = choose_config(op.span, norm is not None or op.per_token, group_size, target)
+    op = row_options(spec, x.shape[-1], other is not None)
+    group_size = quant.group_size if quant and quant.scheme == "group" else 1
+    config = choose_config(op.span, norm is not None or op.per_token, group_size, target)
     other = x if other is None else other
-    named = dict(zip(spec.outputs, outputs, strict=True))
+    results = map(dict(zip(spec.outputs, outputs, strict=True)).get, OUTPUTS)
+    tensors = (x, other, contiguous(weight), scale, zero_point, *results)
+    layout = (row_count, runtime_width(op), *_row_layout(x, other), x.stride(-1), other.stride(-1))
+    grid, options = (-(-row_count // config.rows), config.splits), launch_options(target, config.warps)
     with on_device(x):
-        row_kernel[-(-row_count // config.rows), config.splits](
-            x,
-            other,
-            None if weight is None else weight.contiguous(),
-            scale,
-            zero_point,
-            *map(named.get, ("out", "residual", "padded", "codes", "scales")),
-            row_count,
-            # Padding that is known at compile time folds to one value, whose FP8 cast ptxas can garble.
-            width if op.codes_width > width else None,
-            *_row_layout(x, other),
-            x.stride(-1),
-            other.stride(-1),
-            op,
-            norm,
-            act_and_mul_options(spec.gate),
-            quant,
-            config,
-            **launch_options(target, config.warps),
+        row_kernel[grid](
+            *tensors, *layout, op, norm, act_and_mul_options(spec.gate), quant, config, **options
         )
     return outputs
 
@@ -87,9 +58,8 @@ def _row_layout(x: Tensor, other: Tensor) -> tuple[tuple[int, ...], tuple[int, .
     The outermost size follows from the row count and is left out.
     """
     dims: list[list[int]] = []
-    for size, x_stride, other_stride in zip(
-        x.shape[-2::-1], x.stride()[-2::-1], other.stride()[-2::-1], strict=True
-    ):
+    for dim in reversed(range(x.dim() - 1)):
+        size, x_stride, other_stride = x.shape[dim], x.stride(dim), other.stride(dim)
         if size == 1:
             continue
         if dims and (x_stride, other_stride) == (dims[-1][0] * dims[-1][1], dims[-1][0] * dims[-1][2]):

@@ -132,11 +132,8 @@ class RowPlanner:
             return None
         if not self._config.enabled(switch):
             return switch
-        return (
-            "eliminate_noops"
-            if any(map(is_view, link)) and not self._config.enabled("eliminate_noops")
-            else None
-        )
+        is_blocked = any(map(is_view, link)) and not self._config.enabled("eliminate_noops")
+        return "eliminate_noops" if is_blocked else None
 
 
 def plain_norm_region(norm: NormMatch, config: Config) -> Region | None:

@@ -112,11 +112,7 @@ def geglu(
 
 
 def quantize(
-    x: Tensor,
-    quant: Quant | None = None,
-    *,
-    scale: Tensor | None = None,
-    provider: ProviderLike = None,
+    x: Tensor, quant: Quant | None = None, *, scale: Tensor | None = None, provider: ProviderLike = None
 ) -> RowOutputs:
     """FP8 codes and scales of `x`. Without `quant` that is per token, or static if `scale` is given."""
     quant = quant or Quant("token" if scale is None else "static")
@@ -169,7 +165,7 @@ def unsupported_quant(spec: RowSpec, target: Target, *_: Any) -> str | None:
 
 ROW = Op(
     RowSpec,
-    "fusewright.ops.row.launch:run_row",
+    "run_row",
     inputs.row_inputs,
     inputs.examples,
     unsupported_quant,

@@ -1,7 +1,8 @@
 """The row op: `[residual add] -> RMSNorm`, a gate or nothing, then plain, padded or FP8 outputs."""
 
 from dataclasses import dataclass
-from typing import Literal
+from itertools import compress
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fusewright.dtypes import FLOAT_DTYPES
 from fusewright.ops.row.quant import Quant
 from fusewright.ops.spec import Spec
+
+OUTPUTS = ("out", "residual", "padded", "codes", "scales")
 
 
 @dataclass(frozen=True)
@@ -78,37 +81,23 @@ class RowSpec(Spec):
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        present = {
-            "out": self.plain,
-            "residual": self.norm is not None and self.norm.residual_dtype is not None,
-            "padded": self.padded,
-            "codes": self.quant is not None,
-            "scales": self.quant is not None and self.quant.scheme != "static",
-        }
-        return tuple(name for name, wanted in present.items() if wanted)
+        residual, dynamic = (
+            self.norm and self.norm.residual_dtype,
+            self.quant and self.quant.scheme != "static",
+        )
+        return tuple(compress(OUTPUTS, (self.plain, residual, self.padded, self.quant, dynamic)))
 
     @property
     def parts(self) -> tuple[str, ...]:
-        present = {
-            "add": self.norm is not None and self.norm.sum_rounding is not None,
-            "rms_norm": self.norm is not None,
-            self.gate.part if self.gate else "": self.gate is not None,
-            "quant": self.quant is not None,
-            "pad": self.pad_to is not None,
-        }
-        return tuple(name for name, found in present.items() if found)
+        names = ("add", "rms_norm", self.gate.part if self.gate else "", "quant", "pad")
+        add = self.norm and self.norm.sum_rounding
+        return tuple(compress(names, (add, self.norm, self.gate, self.quant, self.pad_to is not None)))
 
     def codes_width(self, width: int) -> int:
         return self.pad_to if self.quant_padded and self.pad_to is not None else width
 
-    def validate(
-        self,
-        x: Tensor,
-        other: Tensor | None,
-        weight: Tensor | None,
-        scale: Tensor | None,
-        zero_point: Tensor | None,
-    ) -> None:
+    def validate(self, x: Tensor, *operands: Any) -> None:
+        other, weight, scale, zero_point = operands
         first, second = ("gate", "up") if self.gate else ("x", "residual")
         for name, tensor in ((first, x), (second, other), ("weight", weight), ("scale", scale)):
             if tensor is not None and tensor.dtype not in FLOAT_DTYPES:
@@ -154,14 +143,8 @@ class RowSpec(Spec):
                 outputs.append(self.quant.allocate_scales(outputs[-1]))
         return outputs
 
-    def reference(
-        self,
-        x: Tensor,
-        other: Tensor | None,
-        weight: Tensor | None,
-        scale: Tensor | None,
-        zero_point: Tensor | None,
-    ) -> list[Tensor]:
+    def reference(self, x: Tensor, *operands: Any) -> list[Tensor]:
+        other, weight, scale, zero_point = operands
         value, residual = x.float(), []
         if self.norm:
             if other is not None and self.norm.sum_rounding:
@@ -174,13 +157,10 @@ class RowSpec(Spec):
             value = self.gate.reference(value, other.float())
         out = value.to(self.dtype)
         padded = out if self.pad_to is None else F.pad(out, (0, self.pad_to - x.shape[-1]))
+        quantized = padded if self.quant_padded else out
         return [
             *([out.contiguous()] if self.plain else []),
             *residual,
             *([padded.contiguous()] if self.padded else []),
-            *(
-                self.quant.reference(padded if self.quant_padded else out, scale, zero_point)
-                if self.quant
-                else []
-            ),
+            *(self.quant.reference(quantized, scale, zero_point) if self.quant else []),
         ]

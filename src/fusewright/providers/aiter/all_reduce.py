@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusewright.comm.rendezvous import Refused, Rendezvous
+from fusewright.compat.capture import is_capturing
 from fusewright.compat.distributed import named_group
 from fusewright.dtypes import relative_error
 from fusewright.errors import FusionWarning
 from fusewright.ops.all_reduce.communicator import comm_for, refusals
 from fusewright.ops.all_reduce.peer_comm import PeerComm, Run
 from fusewright.ops.all_reduce.spec import AllReduceSpec
+from fusewright.ops.all_reduce.validate import sample_operands
 from fusewright.providers.aiter import rows
 from fusewright.providers.aiter.library import NAME, entry
 from fusewright.target import Target, detect_target
@@ -93,20 +95,13 @@ class AiterComm(PeerComm):
         if x.nbytes > _LARGEST_MESSAGE or not self._reducer.should_custom_ar(x.contiguous()):
             return False
         form = (spec.row, x.shape[-1])
-        if form not in self._proved and not _is_capturing(x):
+        if form not in self._proved and not is_capturing():
             self._proved[form] = self._passes(spec, x.shape[-1])
         return self._proved.get(form, False)
 
     def _passes(self, spec: AllReduceSpec, width: int) -> bool:
         group = named_group(spec.group)
-
-        def numbers(seed: int, *sizes: int) -> Tensor:
-            """Whole, so that their sum is exact in any order."""
-            draws = torch.randint(-7, 8, sizes, generator=torch.Generator().manual_seed(seed), device="cpu")
-            return draws.to(self._device, spec.row.dtype)
-
-        residual = numbers(0, 5, width) if "add" in spec.parts else None
-        operands = (numbers(2 + group.rank(), 5, width), None, None, residual, numbers(1, width), None, None)
+        operands = sample_operands(spec.row, group.rank(), 5, width, self._device)
         expected = spec.reference(*operands)
 
         def attempt(way: Run) -> None:
@@ -129,7 +124,7 @@ class AiterComm(PeerComm):
             raise RuntimeError("AITER's communicator is closed")
         x, second, _, residual, weight, *_ = operands
         assert spec.row.norm is not None
-        self._was_recorded |= _is_capturing(x)
+        self._was_recorded |= is_capturing()
         width = x.shape[-1]
         share = (x if second is None else x + second.reshape(x.shape)).reshape(-1, width).contiguous()
         results = self._reducer.custom_fused_ar_rms(
@@ -165,7 +160,3 @@ class AiterComm(PeerComm):
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
             reducer.close()
-
-
-def _is_capturing(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()

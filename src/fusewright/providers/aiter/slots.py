@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.experts.spec import MoeOperands
-from fusewright.ops.launch import launch_options, on_device, power_of_two
+from fusewright.ops.launch import contiguous, launch_options, on_device, power_of_two
 from fusewright.providers.aiter.kernel import slots_kernel
 from fusewright.target import Target
 
@@ -21,22 +21,10 @@ def distinct_slots(target: Target, given: MoeOperands) -> tuple[Tensor, Tensor, 
     weights, ids = (given.ids.new_empty([tokens, slots], dtype=t) for t in (torch.float32, torch.int32))
     mask = None if table is None else ids.new_empty(experts + 1)
     rows = 1 if target.is_gpu else 64  # the interpreter's cost is per program
+    routing = (given.ids.contiguous(), contiguous(table), given.id_count, experts)
+    tensors = (given.router_weights.contiguous(), weights, ids, mask)
+    sizes = (tokens, k, slots, rows, power_of_two(experts + 1))
+    grid, options = (-(-tokens // rows),), launch_options(target, 1)
     with on_device(ids):
-        slots_kernel[(-(-tokens // rows),)](
-            given.ids.contiguous(),
-            None if table is None else table.contiguous(),
-            given.id_count,
-            experts,
-            given.router_weights.contiguous(),
-            weights,
-            ids,
-            mask,
-            tokens,
-            k,
-            slots,
-            rows,
-            power_of_two(experts + 1),
-            target.overlaps_launches,
-            **launch_options(target, 1),
-        )
+        slots_kernel[grid](*routing, *tensors, *sizes, target.overlaps_launches, **options)
     return weights, ids, mask

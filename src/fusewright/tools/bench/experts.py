@@ -18,17 +18,13 @@ from fusewright.ops.experts.op import run_experts
 from fusewright.ops.experts.spec import MoeOperands
 from fusewright.ops.experts.tuner import random_calls
 from fusewright.ops.weight import MX_GROUP, QuantWeight
+from fusewright.tools.bench.gpu import memory_bandwidth
 from fusewright.tools.bench.peers import Peer, peers_for
 
 
 @torch.no_grad()
 def run(
-    model: Any,
-    weights: str,
-    token_counts: Sequence[int],
-    skewed: bool,
-    peers: Sequence[str],
-    bandwidth: float,
+    model: Any, weights: str, token_counts: Sequence[int], skewed: bool, peers: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """`weights` is "bf16", "fp8" or "mxfp4"; only the first can have `peers`."""
     stock = copy.deepcopy(next(iter(expert_modules(model)), [None])[-1]) if peers else None
@@ -46,7 +42,7 @@ def run(
         row: dict[str, Any] = {
             "tokens": tokens,
             "fusewright_us": ours,
-            "floor_us": _moved(calls) / bandwidth * 1e6,
+            "floor_us": _moved(calls) / memory_bandwidth() * 1e6,
         }
         if stock is not None and not spec.weight_on_input:
             times = {
@@ -85,4 +81,4 @@ def _microseconds(
     first, *_ = map(experts, calls)
     if not (error := relative_error(first, expected)) <= 0.02:
         raise BenchmarkError(f"at {len(first)} tokens, a contender is {error:.1%} from the definition")
-    return timing.seconds(timing.captured(lambda: [experts(call) for call in calls]), 2) / len(calls) * 1e6
+    return timing.per_call(experts, calls) * 1e6

@@ -1,5 +1,6 @@
 """The GPU that a benchmark runs on."""
 
+import functools
 import importlib.metadata
 from typing import Any
 
@@ -20,12 +21,7 @@ def require_gpu() -> torch.device:
     return device
 
 
-def cache_size(device: torch.device) -> int:
-    size: int = torch.cuda.get_device_properties(device).L2_cache_size
-    return size
-
-
-def heading(bandwidth: float) -> dict[str, Any]:
+def heading() -> dict[str, Any]:
     """What every stored result starts with."""
     import transformers
     import triton
@@ -37,12 +33,13 @@ def heading(bandwidth: float) -> dict[str, Any]:
         "format": FORMAT,
         "card": torch.cuda.get_device_name(),
         "versions": versions,
-        "bytes_per_second": bandwidth,
+        "bytes_per_second": memory_bandwidth(),
     }
 
 
-def memory_bandwidth(device: torch.device) -> float:
+@functools.cache
+def memory_bandwidth() -> float:
     """Bytes read and written a second, by an elementwise kernel. A copy would become a slower memcpy."""
-    source = torch.randn(2**28, device=device)
+    source = torch.randn(2**28, device=default_device())
     result = torch.empty_like(source)
     return 2 * source.nbytes / seconds(lambda: torch.add(source, 1.0, out=result), repeats=4)

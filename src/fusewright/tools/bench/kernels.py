@@ -1,8 +1,6 @@
 """The row kernel against Inductor. Both compile the same plain-torch function, and write the same outputs."""
 
-import statistics
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +16,7 @@ from fusewright.tools.bench import gpu
 from fusewright.tools.bench.peers import PEER_OPTIONS
 
 TOKEN_COUNTS = (1, 32, 256, 4096, 32768)
-_TOLERANCE = {
-    1: 0.04,
-    2: 0.01,
-    4: 0.01,
-}  # by the size of an output's elements; the two round at different points
+_TOLERANCE = {1: 0.04, 2: 0.01, 4: 0.01}  # by an output's itemsize; the two round at different points
 
 
 def _quantized(y: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -36,45 +30,26 @@ def _per_group(y: Tensor, fp8: torch.dtype) -> tuple[Tensor, Tensor]:
     return qdata.flatten(-2), scales.squeeze(-1)
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    width: int
-    epilogue: Callable[[Tensor, Any], tuple[Tensor, ...]]
+# The hidden size and the epilogue, by name.
+CASES: dict[str, tuple[int, Callable[[Tensor, Any], tuple[Tensor, ...]]]] = {
+    "per-token FP8, H 5120": (5120, _quantized),
+    "group-128 FP8, H 7168": (7168, _per_group),
+    "pad 2880 to 3072": (2880, lambda y, _: (y, F.pad(y, (0, 192)))),
+}
 
 
-CASES = (
-    Case("per-token FP8, H 5120", 5120, _quantized),
-    Case("group-128 FP8, H 7168", 7168, _per_group),
-    Case("pad 2880 to 3072", 2880, lambda y, _: (y, F.pad(y, (0, 192)))),
-)
-
-
-def run(
-    device: torch.device, bandwidth: float, token_counts: Sequence[int], peers: Sequence[str]
-) -> Iterator[dict[str, Any]]:
-    for case in CASES:
-        for tokens in token_counts:
-            with torch.no_grad():
-                yield _measure(case, tokens, device, bandwidth, peers)
-
-
-def geometric_mean(rows: Sequence[dict[str, Any]]) -> float:
-    return statistics.geometric_mean(row["speedup"] for row in rows)
-
-
-def _measure(
-    case: Case, tokens: int, device: torch.device, bandwidth: float, peers: Sequence[str]
-) -> dict[str, Any]:
+@torch.no_grad()
+def measure(case: str, tokens: int, device: torch.device, peers: Sequence[str]) -> Any:
+    width, epilogue = CASES[case]
     fp8 = getattr(torch, detect_target(device).fp8_dtype or "float8_e4m3fn")
 
     def block(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
         total = x + residual
         unit = total.float() * torch.rsqrt(total.float().pow(2).mean(-1, keepdim=True) + 1e-6)
-        return total, *case.epilogue(weight * unit.to(x.dtype), fp8)
+        return total, *epilogue(weight * unit.to(x.dtype), fp8)
 
     def fresh(count: int) -> list[tuple[Tensor, ...]]:
-        shapes = ((tokens, case.width), (tokens, case.width), (case.width,))
+        shapes = ((tokens, width), (tokens, width), (width,))
         return list(
             zip(*(torch.randn(count, *s, dtype=torch.bfloat16, device=device) for s in shapes), strict=True)
         )
@@ -82,30 +57,26 @@ def _measure(
     first = fresh(1)[0]
     expected = block(*first)
     moved = sum(tensor.nbytes for tensor in (*first, *expected))
-    sets = fresh(max(2, -(-2 * gpu.cache_size(device) // moved)))
+    sets = fresh(max(2, -(-2 * torch.cuda.get_device_properties(device).L2_cache_size // moved)))
 
     def microseconds(**how: Any) -> float:
         torch.compiler.reset()
         compiled = torch.compile(block, dynamic=False, fullgraph=True, **how)
         for got, wanted in zip(compiled(*first), expected, strict=True):
             if not relative_error(got, wanted) <= _TOLERANCE[got.itemsize]:
-                raise BenchmarkError(f"{case.name} at {tokens} tokens differs from eager under {how}")
+                raise BenchmarkError(f"{case} at {tokens} tokens differs from eager under {how}")
         compiled(*sets[-1])
-        return (
-            timing.seconds(timing.captured(lambda: [compiled(*inputs) for inputs in sets]), 2)
-            / len(sets)
-            * 1e6
-        )
+        return timing.per_call(lambda inputs: compiled(*inputs), sets) * 1e6
 
     backend = Backend()
     ours = microseconds(backend=backend)
     backend.report.require("add", "rms_norm", "pad" if expected[-1].dtype == torch.bfloat16 else "quant")
     inductor = {name: microseconds(options=PEER_OPTIONS[name]) for name in peers}
     return {
-        "case": case.name,
+        "case": case,
         "tokens": tokens,
         "inductor_us": inductor,
         "fusewright_us": ours,
-        "floor_us": moved / bandwidth * 1e6,
+        "floor_us": moved / gpu.memory_bandwidth() * 1e6,
         "speedup": min(inductor.values()) / ours,
     }

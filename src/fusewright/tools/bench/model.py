@@ -16,17 +16,13 @@ from fusewright.hf.optimize import optimize, report
 from fusewright.models.record import record_of
 from fusewright.runtime.cache import UnsupportedCache, cache_layout
 from fusewright.tools.bench.agreement import Truth, require_close
+from fusewright.tools.bench.gpu import memory_bandwidth
 from fusewright.tools.bench.peers import peers_for
 from fusewright.tools.bench.workloads import Generate, Runner, Started, Workload
 
 
 def run(
-    build: Callable[[], Any],
-    work: Workload,
-    config: Config,
-    quantize: str | None,
-    peers: Sequence[str],
-    bandwidth: float,
+    build: Callable[[], Any], work: Workload, config: Config, quantize: str | None, peers: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """One row for each contender. Errors are measured against the eager model without `quantize`."""
     with torch.no_grad():
@@ -38,15 +34,8 @@ def run(
         rows = [measure("eager", model, work, Runner(graphs=False), truth)]
         yield rows[-1]
         for peer in peers_for(peers, bool(hit), work.tokens_per_call):
-            rows.append(
-                measure(
-                    f"torch.compile, {peer.name}",
-                    model,
-                    work,
-                    Runner(True, peer.options, peer.experts),
-                    truth,
-                )
-            )
+            runner = Runner(True, peer.options, peer.experts)
+            rows.append(measure(f"torch.compile, {peer.name}", model, work, runner, truth))
             yield rows[-1]
         del model
         release()
@@ -55,7 +44,7 @@ def run(
         require_close(ours, rows)
         yield ours
         if (moved := _roofline_bytes(model, work, hit)) is not None:
-            yield {"name": "memory floor"} | _rates(moved / bandwidth, model, work)
+            yield {"name": "memory floor"} | _rates(moved / memory_bandwidth(), model, work)
 
 
 def quantize_with_torchao(model: Any) -> None:

@@ -5,13 +5,13 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 
 from fusewright.config import Config
-from fusewright.errors import BenchmarkError
+from fusewright.errors import BenchmarkError, first_line
 from fusewright.hf.optimize import optimize
 from fusewright.tools.bench.model import quantize_with_torchao
 
@@ -28,39 +28,24 @@ def run(build: Callable[[], Any], config: Config, quantize: str | None) -> Itera
 
 
 def _seconds(name: str, *arguments: Any) -> float:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_start, args=(theirs, *arguments))
-    process.start()
-    theirs.close()
-    try:
-        ours.recv()
-        began = time.monotonic()
-        ours.recv()
-        return time.monotonic() - began
-    except EOFError:
-        raise BenchmarkError(f"the process that started {name} failed; its error is above") from None
-    finally:
-        process.join()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(_start, *arguments).result()
+        except Exception as error:
+            raise BenchmarkError(f"the process that started {name} failed: {first_line(error)}") from error
 
 
-def _start(
-    parent: Connection, caches: str, build: Callable[[], Any], config: Config | None, quantize: str | None
-) -> None:
+def _start(caches: str, build: Callable[[], Any], config: Config | None, quantize: str | None) -> float:
     os.environ.update({name: os.path.join(caches, name) for name in _CACHES})
     model = build()
     prompt = torch.ones(1, _PROMPT, dtype=torch.int64, device=model.device)
-    settings: dict[str, Any] = {
-        "min_new_tokens": _NEW_TOKENS,
-        "max_new_tokens": _NEW_TOKENS,
-        "pad_token_id": 0,
-    }
-    parent.send("built")
+    settings: dict[str, Any] = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    began = time.monotonic()
     if config:
         optimize(model, config, quantize)
     else:
         settings["cache_implementation"] = "static"
         if quantize:
             quantize_with_torchao(model)
-    model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **settings).cpu()
-    parent.send("generated")
+    model.generate(prompt, attention_mask=prompt, do_sample=False, pad_token_id=0, **settings).cpu()
+    return time.monotonic() - began

@@ -27,11 +27,9 @@ class Runner:
 
     def callable(self, model: Any) -> Any:
         use_experts(model, self.experts)
-        return (
-            model
-            if self.options is None
-            else torch.compile(model.forward, dynamic=False, options=self.options)
-        )
+        if self.options is None:
+            return model
+        return torch.compile(model.forward, dynamic=False, options=self.options)
 
 
 @dataclass(frozen=True)
@@ -119,12 +117,8 @@ class Prefill(Workload):
 
     def start(self, model: Any, runner: Runner) -> Started:
         forward, prompt = runner.callable(model), self.prompt(model, self.context)
-        return _timed(
-            lambda: forward(input_ids=prompt, use_cache=False, logits_to_keep=1).logits,
-            runner,
-            2,
-            lambda: None,
-        )
+        inputs = {"input_ids": prompt, "use_cache": False, "logits_to_keep": 1}
+        return _timed(lambda: forward(**inputs).logits, runner, 2, lambda: None)
 
 
 class Generate(Workload):
@@ -158,8 +152,4 @@ class Generate(Workload):
         )
 
 
-WORKLOADS: dict[str, Callable[[int, int, int], Workload]] = {
-    "decode": Decode,
-    "prefill": Prefill,
-    "generate": Generate,
-}
+WORKLOADS: dict[str, type[Workload]] = {"decode": Decode, "prefill": Prefill, "generate": Generate}

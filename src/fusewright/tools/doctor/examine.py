@@ -20,7 +20,7 @@ from fusewright.ops.spec import Call, Spec
 from fusewright.providers.base import Provider
 from fusewright.providers.resolve import resolve_provider
 from fusewright.target import detect_target
-from fusewright.timing import captured, seconds
+from fusewright.timing import per_call
 from fusewright.tools.doctor.machine import describe_machine
 
 FORMAT = 1
@@ -100,7 +100,9 @@ def _run_case(provider: Provider, example: Example) -> Result:
     run = partial(op, *operands, spec.encode())
     began = time.perf_counter()
     outputs = tree_leaves(run())
-    taken = _on_gpu(run) if call.target.is_gpu and not rehearses else time.perf_counter() - began
+    taken = time.perf_counter() - began
+    if call.target.is_gpu and not rehearses:
+        taken = per_call(lambda _: run(), range(_TIMED_CALLS))
     error = max(map(relative_error, outputs, expected.exact))
     return _result("passed", shape=shape, error=error, seconds=None if rehearses else taken)
 
@@ -112,10 +114,6 @@ def _wrong_definition(spec: Spec, expected: Expected) -> str | None:
         if not (error := relative_error(defined, exact)) <= (_QUANTIZED if quantizes else _ROUNDED):
             return f"torch's own {name} is off by {error:.2g} of its fp64 result"
     return None
-
-
-def _on_gpu(run: Callable[[], object]) -> float:
-    return seconds(captured(lambda: [run() for _ in range(_TIMED_CALLS)])) / _TIMED_CALLS
 
 
 def _compile(device: torch.device) -> Result:
