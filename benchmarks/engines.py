@@ -3,7 +3,7 @@
 python -m benchmarks.engines [MODEL ...] [--engine NAME ...] [--workload NAME ...]
 
 Engines start side by side as memory allows, and all others are stopped while one is timed.
-A run replaces the whole output file, so that its figures come from one machine.
+A run replaces all stored figures of its models, so that a model's engines are compared on one machine.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -48,6 +48,14 @@ def case_for(name: str, engine: str, workloads: Sequence[str]) -> Case:
     return Case(f"{name}-{engine}", command, gib, compilers=4, is_engine=True, loading_gib=loading)
 
 
+def with_runs(stored: dict[str, Any], gpu: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Keeps the other models' figures, if they are from the same kind of GPU."""
+    measured, labels = {run["model"] for run in runs}, [model.label for model in MODELS.values()]
+    kept = [run for run in stored["runs"] if run["model"] not in measured] if stored.get("gpu") == gpu else []
+    ordered = sorted(kept + runs, key=lambda run: (labels.index(run["model"]), run["engine"]))
+    return {"format": FORMAT, "gpu": gpu, "runs": ordered}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
@@ -75,7 +83,9 @@ def main() -> None:
             runs.append(dict(zip(("model", "engine"), cases[case], strict=True)) | result)
     if failures:
         sys.exit("\n".join([*failures, f"{options.output} is unchanged"]))
-    stored = {"format": FORMAT, "gpu": gpu.name, "runs": runs}
+    stored = with_runs(
+        json.loads(options.output.read_text()) if options.output.exists() else {}, gpu.name, runs
+    )
     write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
     write_atomically(options.chart, engines_chart(stored))
 

@@ -20,7 +20,7 @@ def siblings():
     def fn(x, first, second, bias):
         return F.linear(x, first, bias), F.linear(x, second, bias * 2)
 
-    return fn, randn(3, 256), randn(96, 256), randn(96, 256), randn(96)
+    return fn, randn(8, 256), randn(96, 256), randn(96, 256), randn(96)  # Inductor may pad other token counts
 
 
 def scaled():

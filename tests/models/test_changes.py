@@ -5,6 +5,7 @@ import copy
 import functools
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import fusewright as fw
+from fusewright.compat.dynamo import call_compiled
 from fusewright.hf.experts.adapters import expert_modules
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
@@ -162,6 +164,26 @@ def test_a_model_runs_while_another_thread_compiles_another(family):
         while not compiling.done():
             assert relative_error(run(model), expected) < 1e-4
     assert relative_error(compiling.result(), run(other_stock)) < 1e-4
+
+
+def test_a_call_waits_for_another_thread_s_fx_trace():
+    def tracing(x):
+        began.set()
+        time.sleep(0.5)
+        return x
+
+    def compile_something():
+        with torch._dynamo.convert_frame.compile_lock:
+            torch.fx.symbolic_trace(tracing)
+
+    compiled, began = torch.compile(torch.neg, backend="eager"), threading.Event()
+    compiled(x := torch.ones(2))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(compile_something)
+        assert began.wait(10)
+        with pytest.raises(RuntimeError, match="symbolically trace"):
+            compiled(x)
+        assert torch.equal(call_compiled(compiled, x), -x)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
+from torch._dynamo.convert_frame import compile_lock
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -108,3 +109,14 @@ def private_caller(label: str) -> Callable[..., Any]:
 
     code = call.__code__.replace(co_name=f"{label}_{next(_serial_numbers)}")
     return types.FunctionType(code, call.__globals__)
+
+
+def call_compiled(compiled: Callable[..., Any], *args: Any) -> Any:
+    """torch takes another thread's FX trace for this thread's, and refuses to run. So wait for it."""
+    try:
+        return compiled(*args)
+    except RuntimeError as error:
+        if "using FX to symbolically trace" not in str(error):
+            raise
+    with compile_lock:
+        return compiled(*args)

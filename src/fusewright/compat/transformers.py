@@ -14,7 +14,7 @@ from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import StaticLayer
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.generation import GenerationMixin
+from transformers.generation import GenerationConfig, GenerationMixin
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -122,8 +122,8 @@ class Generation:
 
     def settings(self, given: Any, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The merged generation configuration, and the arguments that are left for the model."""
-        config, rest = self._model._prepare_generation_config(given, **overrides)
-        return config, rest
+        config, _ = self._model._prepare_generation_config(given or GenerationConfig())  # None is slower
+        return config, config.update(**overrides)
 
     def prefill(self, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
         return self._model._prefill(input_ids, config, model_kwargs, is_first_iteration=True)

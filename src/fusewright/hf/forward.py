@@ -169,7 +169,7 @@ class CompiledForward(ShapedForward):
             callers[variant] = self._new_caller(variant.phase)
         self._launch = launch
         try:
-            was_compiled, result = callers[variant](function, args, kwargs)
+            was_compiled, result = dynamo.call_compiled(callers[variant], function, args, kwargs)
         finally:
             self._launch = None
         # Decode must not wait for the GPU, so there a lost rank gives NaN now and the error a step later.

@@ -23,6 +23,7 @@ from fusewright.hf.experts.probe import (
 )
 from fusewright.models.modules import all_or_nothing
 from fusewright.models.record import Record
+from fusewright.ops.dispatch import needs_gradients
 from fusewright.ops.experts.op import run_experts
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.region import switched_off
@@ -217,8 +218,14 @@ def _experts_forward(
 
 def _run(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
     """Under autocast, tokens may come in another dtype than the weights have."""
+    if torch.compiler.is_dynamo_compiling() and needs_gradients([x, shares]) and fp8_experts.is_fp8(module):
+        return _run_eagerly(module, kind, x, ids, shares)
     dtype = module.down_proj.dtype if module.down_proj.dtype in PLAIN_DTYPES else x.dtype
     return run_experts(*_call(module, kind, x.to(dtype), ids, shares)).to(x.dtype)
+
+
+# Their gradients break the graph, which torch 2.11 cannot do while it holds the op's operands.
+_run_eagerly = torch.compiler.disable(_run)
 
 
 def _block_forward(
