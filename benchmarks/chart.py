@@ -9,6 +9,7 @@ _COLORS = {"stock torch.compile, at its best": "#9aa4af", "Fusewright": "#1f6feb
 _ENGINES = {
     "fusewright": ("Fusewright", "#1f6feb"),
     "vllm": ("vLLM", "#e8a13a"),
+    "vllm-marlin": ("vLLM, Marlin", "#c97f12"),
     "stock": ("stock torch.compile", "#9aa4af"),
 }
 _PANELS = {"first_token_ms": "First token, ms", "step_ms": "Each later token, ms"}

@@ -17,11 +17,11 @@ import torch
 from transformers import CompileConfig, StaticCache
 
 import fusewright as fw
+from benchmarks.checkpoint import DESCRIPTIONS, write_packed
 from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.files import write_atomically
 from fusewright.hf.loading import load_config, random_model
-from fusewright.hf.storage import fp8_quantization_config
 from fusewright.tools.bench.model import quantize_with_torchao
 from fusewright.tools.bench.peers import PEER_OPTIONS
 
@@ -35,6 +35,7 @@ WORKLOADS = {
     "32x512": ([512] * 32, 64),
     "padded": ([64, 128, 192, 256], 1),
 }
+PACKED = ("w4a16", "mxfp4")  # the precisions that are loaded from a checkpoint
 _REPEATS, _WARM_UPS = 5, 3
 _VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -62,15 +63,29 @@ def _transformers(model: Any, options: Callable[[int, int], dict[str, Any]]) -> 
     return generate
 
 
-def _fusewright(config: Any, fp8: bool, folder: Path) -> Generate:
-    model = fw.optimize(random_model(config, torch.device("cuda")), quantize="fp8" if fp8 else None)
+def _fusewright(config: Any, precision: str, folder: Path) -> Generate:
+    if precision in PACKED:
+        size = write_packed(config, precision, folder / "checkpoint", torch.device("cuda"))
+        torch.cuda.reset_peak_memory_stats()
+        model = fw.from_pretrained(folder / "checkpoint")
+        memory = {
+            "checkpoint": size,
+            "peak": torch.cuda.max_memory_allocated(),
+            "after": torch.cuda.memory_allocated(),
+        }
+        write_atomically(folder / "bytes.json", json.dumps(memory))
+        print(memory, file=sys.stderr, flush=True)
+    else:
+        model = fw.optimize(
+            random_model(config, torch.device("cuda")), quantize="fp8" if precision == "fp8" else None
+        )
     return _transformers(model, lambda batch, length: {})
 
 
-def _stock(config: Any, fp8: bool, folder: Path) -> Generate:
+def _stock(config: Any, precision: str, folder: Path) -> Generate:
     """Decode is compiled, tuned and under CUDA graphs. Transformers leaves prefill eager."""
     model = random_model(config, torch.device("cuda"))
-    if fp8:
+    if precision == "fp8":
         quantize_with_torchao(model)
     compiling = CompileConfig(
         mode=None, dynamic=False, options=PEER_OPTIONS["tuned"] | {"triton.cudagraphs": True}
@@ -84,13 +99,13 @@ def _stock(config: Any, fp8: bool, folder: Path) -> Generate:
     return _transformers(model, options)
 
 
-def _vllm(config: Any, fp8: bool, folder: Path) -> Generate:
+def _vllm(config: Any, precision: str, folder: Path) -> Generate:
     os.environ.update(_VLLM_ENVIRONMENT)
     from vllm import LLM, SamplingParams
 
     config.architectures = [type(random_model(config, torch.device("meta"))).__name__]
-    if fp8:
-        config.quantization_config = fp8_quantization_config(["lm_head", "re:.*mlp.gate$"])
+    if precision in DESCRIPTIONS:
+        config.quantization_config = DESCRIPTIONS[precision]
     config.save_pretrained(folder)
     # Without prefix caching, since every prompt is new. The cache's size is given, since the GPU is shared.
     engine = LLM(
@@ -113,7 +128,13 @@ def _vllm(config: Any, fp8: bool, folder: Path) -> Generate:
     return generate
 
 
-ENGINES = {"fusewright": _fusewright, "vllm": _vllm, "stock": _stock}
+def _marlin(config: Any, precision: str, folder: Path) -> Generate:
+    """On Hopper vLLM prefers Machete for int4, which is faster only in prefill."""
+    os.environ["VLLM_DISABLED_KERNELS"] = "MacheteLinearKernel"
+    return _vllm(config, precision, folder)
+
+
+ENGINES = {"fusewright": _fusewright, "vllm": _vllm, "vllm-marlin": _marlin, "stock": _stock}
 
 
 def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any]:
@@ -140,12 +161,13 @@ def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any
 @torch.no_grad()
 def main(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
     config, rows = load_config(shape), []
-    generate = ENGINES[engine](config, precision == "fp8", folder)
+    generate = ENGINES[engine](config, precision, folder)
     torch.cuda.empty_cache()
     (folder / "loaded").touch()
-    packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine])]
+    packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine.partition("-")[0]])]
     versions = {name: importlib.metadata.version(name) for name in packages}
     for workload in workloads:
         rows.append(measure(generate, workload, config.vocab_size))
         print(rows[-1], file=sys.stderr, flush=True)
-    write_atomically(folder / "result.json", json.dumps({"versions": versions, "rows": rows}))
+    memory = {"bytes": json.loads(file.read_text())} if (file := folder / "bytes.json").exists() else {}
+    write_atomically(folder / "result.json", json.dumps({"versions": versions, "rows": rows} | memory))

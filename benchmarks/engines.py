@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.chart import engines_chart
-from benchmarks.engine import ENGINES, WORKLOADS
+from benchmarks.engine import ENGINES, PACKED, WORKLOADS
 from benchmarks.publish import ENGINE_CHART
 from benchmarks.side_by_side import Case, run_cases
 from benchmarks.tables import ENGINE_RESULTS
@@ -36,15 +36,24 @@ class Model(NamedTuple):
 MODELS = {
     "30b": Model("Qwen3-30B-A3B FP8", "qwen3-30b-a3b", "fp8", 40, 60),
     "14b": Model("Qwen3-14B FP8", "qwen3-14b", "fp8", 26, 30),
+    "14b-w4": Model("Qwen3-14B W4A16", "qwen3-14b", "w4a16", 19, 0),
+    "oss": Model("gpt-oss-20b MXFP4", "gpt-oss-20b", "mxfp4", 20, 0),
     "0.6b": Model("Qwen3-0.6B bf16", "qwen3-0.6b", "bf16", 8, 2),
 }
+
+
+def runs_on(engine: str, model: Model) -> bool:
+    """Stock Transformers dequantizes 4-bit weights."""
+    return {"vllm-marlin": model.precision == "w4a16", "stock": model.precision not in PACKED}.get(
+        engine, True
+    )
 
 
 def case_for(name: str, engine: str, workloads: Sequence[str]) -> Case:
     model, arguments = MODELS[name], " ".join(workloads)
     gib = model.bf16_gib + 8 if engine == "stock" else model.gib  # torchao leaves experts in bf16
     command = f"{engine} benchmarks/shapes/{model.shape}.json {model.precision} {arguments}"
-    loading = 0 if engine == "vllm" else model.bf16_gib
+    loading = 0 if engine.startswith("vllm") else model.bf16_gib
     return Case(f"{name}-{engine}", command, gib, compilers=4, is_engine=True, loading_gib=loading)
 
 
@@ -52,7 +61,9 @@ def with_runs(stored: dict[str, Any], gpu: str, runs: list[dict[str, Any]]) -> d
     """Keeps the other models' figures, if they are from the same kind of GPU."""
     measured, labels = {run["model"] for run in runs}, [model.label for model in MODELS.values()]
     kept = [run for run in stored["runs"] if run["model"] not in measured] if stored.get("gpu") == gpu else []
-    ordered = sorted(kept + runs, key=lambda run: (labels.index(run["model"]), run["engine"]))
+    ordered = sorted(
+        kept + runs, key=lambda run: (labels.index(run["model"]), [*ENGINES].index(run["engine"]))
+    )
     return {"format": FORMAT, "gpu": gpu, "runs": ordered}
 
 
@@ -73,6 +84,7 @@ def main() -> None:
         case_for(name, engine, options.workload or list(WORKLOADS)): (MODELS[name].label, engine)
         for engine in options.engine or ENGINES
         for name in options.models or MODELS
+        if runs_on(engine, MODELS[name])
     }
     gpu = torch.cuda.get_device_properties(0)
     runs, failures = [], []

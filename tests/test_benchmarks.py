@@ -8,9 +8,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import chart, engine, engines, headline, publish, side_by_side, tables
+from benchmarks import chart, checkpoint, engine, engines, headline, publish, side_by_side, tables
 from benchmarks.side_by_side import Case, run_cases
-from tests.support.models import tiny_model
+from fusewright.hf.loading import load_model
+from tests.support.environment import DEVICE
+from tests.support.models import tiny_config, tiny_model, tokens
 
 CASES = publish.stored_cases(tables.RESULTS)
 DECLARED = {case.name: case for cases in headline.PARTS.values() for case in cases}
@@ -139,3 +141,12 @@ def test_the_engines_are_stored_and_drawn_only_if_all_have_run(fails, tmp_path, 
     ]
     widths = [bar.get("width") for bar in ElementTree.parse(drawn).iterfind("{*}rect[@x]")]
     assert widths == ["67", "67", "133", "133", "200", "200"]
+
+
+@pytest.mark.parametrize(("family", "precision"), [("qwen3", "w4a16"), ("gpt_oss", "mxfp4")])
+def test_a_random_checkpoint_loads_at_its_own_size(family, precision, tmp_path):
+    config = tiny_config(family, hidden_size=128, intermediate_size=128, head_dim=32)
+    size = checkpoint.write_packed(config, precision, tmp_path, DEVICE)
+    model = load_model(str(tmp_path), DEVICE)
+    assert 0.99 * size < sum(tensor.nbytes for tensor in model.state_dict().values()) <= size
+    assert 0.1 < model(tokens()).logits.std() < 1

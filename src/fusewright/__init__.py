@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fusewright.errors import CollectiveError as CollectiveError
     from fusewright.errors import FusionError as FusionError
     from fusewright.errors import FusionWarning as FusionWarning
+    from fusewright.hf.optimize import from_pretrained as from_pretrained
     from fusewright.hf.optimize import optimize as optimize
     from fusewright.hf.optimize import report as report
     from fusewright.hf.prepare import prepare as prepare
@@ -35,6 +36,7 @@ _HOMES = {
     "assert_fusions": "tools.explain.gate",
     "explain": "tools.explain.explain",
     "explain_model": "tools.explain.explain",
+    "from_pretrained": "hf.optimize",
     "optimize": "hf.optimize",
     "prepare": "hf.prepare",
     "report": "hf.optimize",

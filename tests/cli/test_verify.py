@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+import fusewright as fw
 from tests.support.models import tiny_model, tokens
 from tests.support.words import word_tokenizer
 
@@ -72,3 +73,13 @@ def test_tasks_are_scored_side_by_side(verify, tmp_path):
     assert code == 0 and scores["unmodified"] == scores["optimised"]
     share = scores["optimised"]["value"]
     assert scores["optimised"]["standard_error"] == pytest.approx((share * (1 - share) / 7) ** 0.5)
+
+
+@pytest.mark.slow
+def test_int4_and_its_checkpoint_pass(verify, tmp_path):
+    code, out, _ = verify("--quantize", "int4", "--json", *ONLY_ROWS)
+    assert (code, "unfused int4" in json.loads(out)["scores"]) == (0, True)
+    fw.prepare(tiny_model("llama", num_hidden_layers=1), quantize="int4").save_pretrained(tmp_path)
+    code, out, _ = verify("--json", *ONLY_ROWS)
+    assert code == 0
+    assert 0 < json.loads(out)["scores"]["unmodified"]["decode_kl"] < 1e-3

@@ -73,13 +73,19 @@ def test_static_scales(kind, tokens):
 def test_one_mxfp4_token_of_any_size_and_weights_of_any_alignment(size):
     layer = Layer("mxfp4", 3, 64, 32)
     x, shares, ids = layer.inputs(1)
-    for offset, kernel in ((0, "gemv_kernel"), (1, "gemm_kernel")):
+    for offset in (0, 1):
         layer.weights = [
             F.pad(weight.flatten(), (offset, 0))[offset:].view(weight.shape) for weight in layer.weights
         ]
-        with launched_kernels() as names:
-            assert_right(layer, (x * size, shares, ids))
-        assert kernel in names
+        assert_right(layer, (x * size, shares, ids))
+
+
+@pytest.mark.parametrize("kind", ["int4 group zero", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+def test_4_bit_weights_in_planes(kind, tokens):
+    layer = Layer(kind, 3, 320, 192, bias=True)
+    inputs = layer.inputs(tokens)
+    assert_right(layer, inputs, layer.exact(*inputs, interleaved=tokens == 70), interleaved=tokens == 70)
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu" and TARGETS[0].arch != "sm_90", reason="it is for sm_90")

@@ -196,3 +196,14 @@ def test_the_engine_sizes_its_cache_and_captures_its_steps(family):
     assert fw.report(model).notes == []
     settings = model.init_continuous_batching().continuous_batching_config
     assert settings.cuda_graph_booleans == (True, True) and settings.use_async_batching
+
+
+@paged
+def test_packed_weights_give_the_tokens_of_generate():
+    model = fw.prepare(exact_model("qwen3_moe", num_hidden_layers=1), quantize="int4")
+    expected = greedy(model)
+    assert (
+        batched(fw.optimize(model, TRITON if model.device.type == "cuda" else {"providers": "reference"}))
+        == expected
+    )
+    assert fw.report(model).notes == []

@@ -107,23 +107,35 @@ def test_torchao_s_per_tensor_scales_keep_their_quantizer_and_gain_the_matmul():
     ]
 
 
-def test_a_gpu_without_fp8_says_so_and_keeps_bf16():
-    with pytest.warns(fw.FusionWarning, match="a100 cannot multiply FP8"):
-        model = fw.prepare(one_layer(), fw.Config(target="a100", fuse_attention=False), "fp8")
-    assert torch.equal(model(tokens()).logits, one_layer()(tokens()).logits)
-    assert "a100" in str(fw.report(model).notes[0])
+def test_a_gpu_without_fp8_quantizes_only_the_weights():
+    plain = tiny_model("mixtral", torch.float32)
+    model = fw.prepare(
+        tiny_model("mixtral", torch.float32), fw.Config(target="a100", fuse_attention=False), "fp8"
+    )
+    state = model.state_dict()  # which has the experts dequantized
+    for key in [key for key in state if key.endswith("weight_scale")]:
+        state[key.removesuffix("_scale")] = state[key.removesuffix("_scale")].float() * state.pop(key)
+    plain.load_state_dict(state)
+    assert model.model.layers[0].mlp.experts.down_proj.itemsize == 1
+    assert relative_error(model(tokens()).logits, plain(tokens()).logits) < 1e-5
+    assert "a100 has no FP8 GEMM" in str(fw.report(model).notes[0])
 
 
 @pytest.mark.parametrize(
-    ("kind", "target", "cause"), [("dynamic", "a100", "a100"), ("weight only", None, "inputs")]
+    ("kind", "target"), [("dynamic", "a100"), ("fine-grained", "a100"), ("weight only", None)]
 )
-def test_other_checkpoints_are_left_to_their_library(kind, target, cause, tmp_path):
-    pytest.importorskip("compressed_tensors")
-    write_fp8(one_layer(), kind, tmp_path)
-    with pytest.warns(fw.FusionWarning, match=cause):
-        model = fw.prepare(load_model(str(tmp_path), DEVICE), fw.Config(target=target))
-    assert relative_error(model(tokens()).logits, one_layer()(tokens()).logits) < FP8_ERROR
-    assert {site.status for site in sites_with(fw.report(model), "fp8")} == {"declined"}
+def test_a_checkpoint_runs_weight_only(kind, target, tmp_path):
+    plain = tiny_model("llama", torch.float32, hidden_size=128, intermediate_size=256, head_dim=64)
+    written = write_fp8(plain, kind, tmp_path)
+    for key in [key for key in written if "weight_scale" in key]:
+        weight, scale = plain.get_parameter(name := key.partition("_scale")[0]), written[key].float()
+        weight.data.copy_(
+            written[name].float()
+            * scale.kron(torch.ones(*(a // b for a, b in zip(weight.shape, scale.shape, strict=True))))
+        )
+    model = fw.prepare(load_model(str(tmp_path), DEVICE), fw.Config(target=target))
+    assert relative_error(model(tokens()).logits, plain(tokens()).logits) < 1e-5
+    assert {site.status for site in sites_with(fw.report(model), "fp8")} == {"fused"}
 
 
 def test_zero_rows_stay_zero_and_a_broken_weight_is_not_hidden():

@@ -118,10 +118,6 @@ def hook(model):
     projections(model)[2].register_forward_hook(lambda module, args, out: out * 2)
 
 
-def adapt(model):
-    model.model.layers[0].self_attn.v_proj = Adapter(projections(model)[2])
-
-
 def offload(model):
     from accelerate import cpu_offload
 
@@ -137,7 +133,6 @@ def parametrize(model):
     [
         (tie, "tied"),
         (hook, "hooked"),
-        (adapt, "adapter"),
         (offload, "offloaded"),
         (parametrize, "Parametrized"),
     ],

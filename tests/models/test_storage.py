@@ -254,7 +254,8 @@ def test_a_checkpoint_of_0_1_0_with_16_bit_experts_opens_whole_and_is_described_
 def test_a_published_checkpoint_whose_experts_were_expanded_is_saved_truly(quantize, tmp_path):
     pytest.importorskip("compressed_tensors")
     write_fp8(tiny_model("qwen3_moe", **WIDE), "dynamic", tmp_path)
-    model = fw.prepare(load_model(str(tmp_path), DEVICE), FAST_KERNELS, quantize)
+    with pytest.warns(fw.FusionWarning, match="dequantized the experts"):
+        model = fw.prepare(AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE), FAST_KERNELS, quantize)
     model.save_pretrained(tmp_path / "again")
     description = json.loads((tmp_path / "again" / "config.json").read_text())["quantization_config"]
     assert is_ignored("model.layers.0.mlp.experts.0.up_proj", description)
@@ -290,7 +291,7 @@ def test_a_checkpoint_with_a_kv_cache_scheme_stays_in_fp8(tmp_path):
 def test_a_checkpoint_that_has_run_before_is_packed_again(tmp_path):
     pytest.importorskip("compressed_tensors")
     written = write_fp8(tiny_model("llama", **WIDE), "dynamic", tmp_path)
-    model = load_model(str(tmp_path), DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
     logits(model)
     assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
     assert type(fw.prepare(model).model.layers[0].mlp.up_proj) is Fp8Linear

@@ -6,6 +6,7 @@ from fusewright.ops import Quant
 from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
 from fusewright.ops.experts.spec import MoeSpec
 from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
+from fusewright.ops.packed.spec import PackedLinearSpec
 from fusewright.ops.paged_attn.spec import PagedAttentionSpec
 from fusewright.ops.rotary.spec import RopeCacheSpec, RopeSpec
 from fusewright.ops.router.spec import RouteSpec
@@ -53,12 +54,16 @@ CALLS = {
         [randn(8, 32)],
         [],
     ),
+    "packed_linear": lambda: (
+        PackedLinearSpec(BF16, "int4"),
+        *(randn(3, 64), None, [ones(8, 32, dtype=torch.uint8)], [randn(8, 2)], [], [], []),
+    ),
     "route": lambda: (RouteSpec(2), randn(3, 8), None),
     "moe": lambda: (
         MoeSpec(BF16, ActAndMul()),
         *(randn(3, 32), None, randn(3, 1), ones(3, 1, dtype=torch.int64), None, None),
-        *(randn(2, 32, 32), None, None, None),
-        *(randn(2, 32, 16), None, None, None),
+        *(randn(2, 32, 32), None, None, None, None),
+        *(randn(2, 32, 16), None, None, None, None),
     ),
     "rope": lambda: (RopeSpec(), *heads()),
     "rope_cache": lambda: (RopeCacheSpec(), *heads(), *writes(), *caches()),

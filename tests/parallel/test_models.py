@@ -1,6 +1,10 @@
 """Models that Transformers has sharded, against the unsharded ones."""
 
+import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +22,7 @@ from fusewright.models.shards import summing_groups
 from fusewright.ops.all_reduce.communicator import communicators
 from fusewright.providers.triton import TritonProvider
 from fusewright.reporting.site import Reason
-from tests.support.checkpoints import write_fp8
+from tests.support.checkpoints import write_compressed, write_fp8, write_mxfp4
 from tests.support.environment import DEVICE
 from tests.support.marks import slow
 from tests.support.models import generated_logits, in_fp32, sites_with, tiny_config, tiny_model, tokens
@@ -218,3 +222,42 @@ def test_the_call_that_misses_a_rank_raises():
 def test_heads_that_the_ranks_cannot_share():
     with pytest.raises(ModelError, match="num_key_value_heads is 2, which 4 ranks cannot share"):
         check_shardable(tiny_config("llama"), 4)
+
+
+@pytest.mark.parametrize("world", [2])
+@on_ranks()
+def test_packed_checkpoints_are_sharded_as_they_load(world, tmp_path):
+    if dist.get_rank() == 0:
+        with mock.patch.object(dist, "is_initialized", lambda: False):
+            for family in ("qwen2", "qwen3_moe"):
+                model = tiny_model(family, moe_intermediate_size=64, **SHARDABLE)
+                write_compressed(model, tmp_path / family, "W4A16_ASYM", "pack-quantized", group_size=32)
+            write_compressed(tiny_model(**SHARDABLE), tmp_path / "nvfp4", "NVFP4A16", "nvfp4-pack-quantized")
+            write_mxfp4(tiny_model("gpt_oss", **SHARDABLE), tmp_path / "mxfp4")
+            write_fp8(tiny_model("qwen3_moe", **SHARDABLE), "static", tmp_path / "fp8")
+            ordered = shutil.copytree(
+                Path(__file__).parents[1] / "checkpoints/actorder", tmp_path / "ordered"
+            )
+            config = json.loads((ordered / "config.json").read_text())
+            plan = {
+                f"layers.*.mlp.{name}_proj": "rowwise" if name == "down" else "colwise"
+                for name in ("gate", "up", "down")
+            }
+            (ordered / "config.json").write_text(json.dumps(config | {"base_model_tp_plan": plan}))
+    dist.barrier()
+    for folder in sorted(map(str, tmp_path.glob("*/"))):
+        ids = tokens(1, 3) % 32
+        whole, model = (
+            fw.prepare(load_model(folder, DEVICE, torch.float32, ranks), QUICK) for ranks in (1, world)
+        )
+        sizes = [sum(own.nbytes for own in each.model.layers.parameters()) for each in (model, whole)]
+        assert sizes[0] < 0.85 * sizes[1], folder
+        assert relative_error(model(ids).logits, whole(ids).logits) < 1e-4, folder
+    with pytest.raises(ModelError, match="packed and sharded"):
+        model.save_pretrained(tmp_path / "again")
+    quantized = fw.prepare(
+        sharded(tiny_model(dtype=torch.float32, **SHARDABLE), tmp_path / "plain"), QUICK, "int4"
+    )
+    assert (
+        0.01 < relative_error(logits(quantized), logits(tiny_model(dtype=torch.float32, **SHARDABLE))) < 0.5
+    )

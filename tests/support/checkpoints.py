@@ -1,6 +1,8 @@
-"""Writes a bf16 model as an FP8 checkpoint, in the layouts that public checkpoints have."""
+"""Writes a bf16 model as a quantized checkpoint, in the layouts that public checkpoints have."""
 
+import copy
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -82,3 +84,59 @@ def write_packed(model, preset, folder):
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
+
+
+def _calibrated(weight, args):
+    """The scales that compressed-tensors gives a weight from its extremes."""
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    groups = weight.unflatten(1, (-1, args.group_size or weight.shape[1]))
+    low, high = groups.aminmax(dim=2) if args.strategy != "tensor" else weight.view(1, -1).aminmax(dim=1)
+    whole = generate_gparam(low.min(), high.max()) if args.strategy == "tensor_group" else None
+    scale, zero_point = calculate_qparams(low, high, args, whole)
+    found = {"weight_scale": scale, "weight_zero_point": zero_point, "weight_global_scale": whole}
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def write_compressed(model, folder, preset, format, **changes):
+    """Layers and experts, by compressed-tensors. Returns a plain fp32 model as that dequantizes them."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
+
+    group = preset_name_to_scheme(preset, ["Linear"]).model_dump(mode="json")
+    group["weights"] |= changes
+    scheme, compressor = QuantizationScheme(**group), BaseCompressor.get_value_from_registry(format)
+    model.save_pretrained(folder / "plain")
+    plain = {key: tensor.clone() for key, tensor in load_file(folder / "plain/model.safetensors").items()}
+    stored = dict(plain)
+    for key in [key for key in plain if re.search(r"(_proj|\.w\d)\.weight$", key)]:
+        weight = stored.pop(key).float()
+        packed = compressor.compress({"weight": weight} | _calibrated(weight, scheme.weights), scheme)
+        plain[key] = compressor.decompress(packed, scheme)["weight"].float().contiguous()
+        stored |= {key.removesuffix("weight") + name: tensor.contiguous() for name, tensor in packed.items()}
+    save_file(plain, folder / "plain/model.safetensors", {"format": "pt"})
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    description = _description("dynamic") | {"format": format, "config_groups": {"group_0": group}}
+    description["ignore"].append("re:.*gate$")
+    config = json.loads((folder / "plain/config.json").read_text()) | {"quantization_config": description}
+    (folder / "config.json").write_text(json.dumps(config))
+    return type(model).from_pretrained(folder / "plain", dtype=torch.float32).to(model.device)
+
+
+def write_mxfp4(model, folder):
+    """gpt-oss with random experts. Returns a plain fp32 model as Transformers dequantizes them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model.save_pretrained(folder)
+    stored, plain = dict(model.state_dict()), copy.deepcopy(model).float()
+    for key in [key for key in stored if key.endswith("_proj")]:
+        experts, size_k, size_n = stored.pop(key).shape
+        blocks = torch.randint(256, (experts, size_n, size_k // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+        stored |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+        plain.get_parameter(key).data.copy_(convert_moe_packed_tensors(blocks, scales))
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    description = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    config = json.loads(model.config.to_json_string()) | {"quantization_config": description}
+    (folder / "config.json").write_text(json.dumps(config))
+    return plain

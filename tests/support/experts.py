@@ -10,6 +10,8 @@ E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 W8A8 = ["fp8 tensor", "fp8 channel", "fp8 block", "w8a8 channel", "w8a8 block"]
 W8A8 += ["last-fp8 channel", "last-fp8 block"]  # fnuz, in the interpreter and on gfx942
 WEIGHT_ONLY = ["int8 channel", "int8 group", "uint8 group zero", "int4 group", "int4 group zero", "mxfp4"]
+WEIGHT_ONLY += ["nvfp4", "weights-fp8 channel", "weights-fp8 block"]
+GLOBAL_SCALE = 0.011
 FORMATS = ["float", *W8A8, *WEIGHT_ONLY]
 
 
@@ -32,8 +34,13 @@ def projection(kind, experts, rows, size_k, dtype):
         qdata, exponents = integers(0, 16, *shape), integers(121, 124, experts, rows, size_k // 32)
         values = torch.tensor(E2M1, device=DEVICE)[qdata] * 2.0 ** (exponents - 127).repeat_interleave(32, 2)
         return _packed(qdata).unflatten(2, (-1, 16)), exponents.to(torch.uint8), None, values.double()
+    if name == "nvfp4":  # its global scale is `GLOBAL_SCALE`
+        qdata, scale = integers(0, 16, *shape), integers(2, 9, experts, rows, size_k // 16)
+        values = torch.tensor(E2M1, device=DEVICE)[qdata] * scale.repeat_interleave(16, 2)
+        return _packed(qdata), scale.to(torch.float8_e4m3fn), None, values.double() * GLOBAL_SCALE
     if name.endswith("fp8"):
-        qdata = stored = randn(*shape, dtype=FP8_TYPES[-(name != "fp8")])
+        fp8 = {"fp8": FP8_TYPES[0], "last-fp8": FP8_TYPES[-1]}.get(name, torch.float8_e4m3fn)
+        qdata = stored = randn(*shape, dtype=fp8)
     else:
         low, high = {"int4": (0, 16), "uint8": (0, 256)}.get(name, (-128, 128))
         qdata, size = integers(low, high, *shape), size * 3.5 / (high - low)
@@ -57,13 +64,17 @@ class Layer:
     def __init__(self, kind="float", experts=4, hidden=128, inner=64, dtype=torch.bfloat16, bias=False):
         self.dtype, self.hidden, self.experts = dtype, hidden, experts
         name = kind.split()[0]
-        formats = {"uint8": "int8", "float": None, "fp8": None, "last-fp8": None}
+        formats = {"uint8": "int8", "float": None, "fp8": None, "last-fp8": None, "weights-fp8": "fp8"}
         self.options, self.weights, self.values = {"weight_format": formats.get(name, name)}, [], []
         for prefix, rows, size_k in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
             weight, scale, zero, values = projection(kind, experts, rows, size_k, dtype)
             self.weights.append(weight)
             self.values.append(values)
             self.options |= {f"{prefix}_scale": scale, f"{prefix}_zero_point": zero}
+            if name == "nvfp4":
+                self.options[f"{prefix}_global_scale"] = torch.full(
+                    (experts, rows), GLOBAL_SCALE, device=DEVICE
+                )
             self.options[f"{prefix}_bias"] = randn(experts, rows, dtype=dtype) if bias else None
 
     def inputs(self, tokens, k=2):

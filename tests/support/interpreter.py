@@ -17,7 +17,6 @@ NARROW = {
     tl.float8e4nv: torch.float8_e4m3fn,
     tl.float8e4b8: torch.float8_e4m3fnuz,
 }
-E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 
 
 def _is_narrow(*types):
@@ -75,13 +74,6 @@ def _patch_builder():
         product = np.matmul(_widen(a), _widen(b), dtype=accumulator.data.dtype)
         return interpreter.TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
 
-    def create_dot_scaled(self, packed, exponents, _format, b, _scale, _b_format, *options):
-        """MXFP4 on the left, packed along the depth, times unscaled floats."""
-        codes = np.stack([packed.data & 15, packed.data >> 4], -1).reshape(len(packed.data), -1)
-        values = E2M1[codes] * np.repeat(np.exp2(exponents.data.astype(np.float32) - 127), 32, -1)
-        return create_dot(self, interpreter.TensorHandle(values, tl.float32), b, options[-1])
-
-    builder.create_dot_scaled = create_dot_scaled
     builder.cast_impl, builder.create_fp_to_fp = cast_impl, create_fp_to_fp
     builder.binary_op, builder.unary_op, builder.create_dot = binary_op, unary_op, create_dot
     builder.get_bf16 = lambda self, value: _narrow(np.array([value]), tl.bfloat16)

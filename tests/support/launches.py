@@ -13,6 +13,8 @@ from fusewright.ops.experts.launch import run_moe
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.gemm.launch import run_linear, run_norm_linear
 from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
+from fusewright.ops.packed.launch import run_packed_linear
+from fusewright.ops.packed.spec import PackedLinearSpec
 from fusewright.ops.paged_attn.launch import run_paged_attention
 from fusewright.ops.paged_attn.spec import PagedAttentionSpec
 from fusewright.ops.rotary.launch import run_rope
@@ -103,6 +105,35 @@ def linear_launches(target, fp8):
     }
 
 
+def packed_launches(target):
+    def run(
+        tokens, sizes_n, size_k, stored="int4", group=128, zeros=False, dtype=BF16, scale=None, gate=None
+    ):
+        kind = FORMATS[stored]
+        weights = [empty(n, size_k // kind.packing, dtype=kind.dtypes[-1]) for n in sizes_n]
+        scales = [empty(n, size_k // group, dtype=scale or kind.scale_dtypes[0]) for n in sizes_n]
+        zero_points = [empty(*own.shape, dtype=torch.uint8) for own in scales if zeros]
+        whole = [empty(n, dtype=torch.float32) for n in sizes_n if kind.has_global_scale]
+        x, spec = empty(tokens, size_k, dtype=dtype), PackedLinearSpec(dtype, stored, gate)
+        run_packed_linear(spec, target, x, None, weights, scales, zero_points, [], whole)
+
+    qkv, mlp, half = ((5120, 1024, 1024), 5120), ((17408, 17408), 5120), torch.float16
+    return {
+        "vector: int4": partial(run, 1, *qkv),
+        "vector: int4 gate": partial(run, 1, *mlp, zeros=True, gate=ActAndMul()),
+        "vector: int4 down": partial(run, 1, (5120,), 17408, group=32, dtype=half, scale=half),
+        "linear: int4": partial(run, 32, *qkv),
+        "linear: int4 gate": partial(run, 32, *mlp, zeros=True, scale=half, gate=ActAndMul()),
+        "linear: int4, fp16": partial(run, 8, *qkv, zeros=True, dtype=half, scale=half),
+        "linear: int4, many tokens": partial(run, 256, *mlp, gate=ActAndMul()),
+        "linear: int8": partial(run, 1, *qkv, "int8"),
+        "linear: weights in e4m3": partial(run, 128, *qkv, "fp8", 5120),
+        "linear: nvfp4": partial(run, 64, *qkv, "nvfp4", 16),
+        "linear: mxfp4": partial(run, 1, (2880,), 2880, "mxfp4", 32),
+        "dequantize: int4": partial(run, 2049, (64, 32), 256),
+    }
+
+
 def rope_launches(target):
     def launch(spec, width, table_width, *cache):
         q, k, table = empty(2, 40, 1, width), empty(2, 8, 1, width), empty(2, 1, 1, table_width)
@@ -187,12 +218,12 @@ def expert_launches(target, fp8):
         tokens, stored="float", dtype=BF16, scale=None, k=8, hidden=2048, inner=768, bias=False, shuffle=0
     ):
         def projection(rows, size_k):
-            scales = scale and empty(
-                64, *scale(rows, size_k), dtype=dtype if stored == "mxfp4" else torch.float32
-            )
+            scale_dtype = {"w8a8": torch.float32}.get(stored, FORMATS[stored].scale_dtypes[0])
+            scales = scale and empty(64, *scale(rows, size_k), dtype=scale_dtype)
             zeros = empty(*scales.shape, dtype=dtype) if stored == "int4" else None
             weight = empty(64, rows, size_k // FORMATS[stored].packing, dtype=dtype)
-            return QuantWeight(weight, scales, zeros, empty(64, rows) if bias else None).tensors
+            whole = empty(64, rows, dtype=torch.float32) if stored == "nvfp4" else None
+            return weight, scales, zeros, empty(64, rows) if bias else None, whole
 
         routing = empty(tokens, k), empty(tokens, k, dtype=torch.int64), empty(128, dtype=torch.int32)
         weights = *projection(2 * inner, hidden), *projection(hidden, inner)
@@ -228,6 +259,10 @@ def expert_launches(target, fp8):
         "experts: int8": launch(32, "w8a8", torch.int8, lambda *_: (1, 1)),
         "experts: int4": launch(32, "int4", torch.uint8, groups(128)),
         "experts: mxfp4": launch(32, "mxfp4", torch.uint8, groups(32), **odd),
+        "experts: nvfp4": launch(256, "nvfp4", torch.uint8, groups(16)),
+        "experts: weights in int8": launch(32, "int8", torch.uint8, groups(128)),
+        "vector: int4 experts": launch(1, "int4", torch.uint8, groups(128)),
+        "vector: one int8 expert": launch(1, "int8", torch.uint8, groups(128), k=1),
         "vector: mxfp4 experts": launch(1, "mxfp4", torch.uint8, groups(32), **odd),
     }
 
@@ -248,6 +283,7 @@ def launches(target):
         row_launches(target, fp8)
         | all_reduce_launches(target, fp8)
         | linear_launches(target, fp8)
+        | packed_launches(target)
         | rope_launches(target)
         | attention_launches(target)
         | decode_launches(target)

@@ -23,7 +23,9 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--config", "--compilation-config", help="JSON, a JSON file or key=value. May be repeated."),
 ]
-Quantize = Annotated[Literal["fp8"] | None, typer.Option(help="Quantize the linear layers. This is lossy.")]
+Quantize = Annotated[
+    Literal["fp8", "int4"] | None, typer.Option(help="Quantize the linear layers. This is lossy.")
+]
 DtypeOption = Annotated[Dtype, typer.Option("--dtype", help="auto keeps the checkpoint's.")]
 Tokens = Annotated[list[int] | None, typer.Option(min=1, help="A token count. May be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]

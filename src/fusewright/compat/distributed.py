@@ -80,3 +80,12 @@ def symmetric_addresses(memory: Tensor, group: dist.ProcessGroup) -> tuple[list[
     # A tensor need not start where the block that holds it does.
     offset = memory.data_ptr() - handle.buffer_ptrs[group.rank()]
     return [address + offset for address in handle.buffer_ptrs], handle
+
+
+def gathered_columns(group: str, ranks: int, x: Tensor) -> Tensor:
+    """All ranks' `x`, side by side. It can be traced."""
+    collectives = torch.ops._c10d_functional
+    stacked: Tensor = collectives.wait_tensor(
+        collectives.all_gather_into_tensor(x[None].contiguous(), ranks, group)
+    )
+    return stacked.movedim(0, -2).flatten(-2)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import StaticLayer
@@ -79,9 +78,15 @@ def checkpoint_names(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[s
 
 def save_experts_plainly(model: PreTrainedModel) -> None:
     """The conversions by which a quantizer has expanded a checkpoint's experts cannot be reversed."""
+    if isinstance(model.config.quantization_config, dict):  # ours, which expands none
+        return
     quantizer = model.hf_quantizer
     own = quantizer.get_weight_conversions() if getattr(quantizer, "use_fp8_kernel", False) else None
     model._weight_conversions = own and [*get_model_conversion_mapping(model, add_legacy=False), *own]
+
+
+def saves_only_adapters(model: PreTrainedModel) -> bool:
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 def use_experts(module: Any, name: str | None) -> None:
@@ -91,9 +96,9 @@ def use_experts(module: Any, name: str | None) -> None:
 
 
 @contextlib.contextmanager
-def block_scales_kept(device: torch.device) -> Iterator[None]:
-    """Without a GPU, Transformers would expand a block-scaled checkpoint, as it has no kernel for one."""
-    if device.type != "cpu":
+def block_scales_kept(needed: bool) -> Iterator[None]:
+    """Transformers would expand a block-scaled checkpoint wherever it has no kernel for one."""
+    if not needed:
         yield
         return
     with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):

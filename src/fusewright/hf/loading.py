@@ -10,15 +10,39 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
+from fusewright.compat.loader import load_adapter, optional_file
 from fusewright.compat.tensor_parallel import distributed_config, layers_built_alone
 from fusewright.compat.transformers import block_scales_kept
 from fusewright.errors import ModelError, first_line, is_out_of_memory
 from fusewright.files import json_object, read_text
 from fusewright.hf.experts.adapters import expert_modules
+from fusewright.hf.quantizer import PackedConfig
+from fusewright.quant.schemes import METHODS, Description
+from fusewright.target import default_device, detect_target
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin")
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
 
 
 @contextlib.contextmanager
@@ -26,11 +50,31 @@ def _explained(name: str, what: str) -> Iterator[None]:
     try:
         yield
     except SafetensorError as error:
-        raise ModelError(f"a weights file of {name} is damaged or cut off: {first_line(error)}") from error
+        raise ModelError(
+            f"a weights file of {name} is damaged or cut off: {_cut_off(name) or first_line(error)}"
+        ) from error
     except Exception as error:  # Transformers, the hub and each file format have their own
         if is_out_of_memory(error):
             raise ModelError(f"{name} does not fit in memory: {first_line(error)}") from error
         raise ModelError(f"cannot load the {what} of {name}: {first_line(error)}") from error
+
+
+def _cut_off(name: str) -> str | None:
+    """safetensors does not say which tensor is the first to end past its file."""
+    for path in sorted(Path(name).glob("*.safetensors")):
+        with (
+            contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, OSError),
+            path.open("rb") as file,
+        ):
+            length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+            ends = {
+                key: own["data_offsets"][1]
+                for key, own in json.loads(file.read(min(length, size))).items()
+                if key != "__metadata__"
+            }
+            if lost := [key for key in ends if 8 + length + ends[key] > size]:
+                return f"{path.name} ends in {min(lost, key=ends.__getitem__)}"
+    return None
 
 
 def has_weights(name: str) -> bool:
@@ -40,28 +84,76 @@ def has_weights(name: str) -> bool:
     return not path.is_file()
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str, **options: Any) -> Any:
+    """`options` are the hub's. An adapter has the configuration of its base model."""
+    name = adapter_base(name, options) or name
     path = Path(name)
     if name.startswith((".", "/", "~")) and not path.exists():
         raise ModelError(f"there is no model at {name}")
-    if path.exists():
+    if path.exists() and not options.get("trust_remote_code"):
         with _explained(name, "configuration"), tempfile.TemporaryDirectory() as folder:
-            file = path / "config.json" if path.is_dir() else path
+            file = path / options.get("subfolder", "") / "config.json" if path.is_dir() else path
             settings = json_object(read_text(file, "configuration"), file.name)
             if settings.get("model_type") not in CONFIG_MAPPING:
                 raise ValueError(f"Transformers knows no model_type {settings.get('model_type')!r}")
             Path(folder, "config.json").write_text(json.dumps(settings))  # Transformers refuses a BOM
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = name
-        return config
+        return _with_side_file(config, name, options)
     try:
         with _explained(name, "configuration"):
-            return AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | options)
     except ModelError as error:
         if not isinstance(error.__cause__, OSError):
             raise
         cause = first_line(error.__cause__)
         raise ModelError(f"{name} is neither a folder nor a model that the hub gives us: {cause}") from error
+    return _with_side_file(config, name, options)
+
+
+def _json_beside(name: str, file: str, options: dict[str, Any]) -> dict[str, Any] | None:
+    if Path(name).is_file():
+        return None
+    path = optional_file(
+        name, file, {key: value for key, value in options.items() if key != "trust_remote_code"}
+    )
+    with _explained(name, "configuration"):
+        return json_object(read_text(Path(path), "configuration"), file) if path else None
+
+
+def adapter_base(name: str, options: dict[str, Any]) -> str | None:
+    """The model that a folder of PEFT adapters, without a model of its own, belongs to."""
+    settings = _json_beside(name, "adapter_config.json", options)
+    if settings is None or _json_beside(name, "config.json", options) is not None:
+        return None
+    if not isinstance(base := settings.get("base_model_name_or_path"), str) or base in ("", name):
+        raise ModelError(f"adapter_config.json of {name} names no base model")
+    return base
+
+
+def _with_side_file(config: Any, name: str, options: dict[str, Any]) -> Any:
+    """Older checkpoints describe their quantization in a file of their library's."""
+    for file, method in () if quantization_of(config) else _SIDE_FILES.items():
+        if (settings := _json_beside(name, file, options)) is not None:
+            config.quantization_config = settings | {"quant_method": method}
+    return config
+
+
+def quantization_of(config: Any) -> dict[str, Any] | None:
+    stored = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+    return stored if stored is None or isinstance(stored, dict) else stored.to_dict()
+
+
+def model_class(config: Any) -> Any:
+    """A checkpoint that was saved with a vision tower is loaded with it."""
+    wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if wrapper and (
+        type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or wrapper.__name__ in (config.architectures or ())
+    ):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def resized(config: Any, layers: int | None, vocabulary: int | None) -> Any:
@@ -80,7 +172,7 @@ def resized(config: Any, layers: int | None, vocabulary: int | None) -> Any:
 def up_to_first_experts(config: Any) -> Any:
     """Cut to the first layer that has experts, or to one layer if none has."""
     with _explained(config.name_or_path, "layers"), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)
+        skeleton = model_class(config).from_config(config)
     numbers = [
         int(part) for path, *_ in expert_modules(skeleton)[:1] for part in path.split(".") if part.isdigit()
     ]
@@ -101,21 +193,41 @@ def check_shardable(config: Any, ranks: int) -> None:
             raise ModelError(f"{name} is {heads}, which {ranks} ranks cannot share equally")
 
 
-def load_model(name: str, device: torch.device, dtype: str = "auto", ranks: int = 1) -> Any:
-    """FP8 weights stay as they are stored, wherever their library allows it. Each rank loads its shards."""
-    config = load_config(name)
-    if not has_weights(name):
+def load_model(
+    name: str, device: torch.device | None = None, dtype: Any = "auto", ranks: int = 1, **options: Any
+) -> Any:
+    """Quantized weights stay as they are stored. Each rank loads its shards. `options` are Transformers'."""
+    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    if base := adapter_base(name, hub):
+        shared = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
+        model = load_model(base, device, dtype, ranks, **shared, **options)
+        with _explained(name, "adapter"):
+            load_adapter(
+                model, name, {key: value for key, value in hub.items() if key != "trust_remote_code"}
+            )
+        return model.eval()
+    config, device = load_config(name, **hub), device or default_device()
+    if not has_weights(str(Path(name, hub.get("subfolder", "")))):
         raise ModelError(f"{name} holds no weights")
+    for key in [
+        key for key in options if hasattr(config, key) and key not in ("quantization_config", "torch_dtype")
+    ]:
+        setattr(config, key, options.pop(key))
     if ranks > 1:
         check_shardable(config, ranks)
+        options["distributed_config"] = distributed_config(config, ranks)
+    elif not options.keys() & {"distributed_config", "tp_plan"}:
+        options.setdefault("device_map", device)
     alone = layers_built_alone(config) if ranks > 1 else contextlib.nullcontext()
-    with _explained(name, "weights"), block_scales_kept(device), alone:
-        placed = (
-            {"distributed_config": distributed_config(config, ranks)} if ranks > 1 else {"device_map": device}
-        )
-        model, info = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **placed
-        )
+    lacks_kernel = device.type == "cpu" or detect_target(device).fp8_dtype is None
+    with _explained(name, "weights"), block_scales_kept(lacks_kernel), alone:
+        _choose_quantizer(config, "quantization_config" in options)
+        options |= hub | {
+            "dtype": options.pop("torch_dtype", dtype),
+            "output_loading_info": True,
+            "ignore_mismatched_sizes": True,
+        }
+        model, info = model_class(config).from_pretrained(name, config=config, **options)
     if mismatched := sorted(info["mismatched_keys"]):
         key, stored, wanted = mismatched[0]
         raise ModelError(
@@ -124,6 +236,18 @@ def load_model(name: str, device: torch.device, dtype: str = "auto", ranks: int 
     if missing := sorted(key for key in info["missing_keys"] if not key.endswith("zero_point")):
         raise ModelError(f"{name} lacks {len(missing)} weights, first {missing[0]}")
     return model.eval()
+
+
+def _choose_quantizer(config: Any, is_given: bool) -> None:
+    """Transformers would take the weights of a method that it does not know for plain ones."""
+    if (stored := quantization_of(config)) is None or is_given:
+        return
+    method = stored.get("quant_method")
+    if method in METHODS:
+        Description.of(stored)
+        config.quantization_config = PackedConfig(stored).to_dict()
+    elif not (stored.get("load_in_4bit") or stored.get("load_in_8bit") or method in AUTO_QUANTIZER_MAPPING):
+        raise ModelError(f"neither Fusewright nor Transformers knows its quant_method {method!r}")
 
 
 def random_model(config: Any, device: torch.device, dtype: str = "auto") -> Any:
@@ -135,9 +259,12 @@ def random_model(config: Any, device: torch.device, dtype: str = "auto") -> Any:
     chosen = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
     with _explained(config.name_or_path, "layers"), torch.random.fork_rng(), device:
         torch.manual_seed(0)
-        return AutoModelForCausalLM.from_config(config, dtype=chosen).eval()
+        return model_class(config).from_config(config, dtype=chosen).eval()
 
 
 def load_tokenizer(name: str) -> Any:
     with _explained(name, "tokenizer"):
-        return AutoTokenizer.from_pretrained(name, config=load_config(name))
+        has_own = _json_beside(name, "tokenizer_config.json", {}) is not None
+        return AutoTokenizer.from_pretrained(
+            name if has_own else adapter_base(name, {}) or name, config=load_config(name)
+        )

@@ -15,6 +15,7 @@ from fusewright.models.record import Record
 from fusewright.ops.gemm.library import joined
 from fusewright.quant.layouts import unshare_storage
 from fusewright.quant.linear import Fp8Linear
+from fusewright.quant.packed_linear import PackedLinear
 from fusewright.reporting.site import Code, Reason
 
 _ALONE = Reason(Code.SKIPPED, "no other layer that reads its input has a weight of the same kind")
@@ -23,6 +24,9 @@ _NO_MEMORY = Reason(Code.SKIPPED, "there was too little memory to copy the group
 
 def merge_group(group: list[Layer], record: Record) -> None:
     kinds: dict[object, list[Layer]] = {}
+    group = [
+        layer for layer in group if not isinstance(layer.module, PackedLinear)
+    ]  # their kernel takes several
     for layer in group if len(group) > 1 else ():
         if layer.unsupported:
             record.enter("merge", layer.name, layer.unsupported)

@@ -1,5 +1,6 @@
 """Prepare and compile a model in place, and report on it."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,8 @@ from fusewright.compat.distributed import named_group
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.hf.forward import CompiledForward
 from fusewright.hf.generate import FastGenerate
-from fusewright.hf.prepare import Model, prepare, target_of, unwrapped
+from fusewright.hf.loading import load_model
+from fusewright.hf.prepare import Model, check_quantize, prepare, target_of, unwrapped
 from fusewright.hf.swaps import check_loop
 from fusewright.models.record import record_of
 from fusewright.models.shards import summing_groups
@@ -37,6 +39,18 @@ def optimize(
         connect(named_group(group), settings, next(inner.parameters()).device)
     install(inner, settings)
     return model
+
+
+def from_pretrained(
+    name: str | os.PathLike[str], config: ConfigLike = None, quantize: str | None = None, **options: Any
+) -> Any:
+    """Load a checkpoint or a PEFT adapter with its weights packed as they are stored, and `optimize` it.
+
+    `options` go to Transformers' `from_pretrained`. Without a `device_map`, it goes to the current GPU.
+    """
+    settings = as_config(config)
+    check_quantize(quantize)
+    return optimize(load_model(os.fspath(name), **options), settings, quantize)
 
 
 def install(model: nn.Module, config: Config, *, generate_code: bool = True) -> None:

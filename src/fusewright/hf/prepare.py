@@ -1,4 +1,4 @@
-"""The weight step: FP8, merged projections, experts and the attention hook."""
+"""The weight step: quantization, merged projections, experts and the attention hook."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -12,23 +12,26 @@ from transformers import PreTrainedModel
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.dtypes import PLAIN_DTYPES
 from fusewright.errors import first_line, unknown_name
-from fusewright.hf import quantize as fp8
+from fusewright.hf import quantize as quantizing
 from fusewright.hf.batching import StartBatching
 from fusewright.hf.experts.adapters import adapt_experts, expert_modules, is_adapted
 from fusewright.hf.experts.tune import tune_experts
 from fusewright.hf.hub_kernels import restore_own_code
 from fusewright.hf.merge import merge_group
-from fusewright.hf.storage import describe, guard_storage
+from fusewright.hf.quantizer import PackedQuantizer
+from fusewright.hf.storage import describe, guard_storage, own_scheme, stored_description
 from fusewright.hf.survey import Layer, activation_dtype, linear_layers, survey
 from fusewright.hf.swaps import swap_attention
 from fusewright.models.probe import can_generate, generate_options, probe_tokens
 from fusewright.models.record import Record, open_record
 from fusewright.models.shards import on_shards
+from fusewright.ops.weight import FORMATS
 from fusewright.providers.resolve import providers_for
 from fusewright.quant.checkpoint import adopt_checkpoint
-from fusewright.quant.fp8 import missing_fp8
-from fusewright.quant.layouts import expands_on_first_call
+from fusewright.quant.layouts import expands_on_first_call, growth
 from fusewright.quant.linear import Fp8Linear
+from fusewright.quant.packed_linear import PackedLinear
+from fusewright.quant.schemes import Scheme
 from fusewright.reporting.report import require_fused
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import Target, detect_target, named_target
@@ -49,18 +52,19 @@ def prepare(
     *,
     example_inputs: Sequence[Any] | None = None,
 ) -> Model:
-    """Change the weights' layout in place, and with `quantize="fp8"` their precision. Idempotent.
+    """Change the weights' layout in place, and with `quantize="fp8"` or `"int4"` their precision. Idempotent.
 
     The model runs on a few tokens, or on `example_inputs`, to show how it uses its layers.
     Each layer is changed whole or not at all, so the model still works if this is interrupted.
     """
     settings, inner = as_config(config), unwrapped(model)
-    if quantize not in (None, "fp8"):
-        raise unknown_name("quantize", quantize, ["fp8"])
+    check_quantize(quantize)
     record, target = open_record(inner, settings), target_of(inner, settings)
     record.example_inputs = record.example_inputs if example_inputs is None else example_inputs
     _uncover_sites(inner, record)
-    changes = settings.level > 0 or quantize
+    changes = (
+        settings.level > 0 or quantize or isinstance(getattr(inner, "hf_quantizer", None), PackedQuantizer)
+    )
     shards = on_shards(inner, is_adapted) if changes else contextlib.nullcontext()
     # New data must be of its parameter's kind, whichever mode the caller is in now.
     loaded_for_inference = any(weight.is_inference() for weight in inner.parameters())
@@ -68,12 +72,17 @@ def prepare(
         if changes:
             guard_storage(inner)
             adopt_checkpoint(inner, target, record)
-        packs = quantize is not None and _may_quantize(inner, target, record)
-        adapt_experts(inner, target, record, packs)
-        quantizes = packs and not _is_quantized(inner)
-        in_fp8 = quantizes or any(isinstance(module, Fp8Linear) for module in inner.modules())
-        if in_fp8 or settings.enabled("merge_projections"):
-            _prepare_layers(inner, _groups(inner, in_fp8, record), quantizes, record)
+            _warn_of_expanded_experts(inner, record)
+        scheme = _scheme(inner, quantize, record) if quantize else None
+        adapt_experts(inner, target, record, scheme)
+        scheme = None if _is_quantized(inner) else scheme
+        quantized = bool(scheme) or any(isinstance(m, Fp8Linear | PackedLinear) for m in inner.modules())
+        if quantized or settings.enabled("merge_projections"):
+            _prepare_layers(inner, _groups(inner, quantized, record), scheme, record)
+    if target.fp8_dtype is None and any(
+        site.parts == ("fp8",) and not site.reason for site in record.sites.values()
+    ):
+        record.note(Reason(Code.UNSUPPORTED, f"{target.name} has no FP8 GEMM, so FP8 is weight-only"))
     wanted = settings.enabled("fuse_attention") and providers_for(settings.providers, target)
     if isinstance(inner, PreTrainedModel):
         if wanted:
@@ -84,6 +93,11 @@ def prepare(
     if settings.level == 3:
         list(tune_experts(inner))
     return model
+
+
+def check_quantize(quantize: str | None) -> None:
+    if quantize not in (None, "fp8", "int4"):
+        raise unknown_name("quantize", quantize, ["fp8", "int4"])
 
 
 def unwrapped(model: Any) -> nn.Module:
@@ -116,16 +130,41 @@ def _is_quantized(model: Any) -> bool:
     return getattr(model, "hf_quantizer", None) is not None
 
 
-def _may_quantize(model: Any, target: Target, record: Record) -> bool:
-    """Transformers expands a compressed-tensors checkpoint's experts, so those may be packed again."""
-    unsupported = missing_fp8(target)
-    if _is_quantized(model) and all(
-        found[-1].down_proj.dtype not in PLAIN_DTYPES for found in expert_modules(model)
-    ):
-        unsupported = "the checkpoint is quantized already"
-    if unsupported:
-        record.note(Reason(Code.UNSUPPORTED, f"quantize='fp8' has no effect: {unsupported}"), warn=True)
-    return unsupported is None
+def _scheme(model: Any, quantize: str, record: Record) -> Scheme | None:
+    """Of a quantized checkpoint, only 16-bit experts can still be quantized, and only to FP8."""
+    if _is_quantized(model):
+        may = quantize == "fp8" and any(
+            found[-1].down_proj.dtype in PLAIN_DTYPES for found in expert_modules(model)
+        )
+        scheme = quantizing.scheme_for(quantize, model) if may else None
+    else:
+        scheme = own_scheme(model) or quantizing.scheme_for(quantize, model)
+    if scheme and scheme.format == quantize:
+        return scheme
+    message = (
+        f"quantize={quantize!r} has no effect: the {'model' if scheme else 'checkpoint'} is quantized already"
+    )
+    record.note(Reason(Code.UNSUPPORTED, message), warn=True)
+    return None
+
+
+def _warn_of_expanded_experts(model: Any, record: Record) -> None:
+    if isinstance(getattr(model, "hf_quantizer", None), PackedQuantizer | None) or record.weightless:
+        return
+    description, size = stored_description(model), 0
+    for path, *_, module in expert_modules(model) if description else ():
+        scheme = description and description.scheme(f"{path}.0.down_proj")
+        if scheme and module.down_proj.dtype in PLAIN_DTYPES:
+            size += sum(
+                p.nbytes - p.numel() // FORMATS[scheme.format].packing
+                for p in module.parameters()
+                if p.dim() == 3
+            )
+    if size:
+        message = (
+            f"Transformers dequantized the experts ({growth(size)}); load with fusewright.from_pretrained"
+        )
+        record.note(Reason(Code.SLOW_PATH, message), warn=True)
 
 
 def _survey_runs(model: nn.Module, decodes: bool, inputs: Sequence[Any] | None) -> list[Callable[[Any], Any]]:
@@ -140,9 +179,9 @@ def _survey_runs(model: nn.Module, decodes: bool, inputs: Sequence[Any] | None) 
     return runs[::-1] if decodes else runs
 
 
-def _groups(model: nn.Module, in_fp8: bool, record: Record) -> list[list[Layer]]:
+def _groups(model: nn.Module, quantized: bool, record: Record) -> list[list[Layer]]:
     layers = linear_layers(model, weightless=record.weightless)
-    runs = _survey_runs(model, in_fp8, record.example_inputs)
+    runs = _survey_runs(model, quantized, record.example_inputs)
     if not runs and all(
         type(module) is nn.Sequential for module in model.modules() if list(module.children())
     ):
@@ -157,19 +196,25 @@ def _groups(model: nn.Module, in_fp8: bool, record: Record) -> list[list[Layer]]
             unsupported = f"a probe raised {first_line(error)!r}; give example_inputs"
     if layers:
         message = f"the model's linear layers are neither merged nor quantized: {unsupported}"
-        record.note(Reason(Code.SKIPPED, message), warn=in_fp8 and not _is_quantized(model))
+        record.note(Reason(Code.SKIPPED, message), warn=quantized and not _is_quantized(model))
     return [[layer] for layer in layers.values()]
 
 
-def _prepare_layers(model: nn.Module, groups: list[list[Layer]], quantizes: bool, record: Record) -> None:
-    dtype = activation_dtype(model)
+def _prepare_layers(
+    model: nn.Module, groups: list[list[Layer]], scheme: Scheme | None, record: Record
+) -> None:
+    dtype, grown = activation_dtype(model), 0
     for group in groups:
         for layer in group:
-            fp8.expand_if_read(layer, dtype, record)
-            if quantizes:
-                fp8.quantize_layer(model, layer, record)
-        fp8.share_input_scales(group, record)
+            grown += quantizing.expand_if_read(layer, dtype, record)
+            if scheme:
+                quantizing.quantize_layer(model, layer, scheme, record)
+        quantizing.share_input_scales(group, record)
+        quantizing.share_input_orders(group)
         if record.config.enabled("merge_projections"):
             merge_group(group, record)
-    if quantizes:
+    if grown:
+        message = f"weights that the model reads outside their layers were dequantized ({growth(grown)})"
+        record.note(Reason(Code.SKIPPED, message), warn=True)
+    if scheme:
         describe(model)

@@ -1,8 +1,13 @@
 """What saving and loading must know of a whole prepared model."""
 
+import contextlib
 import functools
+import json
 import re
 import types
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,17 +20,23 @@ from fusewright.compat.transformers import (
     give_own_config,
     loads_as_separate_experts,
     save_experts_plainly,
+    saves_only_adapters,
 )
 from fusewright.dtypes import FP8_DTYPES, PLAIN_DTYPES
-from fusewright.hf.experts.adapters import expert_modules
+from fusewright.errors import FusionWarning, ModelError
+from fusewright.hf.experts.adapters import expert_modules, stored_layer_names
 from fusewright.models.modules import all_or_nothing
-from fusewright.quant.expert_state import storage_of
-from fusewright.quant.layouts import leave_unquantized
+from fusewright.models.shards import is_sharded
+from fusewright.quant.expert_state import set_storage, storage_of
+from fusewright.quant.layouts import growth, leave_unquantized
 from fusewright.quant.linear import Fp8Linear
+from fusewright.quant.packed_experts import packing_of
+from fusewright.quant.packed_linear import PackedLinear
 from fusewright.quant.quantize import NOT_FINITE
+from fusewright.quant.saving import rename_as_stored
+from fusewright.quant.schemes import FP8_DYNAMIC, Description, Scheme, compressed_tensors_config
 
 _GUARDED = "_fusewright_guarded"
-_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
 def guard_storage(model: nn.Module) -> None:
@@ -58,6 +69,16 @@ def _refuse_what_would_spoil(model: nn.Module, state: dict[str, Any], prefix: st
 def _misfit(module: nn.Module, name: str, given: Tensor) -> str | None:
     tensors, storage = own_tensors(module), storage_of(module)
     own, is_packed = tensors.get(name), any(tensor.dtype in FP8_DTYPES for tensor in tensors.values())
+    if isinstance(module, PackedLinear) or packing_of(module):
+        kinds = [
+            (t.shape, t.dtype in PLAIN_DTYPES, t.is_floating_point() or t.dtype)
+            for t in (own, given)
+            if t is not None
+        ]
+        fits = len(kinds) == 2 and kinds[0] == kinds[1]
+        return (
+            None if fits else "the layer holds a weight that is quantized in another way; use from_pretrained"
+        )
     if own is None:
         return "the layer has FP8 scales of another kind" if is_packed and "scale" in name else None
     if is_packed and own.shape != given.shape and not own.numel() == given.numel() == 1:
@@ -75,44 +96,76 @@ def _misfit(module: nn.Module, name: str, given: Tensor) -> str | None:
 
 def _save_pretrained(model: PreTrainedModel, replaced: Any, *args: Any, **kwargs: Any) -> Any:
     """`replaced` is a `save_pretrained` that a library had set on the model."""
-    if any(isinstance(module, Fp8Linear) for module in model.modules()):
-        has_wide_experts = any(_is_saved_wide(found[-1]) for found in expert_modules(model))
-        if has_wide_experts and getattr(model, "hf_quantizer", None) is not None:
+    save = replaced or types.MethodType(type(model).save_pretrained, model)
+    if not any(map(_is_quantized, model.modules())) or saves_only_adapters(model):
+        return save(*args, **kwargs)
+    given, is_own = kwargs.get("state_dict"), getattr(model, "hf_quantizer", None) is None
+    with _experts_as_layers(model) if is_own and given is None else contextlib.nullcontext():
+        wide = [module for *_, module in expert_modules(model) if _is_saved_wide(module)]
+        if wide and not is_own:
             save_experts_plainly(model)
+        if size := sum(p.numel() for own in wide for p in own.parameters() if p.dtype in FP8_DTYPES):
+            message = f"Transformers could not load these experts in FP8; saving in 16 bits ({growth(size)})"
+            warnings.warn(message, FusionWarning, stacklevel=2)
         describe(model)
         if _stored_as(model) is None:
             kwargs["save_original_format"] = False
-    return (replaced or types.MethodType(type(model).save_pretrained, model))(*args, **kwargs)
+        if given is not None:
+            kwargs["state_dict"] = dict(given)
+            rename_as_stored(model, kwargs["state_dict"])
+        with model.register_state_dict_post_hook(functools.partial(rename_as_stored)):
+            return save(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _experts_as_layers(model: PreTrainedModel) -> Iterator[None]:
+    """Inside, `state_dict()` gives the experts that were quantized here as layers in FP8."""
+    found = [(module, storage_of(module)) for *_, module in expert_modules(model) if not is_sharded(module)]
+    before = {module: storage for module, storage in found if storage and storage.quantized_from}
+    try:
+        for module, storage in before.items():
+            set_storage(module, replace(storage, layer_names=stored_layer_names(model, module)))
+        yield
+    finally:
+        for module, storage in before.items():
+            set_storage(module, storage)
+        describe(model)
+
+
+def _is_quantized(module: nn.Module) -> bool:
+    return isinstance(module, Fp8Linear | PackedLinear) or packing_of(module) is not None
+
+
+def own_scheme(model: nn.Module) -> Scheme | None:
+    """Of a model that `quantize=` has changed."""
+    for module in filter(_is_quantized, model.modules()):
+        return FP8_DYNAMIC if isinstance(module, Fp8Linear) else (packing_of(module) or module).scheme  # type: ignore[return-value]
+    return None
+
+
+def stored_description(model: Any) -> Description | None:
+    """Of a model that Transformers has loaded, if we can read it."""
+    settings = model.config.quantization_config
+    with contextlib.suppress(ModelError, KeyError):
+        return Description.of(
+            json.loads(json.dumps(settings if isinstance(settings, dict) else settings.to_dict()))
+        )
+    return None
 
 
 def describe(model: nn.Module) -> None:
-    """Makes the `quantization_config` say which layers `state_dict()` gives in FP8 now."""
-    if not isinstance(model, PreTrainedModel) or not any(isinstance(m, Fp8Linear) for m in model.modules()):
+    """Makes the `quantization_config` say which layers `state_dict()` gives quantized now."""
+    if not isinstance(model, PreTrainedModel) or (scheme := own_scheme(model)) is None:
         return
     stored, ignored = getattr(model.config, "quantization_config", None), _unquantized(model)
     if getattr(model, "hf_quantizer", None) is not None:
-        leave_unquantized(stored, ignored)
+        description = stored_description(model) if isinstance(stored, dict) else None
+        leave_unquantized(stored, [name for name in ignored if not description or description.scheme(name)])
         return
     with all_or_nothing(model):
         if stored is None:
             give_own_config(model)
-        model.config.quantization_config = fp8_quantization_config(ignored)
-
-
-def fp8_quantization_config(ignored: list[str]) -> dict[str, Any]:
-    """What `quantize="fp8"` makes, in the words of compressed-tensors."""
-    scheme = {
-        "targets": ["Linear"],
-        "weights": _FP8 | {"strategy": "channel", "dynamic": False},
-        "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": scheme},
-        "ignore": ignored,
-    }
+        model.config.quantization_config = compressed_tensors_config(scheme, ignored)
 
 
 def _matrices(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -127,10 +180,10 @@ def _matrices(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def _stored_as(model: PreTrainedModel) -> dict[str, Tensor] | None:
-    """Those weights in the checkpoint's original format. `None` if that joins or splits any in FP8."""
+    """Those weights in the checkpoint's original format. `None` if that joins or splits any quantized one."""
 
     def packed(weights: dict[str, Tensor]) -> list[torch.Size]:
-        return sorted(weight.shape for weight in weights.values() if weight.dtype in FP8_DTYPES)
+        return sorted(weight.shape for weight in weights.values() if weight.dtype not in PLAIN_DTYPES)
 
     own = _matrices(model)
     try:
@@ -152,5 +205,5 @@ def _unquantized(model: PreTrainedModel) -> list[str]:
 def _is_saved_wide(experts: Any) -> bool:
     storage = storage_of(experts)
     if storage is not None and storage.quantized_from is not None:
-        return not loads_as_separate_experts(experts)
+        return not (storage.layer_names or loads_as_separate_experts(experts))
     return bool(experts.down_proj.dtype in PLAIN_DTYPES)

@@ -16,7 +16,8 @@ from fusewright.compat.modules import has_hooks, is_adapter, is_offloaded
 from fusewright.dtypes import FLOAT_DTYPES
 from fusewright.models.probe import probing, replica
 from fusewright.quant.layouts import torchao_qdata
-from fusewright.quant.linear import Fp8Linear, expanded_weight
+from fusewright.quant.linear import Fp8Linear
+from fusewright.quant.packed_linear import PackedLinear
 from fusewright.reporting.site import Code, Reason
 
 READ_OUTSIDE = Reason(Code.SKIPPED, "the model uses its weight, or that weight's dtype, outside the layer")
@@ -46,8 +47,8 @@ def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Modu
     adapters = tuple(f"{name}." for name, module in model.named_modules() if is_adapter(module))
 
     def unsupported(name: str, module: nn.Linear) -> str | None:
-        if name.startswith(adapters):
-            return "it is wrapped in an adapter; merge the adapter into the weights first"
+        if name.startswith(adapters) and not name.endswith(".base_layer"):
+            return "it belongs to an adapter, and keeps its precision"
         if is_offloaded(module) and not weightless:
             return "its weight is offloaded; load the model onto one device"
         if not hasattr(module, "weight"):
@@ -56,7 +57,7 @@ def linear_layers(model: nn.Module, *, weightless: bool = False) -> dict[nn.Modu
             return "it is sharded unevenly, or in a style other than colwise and rowwise"
         if has_hooks(module):
             return "it is hooked; remove the hook"
-        if type(module) not in (nn.Linear, Fp8Linear):
+        if type(module) not in (nn.Linear, Fp8Linear, PackedLinear):
             return f"it is a {type(module).__name__}, which may use its weight in another way"
         if type(module.weight) is not nn.Parameter:
             known = torchao_qdata(module.weight) is not None
@@ -151,7 +152,7 @@ class _Watcher(TorchFunctionMode):
     def _plain(self, item: Any) -> Any:
         """So that the run goes on as it will once the layer has been expanded."""
         owner = self._owners.get(id(item))
-        return expanded_weight(owner, owner.layout, self._dtype) if isinstance(owner, Fp8Linear) else item
+        return owner.expanded(self._dtype) if isinstance(owner, Fp8Linear | PackedLinear) else item
 
 
 def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:

@@ -40,6 +40,10 @@ def _shard_of(module: nn.Module) -> _Shard | None:
     return vars(module).get(_ATTRIBUTE)
 
 
+def is_sharded(module: nn.Module) -> bool:
+    return _shard_of(module) is not None
+
+
 def summing_group(module: nn.Module) -> str | None:
     return shard.group if (shard := _shard_of(module)) else None
 

@@ -4,6 +4,7 @@ from fusewright.ops.all_reduce.op import ALL_REDUCE, all_reduce_rms_norm, connec
 from fusewright.ops.attn.op import ATTN, ROPE_ATTN, attention
 from fusewright.ops.experts.op import EXPERTS, moe
 from fusewright.ops.gemm.op import GEMM, NORM_GEMM, linear
+from fusewright.ops.packed.op import PACKED_GEMM
 from fusewright.ops.paged_attn.op import PAGED_ATTN, paged_attention
 from fusewright.ops.rotary.op import ROPE, ROPE_CACHE, rope
 from fusewright.ops.router.op import ROUTER, route
@@ -28,5 +29,18 @@ __all__ = [
     "swiglu",
 ]
 
-_ALL = (ROW, ALL_REDUCE, GEMM, NORM_GEMM, ROPE, ROPE_CACHE, ATTN, ROPE_ATTN, PAGED_ATTN, ROUTER, EXPERTS)
+_ALL = (
+    ROW,
+    ALL_REDUCE,
+    GEMM,
+    NORM_GEMM,
+    PACKED_GEMM,
+    ROPE,
+    ROPE_CACHE,
+    ATTN,
+    ROPE_ATTN,
+    PAGED_ATTN,
+    ROUTER,
+    EXPERTS,
+)
 OPS = {op.spec.op: op for op in _ALL}

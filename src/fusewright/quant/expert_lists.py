@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fusewright.quant.layouts import Fp8Layout, unshare_storage
 from fusewright.quant.linear import Fp8Linear
+from fusewright.quant.packed_experts import PROJECTIONS
 
 LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 WEIGHTS = tuple(LAYERS)  # as fused experts name them
@@ -44,11 +45,14 @@ def share(module: Any, _: Any = None) -> None:
             module.register_buffer(buffer, block.view(len(module), -1, block.shape[2]), persistent=False)
 
 
-def as_layers(fused: str, qdata: Tensor, scales: Tensor) -> dict[str, Tensor]:
-    """Views of fused `[experts, rows, ...]` tensors, under the names that the list's layers have."""
+def as_layers(
+    fused: str, qdata: Tensor, scales: Tensor, names: dict[str, str] | None = None
+) -> dict[str, Tensor]:
+    """Views of fused `[experts, rows, ...]` tensors, named as the list's layers, or by `names`."""
+    layers = [names[kind] for kind in PROJECTIONS[fused]] if names else LAYERS[fused]
     return {
         f"{index}.{name}.{parameter}": chunk
         for parameter, tensor in (("weight", qdata), ("weight_scale", scales))
         for index, expert in enumerate(tensor)
-        for name, chunk in zip(LAYERS[fused], expert.chunk(len(LAYERS[fused])), strict=True)
+        for name, chunk in zip(layers, expert.chunk(len(layers)), strict=True)
     }

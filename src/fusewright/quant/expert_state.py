@@ -19,7 +19,9 @@ from fusewright.quant.fp8 import FNUZ, FP8, from_checkpoint, scale_factor, to_ch
 from fusewright.quant.quantize import NOT_FINITE, quantize_per_channel
 
 SCALES = tuple(
-    f"{name}_{scale}" for name in WEIGHTS for scale in ("channel_scale", "scale_inv", "activation_scale")
+    f"{name}_{scale}"
+    for name in WEIGHTS
+    for scale in ("channel_scale", "scale", "scale_inv", "activation_scale")
 )
 _ATTRIBUTE = "_fusewright_storage"
 
@@ -29,6 +31,7 @@ class Storage:
     transposed: bool
     quantized_from: torch.dtype | None = None
     shuffle_step: int = 0
+    layer_names: dict[str, str] | None = None  # only while a checkpoint with such layers is written
 
     def by_rows(self, weight: Tensor) -> Tensor:
         """To or from `[experts, rows, size_k]`."""
@@ -104,8 +107,8 @@ def _save(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
         scales = getattr(module, f"{name}_channel_scale").to(qdata.device) / scale_factor(
             module.down_proj.dtype
         )
-        if loads_as_separate_experts(module):
-            layers = as_layers(name, qdata, scales.to(dtype))
+        if storage.layer_names or loads_as_separate_experts(module):
+            layers = as_layers(name, qdata, scales.to(dtype), storage.layer_names)
             state.update({prefix + key: with_own_storage(chunk) for key, chunk in layers.items()})
             continue
         state[prefix + name] = weight = torch.empty(getattr(module, name).shape, dtype=dtype, device="cpu")

@@ -64,5 +64,10 @@ def convert(module: torch.nn.Module, weights: list[str], scales: list[str], dtyp
         setattr(module, name, torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
 
-def missing_fp8(target: Target) -> str | None:
-    return None if target.fp8_dtype else f"{target.name} cannot multiply FP8"
+def decoded(scale: Tensor) -> Tensor:
+    """In fp32, as GEMMs take it. A byte is the exponent of a power of two."""
+    return (scale.view(torch.float8_e8m0fnu) if scale.itemsize == 1 else scale).float()
+
+
+def encoded(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return scale.to(torch.float8_e8m0fnu).view(dtype) if dtype.itemsize == 1 else scale.to(dtype)

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from fusewright.compat.dispatch import with_own_storage
 from fusewright.compat.fake import lacks_values
-from fusewright.dtypes import PLAIN_DTYPES, is_fp8
+from fusewright.dtypes import is_fp8
+from fusewright.errors import ModelError
+from fusewright.quant.schemes import Scheme, compressed_scheme
 
 
 def torchao_qdata(weight: Tensor) -> Tensor | None:
@@ -34,13 +36,22 @@ class Fp8Layout:
     scheme: Literal["static", "token", "group"] = "token"
     weight_scale: str = "weight_scale"
     input_scale: str = "input_scale"
+    weight_only: bool = False
 
     @property
     def blocks(self) -> bool:
         return self.scheme == "group"
 
 
-def checkpoint_layout(module: nn.Module) -> Fp8Layout | str | None:
+def fp8_layout(scheme: Scheme) -> Fp8Layout:
+    return Fp8Layout("group" if scheme.group else scheme.inputs or "token", weight_only=not scheme.inputs)
+
+
+def growth(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB more"
+
+
+def checkpoint_layout(module: nn.Module) -> Fp8Layout | Scheme | str | None:
     """The layout of a layer that a quantized checkpoint made, or why it cannot be taken over."""
     scheme: Any = getattr(module, "quantization_scheme", None)
     weight: Any = getattr(module, "weight", None)
@@ -48,9 +59,7 @@ def checkpoint_layout(module: nn.Module) -> Fp8Layout | str | None:
     if scheme is not None and hasattr(scheme, "input_activations"):
         if scheme.weights is None and weight is None:  # attention, with the scales of a `kv_cache_scheme`
             return None
-        if not (in_fp8 or _was_expanded(module)):
-            return "it is not a linear layer with float8_e4m3fn weights"
-        return _compressed_tensors_layout(scheme)
+        return _compressed_tensors_layout(module, in_fp8)
     if not in_fp8:
         return None
     if hasattr(module, "weight_scale_inv"):
@@ -58,38 +67,23 @@ def checkpoint_layout(module: nn.Module) -> Fp8Layout | str | None:
     return Fp8Layout() if hasattr(module, "weight_scale") else "it has FP8 weights but no scale"
 
 
-def _was_expanded(module: Any) -> bool:
-    weights = module.quantization_scheme.weights
-    in_fp8 = (
-        isinstance(module, nn.Linear)
-        and weights is not None
-        and (weights.type, weights.num_bits) == ("float", 8)
-    )
-    return in_fp8 and getattr(module, "quantization_status", None) == "decompressed"
-
-
-def _compressed_tensors_layout(scheme: Any) -> Fp8Layout | str:
-    weights, inputs = scheme.weights, scheme.input_activations
-    if (
-        inputs is None
-        or scheme.output_activations is not None
-        or (inputs.type, inputs.num_bits) != ("float", 8)
-    ):
-        return "it does not quantize just its weights and inputs to FP8"
-    if not (weights.symmetric and inputs.symmetric):
-        return "it has zero points"
-    if weights.strategy == "block":
-        matches = list(weights.block_structure) == [128, 128] and inputs.group_size == 128 and inputs.dynamic
-        return Fp8Layout("group") if matches else "its blocks are not 128 x 128 with dynamic groups of 128"
-    if weights.strategy not in ("tensor", "channel") or inputs.strategy not in ("tensor", "token"):
-        return f"it scales weights by {weights.strategy} and inputs by {inputs.strategy}"
-    return Fp8Layout("token" if inputs.dynamic else "static")
+def _compressed_tensors_layout(module: Any, in_fp8: bool) -> Fp8Layout | Scheme | str:
+    if not isinstance(module, nn.Linear) or module.quantization_scheme.weights is None:  # type: ignore[union-attr]
+        return "it is not a linear layer with quantized weights"
+    group, is_packed = module.quantization_scheme.model_dump(mode="json"), hasattr(module, "weight_packed")  # type: ignore[union-attr,operator]
+    try:
+        scheme = compressed_scheme(group, "pack-quantized" if is_packed else "int-quantized")
+    except ModelError as error:
+        return str(error)
+    if scheme.format == "fp8" and (in_fp8 or getattr(module, "quantization_status", None) == "decompressed"):
+        return fp8_layout(scheme)
+    if is_packed or module.weight.dtype == torch.int8:
+        return scheme
+    return "its library holds its weight dequantized; load it with fusewright.from_pretrained"
 
 
 def _fine_grained_layout(module: Any) -> Fp8Layout | str:
     static = module.activation_scheme == "static"
-    if module.weight_scale_inv.dtype not in PLAIN_DTYPES:
-        return "its scales are stored as exponents"
     if module.block_size is None:
         return Fp8Layout("static" if static else "token", "weight_scale_inv", "activation_scale")
     if static or list(module.block_size) != [128, 128] or module.in_features % 128:
@@ -120,7 +114,10 @@ def keep_compressed(model: Any) -> None:
 
 def leave_unquantized(settings: Any, names: list[str]) -> None:
     """Adds layers, or `re:` patterns, to those that a checkpoint's settings say are not quantized."""
-    if (inner := getattr(settings, "quantization_config", None)) is not None:  # compressed-tensors
+    if isinstance(settings, dict):  # as the checkpoint has them
+        key = "ignore" if settings["quant_method"] == "compressed-tensors" else "modules_to_not_convert"
+        settings[key] = list(dict.fromkeys([*(settings.get(key) or ()), *names]))
+    elif (inner := getattr(settings, "quantization_config", None)) is not None:  # compressed-tensors
         inner.ignore = list(dict.fromkeys([*(inner.ignore or ()), *names]))
     elif hasattr(settings, "modules_to_not_convert"):
         plain = [name for name in names if not name.startswith("re:")]

@@ -13,11 +13,22 @@ from fusewright.compat.modules import apply_keeping_dtypes, drop_library_forward
 from fusewright.dtypes import PLAIN_DTYPES
 from fusewright.models.shards import row_maxima
 from fusewright.ops.dispatch import needs_gradients
+from fusewright.ops.packed.op import packed_linear
 from fusewright.ops.row.quant import Quant
 from fusewright.ops.weight import QuantWeight
-from fusewright.quant.fp8 import FNUZ, FP8, convert, from_checkpoint, to_checkpoint
+from fusewright.quant.fp8 import (
+    FNUZ,
+    FP8,
+    convert,
+    decoded,
+    encoded,
+    from_checkpoint,
+    native_type,
+    to_checkpoint,
+)
 from fusewright.quant.layouts import Fp8Layout
 from fusewright.quant.quantize import NOT_FINITE, quantize_under, scales_like
+from fusewright.target import Target
 
 _SCALED = "_fusewright_scaled"  # on a weight that is known to hold quantized values
 _LEAST_PEAK = 16  # quantized values reach hundreds, and a layer's plain weights do not
@@ -29,31 +40,38 @@ class Fp8Linear(nn.Linear):
     layout: Fp8Layout
     quant: Quant
     stored_scale_dtype: torch.dtype
+    weight_only = False  # by its layout, or since the GPU has no FP8 GEMM
 
     @classmethod
-    def take_over(cls, module: nn.Linear, layout: Fp8Layout, dtype: torch.dtype) -> None:
+    def take_over(cls, module: nn.Linear, layout: Fp8Layout) -> None:
         """A weight that its library has expanded is packed again, under the scales that it had."""
         scale = getattr(module, layout.weight_scale)
         if module.weight.dtype in PLAIN_DTYPES:
             module.weight = nn.Parameter(
                 quantize_under(module.weight.detach(), scale, layout.blocks), requires_grad=False
             )
-        convert(module, *_names(layout), dtype)
         module.__class__ = cls
         drop_library_forward(module)
         module.requires_grad_(False)
         scale = getattr(module, layout.weight_scale)
-        vars(module)["stored_scale_dtype"], scale.data = scale.dtype, scale.data.float()  # as GEMMs take it
-        vars(module)["layout"] = layout
-        cast(Fp8Linear, module).use_type(dtype)
+        vars(module)["stored_scale_dtype"], scale.data = scale.dtype, decoded(scale.data)
+        vars(module).update(layout=layout, weight_only=layout.weight_only)
+        cast(Fp8Linear, module).use_type(FP8)
 
     def give_back(self, dtype: torch.dtype) -> None:
         """Become a plain layer with the dequantized weight."""
-        self.weight = nn.Parameter(expanded_weight(self, self.layout, dtype), requires_grad=False)
+        self.weight = nn.Parameter(self.expanded(dtype), requires_grad=False)
         for name in [name for name in self._parameters if name not in ("weight", "bias")]:
             delattr(self, name)
         vars(self).pop("quantization_scheme", None)
         self.__class__ = nn.Linear  # type: ignore[assignment]
+
+    def use_target(self, target: Target) -> None:
+        self.weight_only = self.layout.weight_only or target.fp8_dtype is None
+        self.use_type(FP8 if self.weight_only else native_type(target))
+
+    def expanded(self, dtype: torch.dtype) -> Tensor:
+        return expanded_weight(self, self.layout, dtype)
 
     def use_type(self, dtype: torch.dtype) -> None:
         """Hold the weight, and quantize the input, in this FP8 type."""
@@ -78,11 +96,17 @@ class Fp8Linear(nn.Linear):
         return attached
 
     def _multiply(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            require_scaled([self])
+        if self.weight_only:
+            weight = QuantWeight.dense(
+                self.weight, getattr(self, self.layout.weight_scale), self.layout.blocks
+            )
+            return packed_linear(input, weight._replace(format="fp8", bias=self.bias))
         static = getattr(self, self.layout.input_scale) if self.layout.scheme == "static" else None
         if torch.compiler.is_compiling():  # the same nodes as the op gives, for less tracing
             qdata, *scales = self.quant.reference(input, static)
         else:
-            require_scaled([self])
             qdata, *scales = (out for out in ops.quantize(input, self.quant, scale=static) if out is not None)
         x_scale, scale = scales[0] if static is None else static, getattr(self, self.layout.weight_scale)
         options: dict[str, Any] = {"blocks": self.layout.blocks, "out_dtype": input.dtype}
@@ -101,7 +125,7 @@ class Fp8Linear(nn.Linear):
         if self.weight.dtype == FNUZ:
             to_checkpoint(destination, *_names(self.layout, prefix))
         name = prefix + self.layout.weight_scale
-        destination[name] = destination[name].to(self.stored_scale_dtype)
+        destination[name] = encoded(destination[name], self.stored_scale_dtype)
         if (name := prefix + self.layout.input_scale) in destination:
             destination[name] = destination[name].clone()
 
@@ -115,7 +139,7 @@ class Fp8Linear(nn.Linear):
         if own is not None and given is not None and not torch.equal(own, given.to(own)):  # siblings share it
             setattr(self, self.layout.input_scale, nn.Parameter(own.clone(), requires_grad=False))
         if (name := prefix + self.layout.weight_scale) in state_dict:
-            state_dict[name] = state_dict[name].float()  # `assign=True` would keep its dtype
+            state_dict[name] = decoded(state_dict[name])  # `assign=True` would keep its dtype
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _quantize_given(self, state: dict[str, Tensor], prefix: str) -> None:
@@ -135,8 +159,13 @@ class Fp8Linear(nn.Linear):
         kept = {prefix + key: item.detach() for key, item in self.named_parameters(recurse=False)}
         if self.weight.dtype == FNUZ:
             to_checkpoint(kept, [], _names(self.layout, prefix)[1])
-        old = kept[scale_name].to(self.stored_scale_dtype)
+        old = (
+            decoded(kept[scale_name])
+            if self.stored_scale_dtype.itemsize == 1
+            else kept[scale_name].to(self.stored_scale_dtype)
+        )
         scale = scales_like(old, weight, self.layout.blocks, row_maxima(self, weight))
+        scale = scale.log2().ceil().exp2() if self.stored_scale_dtype.itemsize == 1 else scale
         state |= {key: item for key, item in kept.items() if key not in state and key != f"{prefix}bias"}
         state |= {name: quantize_under(weight, scale, self.layout.blocks), scale_name: scale}
 

@@ -1,4 +1,4 @@
-"""Quantizes a weight to FP8."""
+"""Quantizes a weight to FP8 or int4, rounding to the nearest value."""
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fusewright.ops.weight import BLOCK, QuantWeight
 from fusewright.quant.fp8 import FP8
+from fusewright.quant.stored import Tensors, packed
 from fusewright.reporting.site import Code, Reason
 
 NOT_FINITE = Reason(Code.CHECK_FAILED, "its weight holds NaN or infinity")
@@ -30,6 +31,26 @@ def quantize_per_channel(weight: Tensor, amax: Tensor | None = None) -> tuple[Te
         if not (error <= plain.abs().float() / 15 + own_scales * 2**-9).all():  # half a step of FP8
             return None
     return values, scales
+
+
+def quantize_by_group(weight: Tensor, group: int) -> Tensors | None:
+    """Symmetric int4 of `[N, K]` or `[experts, N, K]`, if it gives the weight back."""
+    weight = weight.detach()
+    values = weight.new_empty(*weight.shape[:-1], weight.shape[-1] // 2, dtype=torch.uint8)
+    scales = weight.new_empty(*weight.shape[:-1], weight.shape[-1] // group)
+    step = max(_ELEMENTS_AT_ONCE // weight[0].numel(), 1)
+    for start in () if weight.is_meta else range(0, len(weight), step):
+        plain, own_values, own_scales = (tensor[start : start + step] for tensor in (weight, values, scales))
+        groups = plain.float().unflatten(-1, (-1, group))
+        own_scales.copy_((groups.abs().amax(-1) / 7.5).clamp_min(torch.finfo(weight.dtype).smallest_normal))
+        steps = groups / own_scales[..., None]
+        rounded = steps.round().clamp(-8, 7)
+        if not (
+            (steps - rounded).abs() <= 0.5 + 7.5 * torch.finfo(weight.dtype).eps
+        ).all():  # the scale is rounded
+            return None
+        own_values.copy_(packed((rounded + 8).to(torch.uint8).flatten(-2), 2))
+    return {"weight": values, "scale": scales}
 
 
 def scales_like(old: Tensor, weight: Tensor, blocks: bool, amax: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ from fusewright.reporting.site import Reason, Site
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.|$)")
 _UNITS = ((10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
-_PER_PROJECTION = ("linear", "merge", "fp8")
+_PER_PROJECTION = ("linear", "merge", "fp8", "int4", "int8", "mxfp4", "nvfp4")
 _NODE_NUMBER = re.compile(r"(%[a-z_]+?)(_\d+)+\b")
 
 

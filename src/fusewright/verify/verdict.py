@@ -13,7 +13,7 @@ from torch import Tensor
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import ConfigError, ModelError
 from fusewright.hf.optimize import optimize, report
-from fusewright.hf.prepare import prepare
+from fusewright.hf.prepare import check_quantize, prepare
 from fusewright.ops.dispatch import without_providers
 from fusewright.reporting.report import Report
 from fusewright.reporting.text import totals
@@ -24,7 +24,8 @@ Stage = Callable[[str], AbstractContextManager[Any]]
 
 _FORMAT = 1
 _MARGIN = 3  # in KL, which grows with the square of the error: the error may be 1.7 times the noise
-_FP8_MARGIN = (torch.finfo(torch.float8_e4m3fn).eps / torch.finfo(torch.bfloat16).eps) ** 2
+# Each format's name and relative step. A group of int4 errs as a float with one bit of mantissa does.
+_QUANTIZED = {"fp8": ("FP8", torch.finfo(torch.float8_e4m3fn).eps), "int4": ("int4", 0.5)}
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,12 @@ def verify(
     if rounded is unmodified:
         del scores["bf16 noise"]
     if quantize:
-        with stage("Running FP8 without fusions"):
-            floor = scores["unfused FP8"] = score(_quantized(load, settings, quantize, sample), exact, sample)
+        check_quantize(quantize)
+        label, step = _QUANTIZED[quantize]
+        with stage(f"Running {label} without fusions"):
+            floor = scores[f"unfused {label}"] = score(
+                _quantized(load, settings, quantize, sample), exact, sample
+            )
     limits = _limits(_MARGIN, noise, floor)
 
     def optimized(own: Config) -> tuple[Tensor, Report]:
@@ -104,8 +109,10 @@ def verify(
         predictions, found = optimized(settings)
     scores["optimised"], direct = (score(predictions, other, sample) for other in (exact, unmodified))
     fault = None
-    if quantize and not _within(floor, _limits(_FP8_MARGIN, noise)):
-        fault = Fault("FP8 itself costs this model more than its coarser steps explain; leave out --quantize")
+    if quantize and not _within(floor, _limits((step / torch.finfo(torch.bfloat16).eps) ** 2, noise)):
+        fault = Fault(
+            f"{label} itself costs this model more than its coarser steps explain; leave out --quantize"
+        )
     elif not _within(scores["optimised"], limits):
         fault = find_fault(settings, found, attempt)
     tokens = (len(windows) * sample.prompt, len(windows) * sample.steps)

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewright import ops
+from fusewright.compat.loader import expert_layer_names
 from fusewright.compat.modules import is_adapter
+from fusewright.compat.transformers import loads_as_separate_experts
 from fusewright.dtypes import PLAIN_DTYPES
 from fusewright.hf.experts.layout import LayoutChooser, set_shuffle, shuffle_of, takes_shuffled
 from fusewright.hf.experts.probe import (
@@ -31,36 +33,55 @@ from fusewright.ops.router.op import ROUTE
 from fusewright.ops.spec import Call
 from fusewright.providers.resolve import providers_for
 from fusewright.quant import expert_lists
-from fusewright.quant import experts as fp8_experts
+from fusewright.quant import experts as quant_experts
+from fusewright.quant.checkpoint import WIDE_INPUTS
+from fusewright.quant.packed_experts import LAYER_NAMES, Packing, has_foreign_forward, packing_of
+from fusewright.quant.schemes import Scheme
 from fusewright.reporting.site import Code, Reason, RejectedProvider
 from fusewright.target import Target
 
 _KIND = "_fusewright_kind"
 
 
-def adapt_experts(model: nn.Module, target: Target, record: Record, quantizes: bool) -> None:
+def adapt_experts(model: nn.Module, target: Target, record: Record, scheme: Scheme | None) -> None:
     for block in filter(_routers, model.modules()):
         for listed in filter(expert_lists.can_stack, block.children()):
             with all_or_nothing(listed):
                 expert_lists.stack(listed)
     layouts = LayoutChooser(target, record)
     for path, block, name, module in expert_modules(model):
+        quant_experts.choose_inputs(module, target)
         found = vars(module).get(_KIND) or _unsupported_reason(block, module, record)
         found = found or _identify(block, name, module)
         if isinstance(found, Reason):
-            record.enter("moe", path, found)
+            _decline(module, path, record, found)
             continue
-        is_new, in_fp8 = not is_adapted(module), quantizes or fp8_experts.is_fp8(module)
+        is_new, is_quantized = not is_adapted(module), quant_experts.is_quantized(module)
         if is_new and (
-            unwanted := _unwanted(_empty_call(model, block, module, found), in_fp8, target, record)
+            unwanted := _unwanted(
+                _empty_call(model, block, module, found), is_quantized or bool(scheme), target, record
+            )
         ):
-            record.enter("moe", path, *unwanted)
+            _decline(module, path, record, *unwanted)
             continue
         with all_or_nothing(block):
-            if quantizes and not fp8_experts.is_fp8(module):
+            if scheme and not is_quantized:
                 set_shuffle(module, found.transposed, 0)
-                fp8_experts.quantize(module, found.transposed, path, record)
-            fp8_experts.use_type(module, found.transposed, target)
+                if scheme.format == "fp8":
+                    quant_experts.quantize(module, found.transposed, path, record)
+                elif module.down_proj.dtype in PLAIN_DTYPES:
+                    names = stored_layer_names(model, module)
+                    quant_experts.pack(
+                        module,
+                        Packing(dict.fromkeys(expert_lists.WEIGHTS, scheme), found.transposed, names),
+                        path,
+                        record,
+                    )
+            if packing := packing_of(module):
+                record.enter(packing.scheme.format, path)
+                if packing.scheme.wide_inputs:
+                    record.note(WIDE_INPUTS)
+            quant_experts.use_type(module, found.transposed, target)
             if is_new:
                 record.forget("moe", path)
                 _install(block, module, found)
@@ -69,6 +90,22 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, quantizes: b
                     _adapt_router(router, f"{path.removesuffix(name)}{child}", record)
         with all_or_nothing(module):
             layouts.arrange(module, found.transposed, path, *_empty_call(model, block, module, found))
+
+
+def _decline(module: Any, path: str, record: Record, reason: Reason, *rejected: Any) -> None:
+    record.enter("moe", path, reason, *rejected)
+    if packing_of(module):
+        message = f"quantized experts are dequantized at every call, which is slow: {reason.message}"
+        record.note(Reason(Code.SLOW_PATH, message), warn=True)
+
+
+def stored_layer_names(model: Any, module: Any) -> dict[str, str] | None:
+    """What this architecture's quantized checkpoints call each expert's layers, if they have such."""
+    if loads_as_separate_experts(module):
+        return {kind: names[0] for kind, names in LAYER_NAMES.items()}
+    known = expert_layer_names(model)
+    found = {kind: name for kind, names in LAYER_NAMES.items() for name in names if name in known}
+    return found if len(found) == len(LAYER_NAMES) else None
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -115,7 +152,7 @@ def _unsupported_reason(block: nn.Module, module: Any, record: Record) -> Reason
         why = f"its weight is a {type(weights[0]).__name__}"
     elif weights[0].is_meta and not record.weightless:
         why = "its weight is offloaded; load the model onto one device"
-    elif "forward" in vars(module):
+    elif has_foreign_forward(module):
         why = "its forward has been replaced"
     elif any(True for child in module.children() for _ in child.parameters()):
         why = "it holds further layers"
@@ -132,9 +169,9 @@ def _identify(block: nn.Module, name: str, module: Any) -> Experts | Reason:
 
 
 def _unwanted(
-    call: tuple[MoeSpec, MoeOperands], in_fp8: bool, target: Target, record: Record
+    call: tuple[MoeSpec, MoeOperands], is_quantized: bool, target: Target, record: Record
 ) -> tuple[Reason, tuple[RejectedProvider, ...]] | None:
-    """Experts that no provider takes are faster as Transformers runs them, but on a CPU it has no FP8."""
+    """Experts that no provider takes are faster as Transformers runs them, unless they are quantized."""
     if not record.config.enabled("fuse_moe"):
         return switched_off("fuse_moe"), ()
     spec, operands = call[0], call[1].flat()
@@ -145,13 +182,13 @@ def _unwanted(
     rejected = []
     for provider in providers_for(record.config.providers, target):
         reason = provider.declines(Call(spec, operands, target))
-        if reason is None or takes_shuffled(provider, spec, fp8_experts.as_native(call[1], target), target):
+        if reason is None or takes_shuffled(provider, spec, quant_experts.as_native(call[1], target), target):
             return None
         rejected.append(RejectedProvider(provider.name, reason))
     if rejected:
         return rejected[0].reason, tuple(rejected)
     none = Reason(Code.NO_PROVIDER, f"no provider is faster than Transformers' experts on {target.name}")
-    return None if in_fp8 else (none, ())
+    return None if is_quantized else (none, ())
 
 
 def _empty_call(
@@ -169,7 +206,7 @@ def _empty_call(
 
 
 def _call(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> tuple[MoeSpec, MoeOperands]:
-    spec, given = fp8_experts.with_scales(module, *kind.call(module, x, ids, shares))
+    spec, given = quant_experts.with_scales(module, *kind.call(module, x, ids, shares))
     spec = replace(spec, shuffle=shuffle_of(module))
     return spec, given._replace(expert_map=getattr(module, "expert_map", None))
 
@@ -197,7 +234,7 @@ def _adapt_router(module: Any, path: str, record: Record) -> None:
 
 
 def _trains(module: Any, x: Tensor, weight: Tensor) -> bool:
-    """Then the module's own code runs, unless its weights are FP8."""
+    """Then the module's own code runs, unless its weights are quantized."""
     learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     return bool(weight.dtype in PLAIN_DTYPES and (learns or module.training))
 
@@ -218,10 +255,26 @@ def _experts_forward(
 
 def _run(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
     """Under autocast, tokens may come in another dtype than the weights have."""
-    if torch.compiler.is_dynamo_compiling() and needs_gradients([x, shares]) and fp8_experts.is_fp8(module):
+    if (
+        torch.compiler.is_dynamo_compiling()
+        and needs_gradients([x, shares])
+        and quant_experts.is_quantized(module)
+    ):
         return _run_eagerly(module, kind, x, ids, shares)
+    if (order := getattr(module, "gate_up_proj_order", None)) is not None:
+        return _in_activation_order(module, kind, x, ids, shares, order)
     dtype = module.down_proj.dtype if module.down_proj.dtype in PLAIN_DTYPES else x.dtype
     return run_experts(*_call(module, kind, x.to(dtype), ids, shares)).to(x.dtype)
+
+
+def _in_activation_order(
+    module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor, order: Tensor
+) -> Tensor:
+    """Each expert has its own order of columns, so each slot goes in as a token."""
+    local = module.expert_map[ids] if hasattr(module, "expert_map") else ids
+    rows = x[:, None].expand(-1, ids.shape[1], -1).gather(2, order[local.clamp(0, len(order) - 1)].long())
+    out = run_experts(*_call(module, kind, rows.flatten(0, 1), ids.reshape(-1, 1), shares.reshape(-1, 1)))
+    return out.view(rows.shape).sum(1)
 
 
 # Their gradients break the graph, which torch 2.11 cannot do while it holds the op's operands.

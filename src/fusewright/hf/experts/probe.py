@@ -18,6 +18,7 @@ from fusewright.ops.inputs import Noise
 from fusewright.ops.router.spec import RouteSpec
 from fusewright.ops.row.spec import ActAndMul
 from fusewright.quant.expert_lists import LAYERS, WEIGHTS
+from fusewright.quant.packed_experts import is_transposed, plain_shape
 from fusewright.reporting.site import Code, Reason
 
 _INNER = 8
@@ -33,7 +34,7 @@ class Experts:
     weight_on_input: bool = False
 
     def call(self, module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> tuple[MoeSpec, MoeOperands]:
-        """As unquantized weights; `fp8_experts.with_scales` adds the scales."""
+        """As unquantized weights; `quant.experts.with_scales` adds the scales."""
         tensors = ((getattr(module, n), None, None, getattr(module, f"{n}_bias", None)) for n in WEIGHTS)
         gate_up, down = (projection("float", self.transposed, *own) for own in tensors)
         spec = MoeSpec(x.dtype, self.gate, "float", self.interleaved, self.weight_on_input)
@@ -117,8 +118,7 @@ def _explained(fit: Callable[[], Any], mismatch: str) -> Any:
 
 def _small_experts(module: Any) -> tuple[Any, bool, int]:
     """A copy with narrow random experts, which are windows on one short vector."""
-    count, *sizes = module.gate_up_proj.shape
-    transposed = sizes[1] == 2 * module.down_proj.shape[1] and sizes[0] == module.down_proj.shape[2]
+    (count, *sizes), transposed = plain_shape(module, "gate_up_proj"), is_transposed(module)
     hidden, noise, tensors = sizes[0 if transposed else 1], Noise(2), {}
     for name, rows, depth in (("gate_up_proj", 2 * _INNER, hidden), ("down_proj", hidden, _INNER)):
         values = noise.normal([count + rows * depth]).double() * depth**-0.5
@@ -132,7 +132,9 @@ def _small_experts(module: Any) -> tuple[Any, bool, int]:
         layers: list[Any] = [functools.partial(F.linear, weight=weight) for weight in weights]
         names = itertools.chain(*LAYERS.values())
         children[str(index)] = stand_in(expert, {}, dict(zip(names, layers, strict=True)))
-    return stand_in(module, tensors, children), transposed, hidden
+    small = stand_in(module, tensors, children)
+    vars(small).pop("forward", None)
+    return small, transposed, hidden
 
 
 def _small_router(module: Any, noise: Noise, dtype: torch.dtype) -> Any:

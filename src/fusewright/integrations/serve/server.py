@@ -13,12 +13,10 @@ from transformers.cli.serving.utils import set_torch_threads_for_serving
 
 from fusewright.config import Config
 from fusewright.errors import ModelError
-from fusewright.hf.loading import load_model
-from fusewright.hf.optimize import optimize, report
+from fusewright.hf.optimize import from_pretrained, report
 from fusewright.integrations.serve.handlers import amended
 from fusewright.integrations.serve.sampler import SamplingRunner
 from fusewright.reporting.report import save_report
-from fusewright.target import default_device
 
 _WARM_UP_TOKENS = 32
 
@@ -35,7 +33,7 @@ class OptimizingLoader(ModelLoader):
 
     def _load_model(self, *_: Any, **__: Any) -> PreTrainedModel:
         model_manager.CBGenerateRunner = SamplingRunner  # this process is the engine's, which starts it next
-        model = optimize(load_model(self._name, default_device(), self._dtype), self._config, self._quantize)
+        model = from_pretrained(self._name, self._config, self._quantize, dtype=self._dtype)
         print(f"Compiling for {model.device} ...", file=sys.stderr, flush=True)
         set_torch_threads_for_serving(model.device)  # the server does so next, which would compile all again
         warm_up(model)

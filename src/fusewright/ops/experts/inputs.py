@@ -23,15 +23,14 @@ from fusewright.ops.inputs import (
     laid_out,
     traced_shape,
 )
+from fusewright.ops.packed.inputs import example_weight, random_nodes
 from fusewright.ops.region import Region
 from fusewright.ops.row.spec import ActAndMul
 from fusewright.ops.shuffle import shuffle_step
-from fusewright.ops.weight import BLOCK, FORMATS, QuantWeight
+from fusewright.ops.weight import BLOCK, WEIGHT_ONLY, QuantWeight
 
 _EXPERTS = 3
 _PAIRS_PER_EXPERT = (3, 12, 40, 140)  # one for each size of tile
-_ROWS_AT_ONCE = 1024
-_CODE_SIZES = {"int4": 5.0, "mxfp4": 3.0}  # the typical magnitude of a random code
 
 
 def moe_inputs(region: Region) -> Iterator[CheckCase]:
@@ -42,8 +41,9 @@ def moe_inputs(region: Region) -> Iterator[CheckCase]:
     all_experts = traced_shape(region.operands[6])[0]
     experts, noise = min(all_experts, _EXPERTS), Noise(0, fakes.x.device)
     fixed: dict[Node, Tensor] = {}
-    for nodes, size_k in ((region.operands[6:10], hidden), (region.operands[10:], fakes.inner)):
-        fixed |= _projection(region.spec, nodes, experts, size_k, noise)
+    for nodes, size_k in ((region.operands[6:11], hidden), (region.operands[11:], fakes.inner)):
+        # Results have a spread of about 3, so that a gate's limit is reached.
+        fixed |= random_nodes(region.spec.format, nodes, 3 * size_k**-0.5, noise, experts)
     if hidden_scale is not None:
         fixed[hidden_scale] = in_layout_of(value(hidden_scale), torch.full(traced_shape(hidden_scale), 0.11))
     known = experts if expert_map is None else traced_shape(expert_map)[0]
@@ -79,35 +79,6 @@ def _ids(noise: Noise, tokens: int, k: int, known: int) -> Tensor:
     return torch.where(stray, torch.where(draws % 11 == 0, -1, known), ids)
 
 
-def _projection(
-    spec: MoeSpec, nodes: tuple[Node | None, ...], experts: int, size_k: int, noise: Noise
-) -> dict[Node, Tensor]:
-    """Results have a spread of about 3, so that a gate's limit is reached."""
-    weight, scale, zero_point, bias = nodes
-    assert weight is not None
-    fake, (_, rows, stored), size = value(weight), traced_shape(weight), 3 * size_k**-0.5
-    if fake.stride(1) == 1 and rows > 1:
-        qdata = torch.empty(experts, stored, rows, dtype=fake.dtype, device=fake.device).mT
-    else:
-        qdata = torch.empty(experts, rows, stored, dtype=fake.dtype, device=fake.device)
-    for chunk in qdata.split(_ROWS_AT_ONCE, 1):
-        draws = noise.normal(chunk.shape)
-        if not fake.is_floating_point():
-            draws = (draws.abs() * 4096).long() % 256 + torch.iinfo(fake.dtype).min
-        chunk.copy_(draws * size if scale is None else draws)
-    size /= 1.0 if fake.is_floating_point() else _CODE_SIZES.get(spec.format, 74.0)
-    made = {weight: qdata}
-    for node in filter(None, (scale, zero_point, bias)):
-        sizes = [experts, *traced_shape(node)[1:]]
-        data = noise.uneven(sizes) * size if node is scale else noise.normal(sizes)
-        if node is zero_point:
-            data = data.round().clamp(-3, 3) + (8 if spec.format == "int4" else 100)
-        elif node is scale and spec.format == "mxfp4":
-            data = data.log2().round() + 127
-        made[node] = data.to(value(node).dtype)
-    return made
-
-
 def examples(make: Examples) -> dict[str, Example]:
     few, fp8, shuffled = make.tokens, make.fp8, partial(_example, make, shuffled=True)
     per_row, per_block, per_tensor = (1, None), (BLOCK, BLOCK), (None, None)
@@ -120,6 +91,7 @@ def examples(make: Examples) -> dict[str, Example]:
         "experts, FP8 per channel": partial(_example, make, few, "w8a8", fp8, per_row),
         "experts, int4": partial(_example, make, few, "int4", torch.uint8, (1, 128)),
         "experts, MXFP4": partial(_example, make, few, "mxfp4", torch.uint8, (1, 32)),
+        "experts, NVFP4, many tokens": partial(_example, make, 32 * few, "nvfp4", torch.uint8, (1, 16)),
         "shuffled experts": partial(shuffled, few),
         "shuffled experts, mapped": partial(shuffled, few, mapped=True),
         "shuffled experts, static FP8": partial(shuffled, few, "w8a8", fp8, per_tensor),
@@ -158,11 +130,10 @@ def _example(
 def _example_weight(
     make: Examples, stored: str, dtype: torch.dtype, tile: Any, count: int, rows: int, size_k: int
 ) -> QuantWeight:
-    sizes, typical = (count, rows, size_k // FORMATS[stored].packing), size_k**-0.5
+    if stored in WEIGHT_ONLY:
+        return example_weight(make, stored, tile[1], count, rows, size_k)
+    sizes, typical = (count, rows, size_k), size_k**-0.5
     if tile is None:
         return QuantWeight(make.normal(*sizes, spread=typical))
     scale = make.scales(count, rows // (tile[0] or rows), size_k // (tile[1] or size_k), typical=typical)
-    if dtype.is_floating_point:
-        return QuantWeight(make.normal(*sizes, dtype=dtype), scale)
-    qdata = make.placed((make.noise.normal(sizes).abs() * 4096).long() % 256, dtype)
-    return QuantWeight(qdata, (scale.log2().round() + 125).to(dtype) if stored == "mxfp4" else scale / 4)
+    return QuantWeight(make.normal(*sizes, dtype=dtype), scale)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.kernel import await_inputs, gated, prefetch_rows, rounded
+from fusewright.ops.packed.kernel_unpack import halves, packed_product, stacked_rows, unpermuted
 from fusewright.ops.router.kernel import local_experts
 from fusewright.ops.shuffle import BAND
 
@@ -40,43 +41,13 @@ def k_offset(offs_k, OP: tl.constexpr):
 
 
 @triton.jit
-def _exponents(scale, rows, step, OP: tl.constexpr, CONFIG: tl.constexpr):
-    exponents = 0
-    if OP.format == "mxfp4":
-        groups = step * (CONFIG.block_k // 32) + tl.arange(0, CONFIG.block_k // 32)[None, :]
-        exponents = tl.load(scale + rows * OP.groups + groups, groups < OP.groups, other=127)
-    return exponents
-
-
-@triton.jit
-def _advanced(read, scale, rows, step, OP: tl.constexpr, CONFIG: tl.constexpr):
-    """This step's MXFP4 scales, and the next `read`. Triton does not pipeline loads of single bytes."""
-    coming = _exponents(scale, rows, step + OP.reads_ahead, OP, CONFIG)
-    return read if OP.reads_ahead else coming, coming
-
-
-@triton.jit
-def _accumulate(
-    total, x, factor, exponents, weight, scale, zero, rows, step, OP: tl.constexpr, CONFIG: tl.constexpr
-):
-    """`total` plus one step along K, for weights of any format."""
-    STORED: tl.constexpr = CONFIG.block_k // OP.packing
-    stored = step * STORED + tl.arange(0, STORED)[None, :]
-    pointers = weight + row_offset(rows, OP) + k_offset(stored, OP)
-    qdata = _read(pointers, stored, OP.size_k // OP.packing, STORED)
-    own = rows // OP.rows_per_scale * OP.groups
-    group = own + (step * CONFIG.block_k // (OP.size_k // OP.groups) if OP.groups > 1 else 0)
-    if OP.format == "mxfp4":
-        KIND: tl.constexpr = "bf16" if x.dtype == tl.bfloat16 else "fp16"
-        total = tl.dot_scaled(qdata, exponents, "e2m1", x, None, KIND, total, fast_math=True)
-    elif OP.format == "int8" or OP.format == "int4":
-        if OP.format == "int4":
-            qdata = tl.interleave(qdata & 15, qdata >> 4)
-        shift = OP.default_zero if zero is None else tl.load(zero + group).to(tl.float32)
-        values = (qdata.to(tl.float32) - shift) * tl.load(scale + group).to(tl.float32)
-        total = tl.dot(values.to(x.dtype), x, total, input_precision="ieee")
-    elif OP.format == "w8a8" and OP.groups > 1:
-        total += tl.dot(qdata, x).to(tl.float32) * (tl.load(scale + group).to(tl.float32) * factor)
+def _accumulate(total, x, factor, weight, scale, rows, step, OP: tl.constexpr, CONFIG: tl.constexpr):
+    """`total` plus one step along K, for floats and W8A8."""
+    offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[None, :]
+    qdata = _read(weight + row_offset(rows, OP) + k_offset(offs_k, OP), offs_k, OP.size_k, CONFIG.block_k)
+    if OP.format == "w8a8" and OP.groups > 1:
+        gain = tl.load(scale + rows // OP.rows_per_scale * OP.groups + step).to(tl.float32)
+        total += tl.dot(qdata, x).to(tl.float32) * (gain * factor)
     elif qdata.dtype == tl.int8:
         total += tl.dot(qdata, x).to(tl.float32)
     elif OP.format == "w8a8":  # the tensor cores sum FP8 in few bits, so each step joins the rest in fp32
@@ -84,6 +55,18 @@ def _accumulate(
     else:
         total = tl.dot(qdata, x, total, input_precision="ieee")
     return total
+
+
+@triton.jit
+def packed_sums(
+    x, live, weight, scale, zero, global_scale, rows, OP: tl.constexpr, W: tl.constexpr, CONFIG: tl.constexpr
+):
+    """For the weight-only formats. The pointers start at an expert."""
+    groups = rows // W.rows_per_scale * W.groups
+    zero = None if zero is None else zero + groups
+    STEPS: tl.constexpr = (W.size_k + CONFIG.block_k - 1) // CONFIG.block_k
+    total = packed_product(x, live, weight + rows * OP.row_stride, scale + groups, zero, 0, STEPS, W, CONFIG)
+    return total if global_scale is None else total * tl.load(global_scale + rows)
 
 
 @triton.jit
@@ -107,8 +90,8 @@ def position(block_count, OP: tl.constexpr, CONFIG: tl.constexpr):
 @triton.jit(do_not_specialize=[*COUNTS, "block_count", "x_scale_stride", "x_scale_step"])
 def gemm_kernel(
     ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
-    scale, zero, x_scale, x_scale_stride, x_scale_step, order, block_experts, block_count,
-    OP: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
+    scale, zero, global_scale, x_scale, x_scale_stride, x_scale_step, order, block_experts, block_count,
+    OP: tl.constexpr, W: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies `CONFIG.block_n` channels of one expert by a block of its pairs.
 
@@ -140,6 +123,8 @@ def gemm_kernel(
         zero += expert * OP.scale_count
     if bias is not None:
         bias += expert * OP.rows
+    if global_scale is not None:
+        global_scale += expert * OP.rows
     live, sources = pairs >= 0, pairs if ACT is None else pairs // OP.k
     wanted = tile * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[:, None]
     rows = tl.minimum(wanted, OP.size_n - 1).to(OP.index_type) * OP.row_step
@@ -148,25 +133,36 @@ def gemm_kernel(
         gain = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
     if x_scale is not None and OP.groups == 1:
         gain *= tl.load(x_scale + sources * x_scale_stride, live, other=0.0).to(tl.float32)
-    total = tl.zeros((wanted.shape[0], lanes.shape[1]), tl.float32)
-    up, up_rows = tl.zeros_like(total), rows + OP.up_offset
-    coming = _exponents(scale, rows, 0, OP, CONFIG)
-    coming_up = 0 if ACT is None else _exponents(scale, up_rows, 0, OP, CONFIG)
-    for step in tl.range(0, (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k, num_stages=CONFIG.stages):
-        offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[:, None]
-        inside = live if OP.size_k % CONFIG.block_k == 0 else live & (offs_k < OP.size_k)
-        values, factor = tl.load(x + sources * x_stride + offs_k, inside, other=0.0), 1.0
-        if x_scale is not None and OP.groups > 1:
-            factor = tl.load(x_scale + sources * x_scale_stride + step * x_scale_step, live, other=0.0)
-        exponents, coming = _advanced(coming, scale, rows, step, OP, CONFIG)
-        total = _accumulate(total, values, factor, exponents, weight, scale, zero, rows, step, OP, CONFIG)
+    if W is None:
+        total = tl.zeros((wanted.shape[0], lanes.shape[1]), tl.float32)
+        up, up_rows = tl.zeros_like(total), rows + OP.up_offset
+        for step in tl.range(0, (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k, num_stages=CONFIG.stages):
+            offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[:, None]
+            inside = live if OP.size_k % CONFIG.block_k == 0 else live & (offs_k < OP.size_k)
+            values, factor = tl.load(x + sources * x_stride + offs_k, inside, other=0.0), 1.0
+            if x_scale is not None and OP.groups > 1:
+                factor = tl.load(x_scale + sources * x_scale_stride + step * x_scale_step, live, other=0.0)
+            total = _accumulate(total, values, factor, weight, scale, rows, step, OP, CONFIG)
+            if ACT is not None:
+                up = _accumulate(up, values, factor, weight, scale, up_rows, step, OP, CONFIG)
+        total = _finished(total, gain, scale, bias, rows, OP)
         if ACT is not None:
-            exponents, coming_up = _advanced(coming_up, scale, up_rows, step, OP, CONFIG)
-            up = _accumulate(up, values, factor, exponents, weight, scale, zero, up_rows, step, OP, CONFIG)
-
-    total = _finished(total, gain, scale, bias, rows, OP)
+            up = _finished(up, gain, scale, bias, up_rows, OP)
+    else:
+        if ACT is not None:
+            half, channels = stacked_rows(CONFIG.block_n)
+            channels = tl.minimum(tile * CONFIG.block_n + channels, OP.size_n - 1)
+            channels = unpermuted(channels) if W.permuted else channels  # as the second projection reads them
+            rows = channels.to(OP.index_type) * OP.row_step + half * OP.up_offset
+        x, exists = (
+            x + tl.reshape(sources, (CONFIG.tokens, 1)) * x_stride,
+            tl.reshape(live, (CONFIG.tokens, 1)),
+        )
+        total = packed_sums(x, exists, weight, scale, zero, global_scale, rows, OP, W, CONFIG)
+        total = _finished(total, gain, scale, bias, rows, OP)
+        if ACT is not None:
+            total, up = halves(total)
     if ACT is not None:
-        up = _finished(up, gain, scale, bias, up_rows, OP)
         total = gated(rounded(total, DTYPE), rounded(up, DTYPE), ACT)
     tl.store(out + pairs * OP.size_n + wanted, total.to(DTYPE), live & (wanted < OP.size_n))
 

@@ -1,4 +1,4 @@
-"""The projections for experts with about one token each, without the tensor cores.
+"""The projections for experts with about one token each.
 
 A program's tensors are `[lanes, block_n, K]`. Its lanes are the gate and up of one pair, or all the slots
 of one token, which it also sums. It quantizes its own input, which costs less than a launch would.
@@ -7,41 +7,9 @@ of one token, which it also sums. It quantizes its own input, which costs less t
 import triton
 import triton.language as tl
 
-from fusewright.ops.experts.kernel import COUNTS, k_offset, row_offset
+from fusewright.ops.experts.kernel import COUNTS, k_offset, packed_sums, row_offset
 from fusewright.ops.kernel import await_inputs, dynamic_scale, gated, prefetch, rounded, to_codes, unrolled
 from fusewright.ops.router.kernel import local_experts
-
-# An e2m1 code's bits, placed in an fp32, are 2^-126 of its value. Lifting the input keeps products normal.
-_INPUT_LIFT = tl.constexpr(2.0**64)
-_SUM_LIFT = tl.constexpr(2.0**62)
-
-
-@triton.jit
-def _placed(qdata, AT: tl.constexpr):
-    """The code at bit `AT`. One product moves its sign to bit 31 and its other bits to 22 and up."""
-    return ((qdata * (0x10400000 >> AT)) & 0x81C00000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _two_values(words, AT: tl.constexpr):
-    """Codes 16 bits apart do not disturb each other's products."""
-    qdata = words & (0x000F000F << AT)
-    return tl.join(_placed(qdata, AT), _placed(qdata, AT + 16))
-
-
-@triton.jit
-def _unpacked(words):
-    even = tl.join(_two_values(words, 0), _two_values(words >> 8, 0))
-    odd = tl.join(_two_values(words, 4), _two_values(words >> 8, 4))
-    return tl.reshape(tl.join(even, odd), (words.shape[0], words.shape[1], words.shape[2] * 8))
-
-
-@triton.jit
-def _inside(live, step, PER_ITEM: tl.constexpr, OP: tl.constexpr, CONFIG: tl.constexpr):
-    """A step's indices into a row whose items stand for `PER_ITEM` values each, and their mask."""
-    COUNT: tl.constexpr = CONFIG.block_k // PER_ITEM
-    items = step * COUNT + tl.arange(0, COUNT)[None, None, :]
-    return items, live if OP.size_k % CONFIG.block_k == 0 else live & (items < OP.size_k // PER_ITEM)
 
 
 @triton.jit
@@ -53,19 +21,21 @@ def _in_runs(products, RUN: tl.constexpr):
 
 
 @triton.jit
-def _products(values, starts, scales, live, step, OP: tl.constexpr, CONFIG: tl.constexpr):
-    if OP.format == "mxfp4":
-        words, inside = _inside(live, step, 8, OP, CONFIG)
-        qdata = tl.load(starts.to(tl.pointer_type(tl.uint32)) + words, inside, other=0)
-        groups, inside = _inside(live, step, 32, OP, CONFIG)
-        powers = (tl.load(scales + groups, inside, other=0).to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-        products = _in_runs(_unpacked(qdata) * (values * _INPUT_LIFT), 32) * powers
-    else:
-        offs_k, inside = _inside(live, step, 1, OP, CONFIG)
+def _plain_sums(x, live, starts, factor, QUANT: tl.constexpr, OP: tl.constexpr, CONFIG: tl.constexpr):
+    RUN: tl.constexpr = 16 if OP.format == "w8a8" else 1
+    STEPS: tl.constexpr = (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k
+    total = tl.zeros((starts.shape[0], starts.shape[1], CONFIG.block_k // RUN), tl.float32)
+    for step in tl.range(
+        0, STEPS, num_stages=CONFIG.stages, loop_unroll_factor=unrolled(STEPS, CONFIG.stages)
+    ):
+        offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[None, None, :]
+        inside = live if OP.size_k % CONFIG.block_k == 0 else live & (offs_k < OP.size_k)
+        values = tl.load(x + offs_k, inside, other=0.0).to(tl.float32)
+        if QUANT is not None:
+            values = rounded(to_codes(values / factor, QUANT), starts.dtype.element_ty)
         products = tl.load(starts + k_offset(offs_k, OP), inside, other=0.0).to(tl.float32) * values
-        if OP.format == "w8a8":
-            products = _in_runs(products, 16)
-    return products
+        total += products if RUN == 1 else _in_runs(products, RUN)
+    return tl.sum(total, 2, keep_dims=True)
 
 
 @triton.jit
@@ -89,13 +59,12 @@ def _prefetch_lanes(starts, CONFIG: tl.constexpr):
 @triton.jit(do_not_specialize=[*COUNTS, "x_scale_stride"])
 def gemv_kernel(
     ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
-    scale, x_scale, x_scale_stride, QUANT: tl.constexpr, OP: tl.constexpr, ACT: tl.constexpr,
-    CONFIG: tl.constexpr,
+    scale, zero, global_scale, x_scale, x_scale_stride, QUANT: tl.constexpr, OP: tl.constexpr,
+    W: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """For floats, for W8A8 without groups, and for MXFP4 whose rows are whole 32-bit words."""
+    """For floats and W8A8 without groups. Packed weights use the tensor cores, with a warp to a lane."""
     DTYPE: tl.constexpr = out.dtype.element_ty
     LANES: tl.constexpr = OP.slot_span if ACT is None else 2
-    RUN: tl.constexpr = 32 if OP.format == "mxfp4" else 16 if OP.format == "w8a8" else 1
     row, lanes = tl.program_id(1).to(tl.int64), tl.arange(0, LANES)[:, None, None]
     wanted = tl.program_id(0) * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, :, None]
     rows = tl.minimum(wanted, OP.size_n - 1).to(tl.int64) * OP.row_step
@@ -114,31 +83,25 @@ def gemv_kernel(
     if ACT is None:
         await_inputs(CONFIG.overlap)
     x += sources * x_stride
-    share, shift, gain, factor = 1.0, 0.0, _SUM_LIFT if OP.format == "mxfp4" else 1.0, 1.0
+    share, shift, gain, factor = 1.0, 0.0, 1.0, 1.0
     if OP.weighs:
         share = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
     if bias is not None:
         shift = tl.load(bias + experts * OP.rows + rows).to(tl.float32)
-    if scale is not None:
-        scale += experts * OP.scale_count + rows // OP.rows_per_scale * OP.groups
     if OP.format == "w8a8":
-        gain = tl.load(scale).to(tl.float32)
+        gain = tl.load(scale + experts * OP.scale_count + rows // OP.rows_per_scale).to(tl.float32)
         if x_scale is None:
             factor = _token_scale(x, live, OP, QUANT, CONFIG)
         else:
             factor = tl.load(x_scale + sources * x_scale_stride, live, other=1.0).to(tl.float32)
-    total = tl.zeros((LANES, wanted.shape[1], CONFIG.block_k // RUN), tl.float32)
-    STEPS: tl.constexpr = (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k
-    for step in tl.range(
-        0, STEPS, num_stages=CONFIG.stages, loop_unroll_factor=unrolled(STEPS, CONFIG.stages)
-    ):
-        offs_k, inside = _inside(live, step, 1, OP, CONFIG)
-        values = tl.load(x + offs_k, inside, other=0.0).to(tl.float32)
-        if QUANT is not None:
-            values = rounded(to_codes(values / factor, QUANT), weight.dtype.element_ty)
-        total += _products(values, starts, scale, live, step, OP, CONFIG)
-
-    sums = tl.sum(total, 2, keep_dims=True) * (gain * factor)
+    if W is None:
+        sums = _plain_sums(x, live, starts, factor, QUANT, OP, CONFIG) * (gain * factor)
+    else:
+        first = experts + 0 * lanes
+        zero = None if zero is None else zero + first * OP.scale_count
+        global_scale = None if global_scale is None else global_scale + first * OP.rows
+        weight, scale = weight + first * OP.expert_stride, scale + first * OP.scale_count
+        sums = packed_sums(x + 0 * lanes, live, weight, scale, zero, global_scale, rows, OP, W, CONFIG)
     if ACT is None:
         result = tl.sum(tl.where(live, rounded(sums + shift, DTYPE) * share, 0.0), 0, keep_dims=True)
     else:

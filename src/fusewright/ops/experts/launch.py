@@ -17,7 +17,6 @@ from fusewright.ops.experts.launch_config import (
     ProjectionConfig,
     choose_config,
     goes_wide,
-    with_tokens,
 )
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec, input_quant
 from fusewright.ops.experts.tuning import stored_config
@@ -32,11 +31,13 @@ from fusewright.ops.launch import (
     power_of_two,
     quant_options,
 )
+from fusewright.ops.packed.launch import as_bytes, by_plane, has_planes, weight_options
+from fusewright.ops.packed.launch_config import PERMUTES_FROM
 from fusewright.ops.router.kernel import group_kernel
 from fusewright.ops.row.launch import run_row
 from fusewright.ops.row.quant import Quant
 from fusewright.ops.row.spec import RowSpec
-from fusewright.ops.weight import QuantWeight
+from fusewright.ops.weight import WEIGHT_ONLY, QuantWeight
 from fusewright.target import Target
 
 MOST_SCRATCH = 2**30  # bytes; more tokens than fit go in chunks
@@ -87,10 +88,6 @@ def _rows_start_at(multiple: int, weight: Tensor) -> bool:
     return weight.stride(2) == 1 and not any(start % multiple for start in starts)
 
 
-def _is_in_words(given: MoeOperands) -> bool:
-    return _rows_start_at(4, given.gate_up.weight) and _rows_start_at(4, given.down.weight)
-
-
 class _Launch:
     def __init__(
         self, spec: MoeSpec, target: Target, given: MoeOperands, moe_config: MoeConfig | None
@@ -98,8 +95,8 @@ class _Launch:
         self._spec, self._target, self._given = spec, target, given
         self._problem = problem = problem_of(spec, given)
         self._config = moe_config or stored_config(problem, target) or choose_config(problem, target)
-        if self._config.tokens == 1 and spec.format == "mxfp4" and not _is_in_words(given):
-            self._config = with_tokens(16, problem, target)
+        in_planes = spec.format in WEIGHT_ONLY and has_planes(given.gate_up) and has_planes(given.down)
+        self._permutes = in_planes and self._config.tokens >= PERMUTES_FROM
         table = contiguous(given.expert_map)
         self._routing = (given.ids.contiguous(), table, given.id_count, problem.experts)
         self._router_weights = given.router_weights.contiguous()
@@ -112,7 +109,7 @@ class _Launch:
             self._by_gemv(given.x, given.x_scale, given.gate_up, hidden)
             self._by_gemv(hidden, given.hidden_scale, given.down, out)
             return
-        x = self._input(given.x, given.x_scale, given.gate_up)
+        x = self._input(by_plane(given.x) if self._permutes else given.x, given.x_scale, given.gate_up)
         blocks = (None, None, self._pairs) if self._problem.sparse else self._grouped()
         self._by_gemm(*x, given.gate_up, blocks, hidden)
         terms = out.new_empty([self._pairs, out.shape[1]])
@@ -151,7 +148,7 @@ class _Launch:
         config = self._config_of(projection)
         arguments, options = self._common(x, projection, config, out)
         quant = quant_options(self._quant(x, x_scale, projection))
-        scales = (contiguous(projection.scale), x_scale, _scale_strides(x_scale)[0])
+        scales = (*self._scales(projection), x_scale, _scale_strides(x_scale)[0])
         gemv_kernel[-(-out.shape[1] // config.block_n), len(out)](*arguments, *scales, quant, **options)
 
     def _by_gemm(
@@ -167,11 +164,16 @@ class _Launch:
             *_, router_weights, x, x_stride, weight, bias, out = arguments
             box = [op.rows // op.size_n, config.block_n, config.block_k]
             weight = TensorDescriptor.from_tensor(weight.view(-1, op.size_n, op.size_k), box)
+            del options["W"]
             wide_kernel[grid](router_weights, x, x_stride, weight, bias, out, *blocks, **options)
         else:
-            scales = (contiguous(projection.scale), contiguous(projection.zero_point), x_scale)
+            scales = (*self._scales(projection), x_scale)
             gemm_kernel[grid](*arguments, *scales, *_scale_strides(x_scale), *blocks, **options)
         return op
+
+    def _scales(self, projection: QuantWeight) -> tuple[Tensor | None, ...]:
+        scale = None if projection.scale is None else as_bytes(projection.scale)
+        return scale, contiguous(projection.zero_point), contiguous(projection.global_scale)
 
     def _config_of(self, projection: QuantWeight) -> ProjectionConfig:
         return self._config.gate_up if projection is self._given.gate_up else self._config.down
@@ -187,32 +189,36 @@ class _Launch:
         self, x: Tensor, projection: QuantWeight, config: ProjectionConfig, out: Tensor
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         spec, target, gated = self._spec, self._target, projection is self._given.gate_up
-        if spec.shuffle:
+        packing = None
+        if spec.format in WEIGHT_ONLY:
+            packing = weight_options(projection, spec.dtype, target, self._permutes)
+            projection = projection._replace(weight=as_bytes(projection.weight))
+        elif spec.shuffle:
             projection = projection._replace(weight=projection.weight.contiguous())
         x, weight = dense_rows(x), projection.weight
-        may_gain = self._problem.sparse and not gated and spec.format != "mxfp4"  # MXFP4 measured slower
+        may_gain = self._problem.sparse and not gated
         prefetches = may_gain and target.overlaps_launches and not spec.shuffle
         prefetch = _prefetch(weight) if prefetches else 0
         tensors = (self._router_weights, x, x.stride(0), weight, contiguous(projection.bias), out)
         return (*self._routing, *tensors), {
-            "OP": _options(spec, projection, self._problem.k, gated, target),
+            "OP": _options(spec, projection, self._problem.k, gated),
+            "W": packing,
             "ACT": act_and_mul_options(spec.gate if gated else None),
             "CONFIG": GemmConfig(self._config.tokens, *config, prefetch, target.overlaps_launches),
             **launch_options(target, config.warps, config.stages),
         }
 
 
-def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool, target: Target) -> Any:
+def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool) -> Any:
     weight, scale = projection.weight, projection.scale
     _, rows, stored = weight.shape
-    size_n, size_k, alternate = rows // (1 + gated), stored * projection.packing, gated and spec.interleaved
+    size_n, size_k, alternate = rows // (1 + gated), projection.size_k, gated and spec.interleaved
     span = (rows - 1) * weight.stride(1) + (stored - 1) * weight.stride(2)
     return constants(
         k=k,
         slot_span=power_of_two(k),
         weighs=gated == spec.weight_on_input,  # the router's weight is applied here
         format=spec.format,
-        packing=projection.packing,
         size_k=size_k,
         span_k=power_of_two(size_k),
         size_n=size_n,
@@ -226,9 +232,7 @@ def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool, target
         groups=1 if scale is None else scale.shape[2],
         rows_per_scale=1 if scale is None else projection.rows_per_scale,
         scale_count=0 if scale is None else scale.shape[1:].numel(),
-        default_zero=projection.default_zero,
         shuffle=spec.shuffle,
-        reads_ahead=int(target.vendor != "amd"),  # steps; Triton 3.6 cannot compile that for gfx950
     )
 
 

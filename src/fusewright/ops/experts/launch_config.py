@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from fusewright.ops.experts.spec import is_sparse
 from fusewright.ops.launch import power_of_two
+from fusewright.ops.packed.launch_config import gemm_tile, widest_tile
+from fusewright.ops.weight import WEIGHT_ONLY
 from fusewright.target import Target
 
 
@@ -42,18 +44,22 @@ class Problem(NamedTuple):
     @property
     def suits_gemv(self) -> bool:
         has_groups = self.gate_up_group or self.down_group
-        return self.sparse and self.format in ("float", "w8a8", "mxfp4") and not has_groups
+        return self.sparse and (self.is_packed or not has_groups)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.format in WEIGHT_ONLY
 
 
 @functools.cache
 def choose_config(problem: Problem, target: Target) -> MoeConfig:
     per_expert = problem.tokens * problem.k / problem.experts
-    if problem.suits_gemv:
+    if problem.suits_gemv and not (problem.is_packed and target.vendor == "amd"):
         tokens = 1
     elif goes_wide(problem, target):
         tokens = 128
-    elif _unpacks_in_registers(problem, target):
-        tokens = 8 if per_expert <= 4 else 16 if per_expert <= 8 else 32
+    elif problem.is_packed:  # a second block of an expert would unpack it again
+        tokens = min(max(power_of_two(int(2 * per_expert)), 16), widest_tile(target))
     else:
         tokens = 16 if problem.sparse or per_expert <= 8 else 32 if per_expert <= 16 else 64
         tokens = 128 if per_expert > 64 + 64 * (problem.format == "w8a8") or not target.is_gpu else tokens
@@ -71,6 +77,8 @@ def goes_wide(problem: Problem, target: Target) -> bool:
 def with_tokens(tokens: int, problem: Problem, target: Target) -> MoeConfig:
     if not target.is_gpu:  # the interpreter's cost is per step
         tiles = [ProjectionConfig(128, 256, 1, 4)] * 2
+    elif problem.is_packed:
+        tiles = [_packed_config(tokens, gated, problem, target) for gated in (True, False)]
     elif tokens == 1:
         tiles = [_gemv_config(gated, problem, target) for gated in (True, False)]
     else:
@@ -80,8 +88,6 @@ def with_tokens(tokens: int, problem: Problem, target: Target) -> MoeConfig:
 
 def _gemv_config(gated: bool, problem: Problem, target: Target) -> ProjectionConfig:
     lanes, size_k = (2, problem.hidden) if gated else (power_of_two(problem.k), problem.inner)
-    if problem.format == "mxfp4":  # eight columns are 4% faster with Triton 3.6, and spill with 3.9
-        return ProjectionConfig(4, 1024, 1, min(lanes, 8))
     if gated and problem.format == "w8a8":
         return ProjectionConfig(2, 2048, 1, 4)
     if problem.format == "w8a8":
@@ -91,21 +97,17 @@ def _gemv_config(gated: bool, problem: Problem, target: Target) -> ProjectionCon
     return ProjectionConfig(block_n, step, 3 if step == 512 and lanes <= 2 else 4, 4)
 
 
-def _unpacks_in_registers(problem: Problem, target: Target) -> bool:
-    """With two warps, Triton multiplies MXFP4 where it unpacks it, and not by way of shared memory."""
-    return problem.format == "mxfp4" and target.vendor == "nvidia" and target.is_gpu
+def _packed_config(tokens: int, gated: bool, problem: Problem, target: Target) -> ProjectionConfig:
+    if tokens == 1:
+        lanes, block_k = 2 if gated else power_of_two(problem.k), 256 if problem.weight_bits == 4 else 64
+        return ProjectionConfig(32 if gated else 16, block_k, 3, min(lanes, 8))
+    rows, block_k, stages, warps = gemm_tile(tokens, problem.weight_bits, problem.input_bits // 8, target)
+    return ProjectionConfig(rows // (1 + gated), block_k, stages, warps)
 
 
 def _gemm_config(tokens: int, gated: bool, problem: Problem, target: Target) -> ProjectionConfig:
-    if _unpacks_in_registers(problem, target) and tokens <= 32:
-        if tokens == 32:
-            return ProjectionConfig(32 if gated else 64, 128, 3, 2)
-        return ProjectionConfig(32, 128, 4, 2) if gated else ProjectionConfig(32, 256, 3, 2)
-    threads = 128
-    if problem.format == "mxfp4":  # larger tiles unpack far more slowly
-        block_n, step, stages = (64, 64, 3) if gated else (32, 128, 4)  # `step` is in bytes of a row
-        step *= 1 + problem.sparse
-    elif tokens < 64:
+    threads = 128  # `step` is in bytes of a row
+    if tokens < 64:
         block_n, step, stages = 64, 256, 3 if gated else 4
     else:
         widest = 64 if target.multiplies_in_registers else 128
@@ -122,16 +124,16 @@ def fitted(moe_config: MoeConfig, problem: Problem, target: Target) -> MoeConfig
     """The nearest launch config that the scales allow and that fits shared memory."""
 
     def fit(config: ProjectionConfig, weights: int, size_k: int, group: int) -> ProjectionConfig:
-        step = min(config.block_k, max(power_of_two(size_k), 64), group or config.block_k)
-        step = group if group and problem.format == "w8a8" else step
-        step = max(step, 64) if problem.format == "mxfp4" else step
+        step, least = min(config.block_k, max(power_of_two(size_k), 64)), 32
+        if problem.is_packed:  # its tiles suit the tensor cores, even for one token
+            step, least, group = min(max(step, 64), 512), 64, 0
+            config = config._replace(block_n=max(config.block_n, 16))
+        step = group or step
         if moe_config.tokens > 1 and target.is_gpu:
             bits = weights * config.block_n * problem.weight_bits + moe_config.tokens * problem.input_bits
             room = target.shared_memory * 7 // 8
-            while step > 32 and not group and bits * step // 8 > room // 2:
+            while step > least and not group and bits * step // 8 > room // 2:
                 step //= 2
-            if problem.format == "mxfp4" and target.vendor == "amd":  # Triton 3.6 fails on a smaller step
-                step = max(step, 64, 8 * config.warps * target.wave_size // moe_config.tokens)
             stages = min(config.stages, room // (bits * step // 8), target.max_stages)
             config = config._replace(stages=max(stages, 1))
         return config._replace(block_k=step, warps=min(config.warps, target.max_warps))

@@ -43,6 +43,8 @@ def moe(
     down_scale: Tensor | None = None,
     gate_up_zero_point: Tensor | None = None,
     down_zero_point: Tensor | None = None,
+    gate_up_global_scale: Tensor | None = None,
+    down_global_scale: Tensor | None = None,
     x_scale: Tensor | None = None,
     hidden_scale: Tensor | None = None,
     provider: ProviderLike = None,
@@ -54,9 +56,10 @@ def moe(
     `shuffled` says that both weights have been through AITER's `shuffle_weight`.
     `expert_map` takes global ids to local ones; an id that is negative, too large or not local adds nothing.
 
-    `weight_format` is "w8a8" (FP8 or int8), "int8", "int4" or "mxfp4"; floats and FP8 need none. A scale is
-    `[E]`, `[E, rows]`, `[E, rows, groups]` or `[E, rows / 128, size_k / 128]`. `x_scale` and `hidden_scale`
-    are the static scales of the two projections' inputs under "w8a8", which are otherwise dynamic.
+    `weight_format` is "w8a8" (FP8 or int8), or for weights alone "int8", "int4", "mxfp4", "nvfp4" or "fp8".
+    Floats and W8A8 FP8 need none. A scale is `[E]`, `[E, N]`, `[E, N, groups]` or `[E, N / 128, K / 128]`,
+    and NVFP4's global scale `[E, N]`. `x_scale` and `hidden_scale` are the static scales of the two
+    projections' inputs under "w8a8", which are otherwise dynamic.
     """
     name, counted = ("w_gate_up", w_gate_up) if expert_map is None else ("expert_map", expert_map)
     if global_num_experts is not None and counted.shape[:1] != (global_num_experts,):
@@ -66,6 +69,10 @@ def moe(
     spec = MoeSpec(x.dtype, act_and_mul_for(activation, alpha, limit), *layout)
     gate_up = projection(stored, transposed, w_gate_up, gate_up_scale, gate_up_zero_point, gate_up_bias)
     down = projection(stored, transposed, w_down, down_scale, down_zero_point, down_bias)
+    gate_up, down = (
+        gate_up._replace(global_scale=gate_up_global_scale),
+        down._replace(global_scale=down_global_scale),
+    )
     given = MoeOperands(x, x_scale, topk_weights, topk_ids, expert_map, hidden_scale, gate_up, down)
     return run_experts(spec, given, provider)
 
@@ -161,16 +168,9 @@ def projection(
 
 def _unsupported(spec: MoeSpec, target: Target, *operands: Any) -> str | None:
     given = spec.unpack(*operands)
-    if given.gate_up.weight.dtype in FP8_DTYPES:
+    if spec.format == "w8a8":
         return missing_fp8_cast("w_gate_up", given.gate_up.weight.dtype, target)
-    if spec.format == "mxfp4" and spec.dtype == torch.float32:
-        return "x is float32, and mxfp4 is multiplied in 16 bits"
-    sizes_k = {"gate_up": given.x.shape[1], "down": given.inner}
-    for name, size_k in sizes_k.items() if spec.format in ("int8", "int4") else ():
-        groups = getattr(given, name).scale.shape[2]
-        if groups > 1 and size_k // groups not in (32, 64, 128, 256, 512, 1024):
-            return f"{name}_scale has groups of {size_k // groups}, which is no power of two from 32 to 1024"
-    return None
+    return given.gate_up.odd_groups("gate_up") or given.down.odd_groups("down")
 
 
 EXPERTS = Op(MoeSpec, "run_moe", inputs.moe_inputs, inputs.examples, _unsupported, traced=MOE)

@@ -75,7 +75,9 @@ class MoeSpec(Spec):
         "Tensor x, Tensor? x_scale, Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, "
         "Tensor? hidden_scale, "
         "Tensor w_gate_up, Tensor? gate_up_scale, Tensor? gate_up_zero_point, Tensor? gate_up_bias, "
-        "Tensor w_down, Tensor? down_scale, Tensor? down_zero_point, Tensor? down_bias"
+        "Tensor? gate_up_global_scale, "
+        "Tensor w_down, Tensor? down_scale, Tensor? down_zero_point, Tensor? down_bias, "
+        "Tensor? down_global_scale"
     )
 
     dtype: torch.dtype
@@ -86,9 +88,7 @@ class MoeSpec(Spec):
     shuffle: int = 0  # the step of the order in `ops/shuffle.py` that both weights have; 0 is none
 
     def unpack(self, *flat: Any) -> MoeOperands:
-        weights = (
-            QuantWeight(w, scale, zero, bias, self.format) for w, scale, zero, bias in (flat[6:10], flat[10:])
-        )
+        weights = (QuantWeight.of(self.format, *own) for own in (flat[6:11], flat[11:]))
         fields: Any = (*flat[:6], *weights)
         return MoeOperands(*fields)
 
@@ -112,8 +112,8 @@ class MoeSpec(Spec):
                 f"w_gate_up has shape {list(gate_up.weight.shape)}, not [experts, 2 * inner, hidden]"
             )
         experts, hidden = len(gate_up.weight), x.shape[1]
-        gate_up.validate("gate_up", experts, 2 * given.inner, hidden)
-        down.validate("down", experts, hidden, given.inner)
+        gate_up.validate("gate_up", (experts,), 2 * given.inner, hidden)
+        down.validate("down", (experts,), hidden, given.inner)
         if down.weight.dtype != gate_up.weight.dtype:
             raise ValueError(f"w_down is {down.weight.dtype}, but w_gate_up is {gate_up.weight.dtype}")
         if self.shuffle and (self.format not in ("float", "w8a8") or hidden % BAND or given.inner % BAND):

@@ -63,6 +63,8 @@ class LinearPlanner:
     def _may_take_norm(self, match: LinearMatch | Reason) -> bool:
         if isinstance(match, Reason) or not all(map(self._config.enabled, _NORM_SWITCHES)):
             return False
+        if not isinstance(match.spec, LinearSpec):
+            return False
         x = value(match.x)
         gains = (static_size(x.shape[-1]) or 0) <= _WIDEST_WITH_NORM or bool(self._config.fuse_norm_linear)
         return gains and x.itemsize == 2 and same_size(x.numel(), x.shape[-1])
@@ -103,12 +105,12 @@ class LinearPlanner:
             [node for operands in _operands(group) for node in operands], [m.out for m in group]
         ):
             return [match]
-        return sorted(group, key=lambda sibling: self._order.get(sibling.weight, 0))
+        return sorted(group, key=lambda sibling: self._order.get(sibling.own[0], 0))
 
 
 def _operands(group: list[LinearMatch]) -> tuple[tuple[Node, ...], ...]:
-    """The weights, their scales and their biases."""
-    columns = zip(*((match.weight, match.scale, match.bias) for match in group), strict=True)
+    """The weights, and each other kind of operand."""
+    columns = zip(*(match.own for match in group), strict=True)
     return tuple(tuple(node for node in column if node is not None) for column in columns)
 
 
@@ -128,7 +130,7 @@ def _joining_gate(group: list[LinearMatch]) -> ActAndMulMatch | None:
 
 def _region(group: list[LinearMatch], gate: ActAndMulMatch | None = None) -> Region:
     first = group[0]
-    operands = (first.x, first.x_scale, *_operands(group))
+    operands = (first.x, first.companion, *_operands(group))
     if gate:
         return Region(
             replace(first.spec, gate=gate.core), operands, {gate.out: "out"}, no_gain=_no_gain(group)
@@ -145,10 +147,12 @@ def _region(group: list[LinearMatch], gate: ActAndMulMatch | None = None) -> Reg
 
 
 def _no_gain(group: list[LinearMatch]) -> Reason | None:
-    x = value(group[0].x)
+    x, spec = value(group[0].x), group[0].spec
+    if not isinstance(spec, LinearSpec):
+        return None
     if x.dtype == torch.float32:
         return Reason(Code.NO_GAIN, "the vendor's library is as fast in fp32")
-    tokens, crossover = static_size(x.numel() // x.shape[-1]), group[0].spec.crossover(x)
+    tokens, crossover = static_size(x.numel() // x.shape[-1]), spec.crossover(x)
     if len(group) == 1 and group[0].out.target is not LINEAR.op and tokens is not None and tokens > crossover:
         return Reason(Code.NO_GAIN, f"the vendor's library is faster above {crossover} tokens")
     return None

@@ -22,22 +22,35 @@ from fusewright.graph.nodes import (
 )
 from fusewright.ops.gemm.library import LINEAR
 from fusewright.ops.gemm.spec import LinearSpec
+from fusewright.ops.packed.op import PACKED_LINEAR
+from fusewright.ops.packed.spec import PackedLinearSpec
+from fusewright.ops.weight import QuantWeight
 from fusewright.reporting.site import Code, Reason
 
 
 @dataclass(frozen=True)
 class LinearMatch:
     out: Node
-    spec: LinearSpec
+    spec: LinearSpec | PackedLinearSpec
     x: Node
-    weight: Node
-    bias: Node | None = None
-    x_scale: Node | None = None
-    scale: Node | None = None
+    companion: Node | None  # the scale of `x`, or the order of its columns
+    own: tuple[Any, ...]  # the weight, and the layer's other operands or None
 
     def shares_launch_with(self, other: "LinearMatch") -> bool:
-        kinds = [[node and value(node).dtype for node in (m.bias, m.scale)] for m in (self, other)]
-        return (self.spec, self.x, self.x_scale, kinds[0]) == (other.spec, other.x, other.x_scale, kinds[1])
+        return self._kind() == other._kind()
+
+    def _kind(self) -> Any:
+        fakes = [node and value(node) for node in self.own]
+        kind = (
+            QuantWeight.of(self.spec.format, *fakes).kind if isinstance(self.spec, PackedLinearSpec) else None
+        )
+        return (
+            self.spec,
+            self.x,
+            self.companion,
+            kind,
+            [None if fake is None else fake.dtype for fake in fakes],
+        )
 
 
 def recognize_linear(node: Node) -> LinearMatch | Reason | None:
@@ -45,6 +58,11 @@ def recognize_linear(node: Node) -> LinearMatch | Reason | None:
     if node.target is LINEAR.op:
         spec, (x, x_scale, (weight,), scales, biases) = LINEAR.as_call(*node.args)
         return _match(node, spec, x, weight, next(iter(biases), None), x_scale, *scales)
+    if node.target is PACKED_LINEAR.op:
+        spec, (x, order, *lists) = PACKED_LINEAR.as_call(*node.args)
+        return LinearMatch(
+            node, spec, behind(x, is_row_view), order, tuple(next(iter(own), None) for own in lists)
+        )
     if is_op(node, *SCALED_MATMULS):
         return _scaled(node)
     if not is_op(node, aten.mm, aten.addmm) or value(node).dtype not in FLOAT_DTYPES:
@@ -81,7 +99,9 @@ def _match(
 ) -> LinearMatch:
     """Each layer reads its input through views of its own, so siblings are found behind them."""
     x_scale = scales[0] and behind(scales[0], keeps_values) if scales else None
-    return LinearMatch(out, spec, behind(x, is_row_view), weight, bias, x_scale, *scales[1:])
+    return LinearMatch(
+        out, spec, behind(x, is_row_view), x_scale, (weight, scales[1] if scales[1:] else None, bias)
+    )
 
 
 def _transposed_input(node: Node) -> Node | None:

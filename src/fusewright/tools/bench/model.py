@@ -29,6 +29,8 @@ def run(
         model = build()
         truth = Truth.of(model, work)
         hit = truth.experts_hit(model)
+        if quantize == "int4":
+            raise BenchmarkError("there is no int4 peer for torch.compile; compare with vLLM instead")
         if quantize:
             quantize_with_torchao(model)
         rows = [measure("eager", model, work, Runner(graphs=False), truth)]

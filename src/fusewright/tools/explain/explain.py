@@ -20,6 +20,7 @@ from fusewright.hf.loading import check_shardable, load_config
 from fusewright.hf.optimize import install, report
 from fusewright.hf.prepare import prepare
 from fusewright.models.record import open_record
+from fusewright.quant.shards import shard_companions
 from fusewright.reporting.report import Report
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import default_device, detect_target
@@ -68,6 +69,8 @@ def explain_model(
             if tp > 1:
                 check_shardable(model.config, tp)
                 shard_skeleton(model, tp)
+                for path, module in model.named_modules():
+                    shard_companions(module, path)
             found = _without_weights(model, _with_target(settings), quantize, all_layers)
     elif tp > 1:
         raise ConfigError(

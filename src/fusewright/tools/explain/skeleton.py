@@ -4,25 +4,25 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 from transformers.quantizers import AutoHfQuantizer
 
 from fusewright.errors import ModelError, first_line
+from fusewright.hf.loading import model_class, quantization_of
+from fusewright.hf.quantizer import PackedConfig
+from fusewright.quant.schemes import METHODS
 from fusewright.reporting.site import Code, Reason
-
-_KEPT_QUANTIZED = ("fp8", "compressed-tensors")
 
 
 def build_skeleton(config: Any, dtype: str = "auto") -> tuple[Any, list[Reason]]:
     """On the meta device. The notes say where a real load may differ."""
     config, notes = copy.deepcopy(config), []
-    stored = vars(config).pop("quantization_config", None)
-    stored = stored if stored is None or isinstance(stored, dict) else stored.to_dict()
+    stored = quantization_of(config)
+    vars(config).pop("quantization_config", None)
     chosen = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=chosen, trust_remote_code=False)
-            if stored and stored.get("quant_method") in _KEPT_QUANTIZED:
+            model = model_class(config).from_config(config, dtype=chosen, trust_remote_code=False)
+            if stored and stored.get("quant_method") in ("fp8", *METHODS):
                 _quantize_as_stored(model, stored)
             elif stored:
                 message = (
@@ -37,13 +37,15 @@ def build_skeleton(config: Any, dtype: str = "auto") -> tuple[Any, list[Reason]]
 
 
 def _quantize_as_stored(model: Any, stored: dict[str, Any]) -> None:
-    quantizer = AutoHfQuantizer.from_config(stored, pre_quantized=True)
-    if stored["quant_method"] == "compressed-tensors":  # FP8's would expand the weights for want of a GPU
-        quantizer.validate_environment()
+    is_ours = stored["quant_method"] in METHODS
+    quantizer = AutoHfQuantizer.from_config(PackedConfig(stored) if is_ours else stored, pre_quantized=True)
     default = torch.get_default_dtype()
     torch.set_default_dtype(model.dtype)  # as during a load
     try:
         quantizer.preprocess_model(model)
     finally:
         torch.set_default_dtype(default)
-    model.hf_quantizer, model.config.quantization_config = quantizer, quantizer.quantization_config
+    model.hf_quantizer, model.config.quantization_config = (
+        quantizer,
+        stored if is_ours else quantizer.quantization_config,
+    )

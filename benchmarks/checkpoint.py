@@ -1,0 +1,60 @@
+"""Checkpoints of random weights in the published formats, at a real model's size."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import save_torch_state_dict
+from torch import Tensor
+
+from fusewright.hf.loading import random_model
+from fusewright.hf.plan import described_headers
+from fusewright.quant.schemes import FP8_DYNAMIC, Description, Scheme, compressed_tensors_config
+
+_IGNORED = ["lm_head", "re:.*mlp.gate$"]
+DESCRIPTIONS = {
+    "fp8": compressed_tensors_config(FP8_DYNAMIC, _IGNORED),
+    "w4a16": compressed_tensors_config(Scheme("pack-quantized", "int4", 128), _IGNORED),
+    "mxfp4": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
+}
+
+
+def _filled(key: str, like: Tensor, device: torch.device) -> Tensor:
+    """Weights come out with a deviation of about 0.02."""
+    tensor = torch.empty_like(like, device=device)
+    if key.endswith("_scales"):
+        return tensor.fill_(120)
+    if not tensor.is_floating_point():
+        return tensor.view(torch.uint8).random_().view(like.dtype)
+    return (
+        tensor.fill_(1)
+        if "norm" in key
+        else tensor.uniform_(0.003, 0.005)
+        if "scale" in key
+        else tensor.normal_(0, 0.02)
+    )
+
+
+def write_packed(config: Any, precision: str, folder: Path, device: torch.device) -> int:
+    """Returns its size in bytes."""
+    skeleton = random_model(config, torch.device("meta"))
+    packed = described_headers(skeleton, Description.of(DESCRIPTIONS[precision]))
+    layers = {key.removesuffix(suffix) for key in packed for suffix in (".weight_packed", "_blocks")}
+    plain = {
+        key: own for key, own in skeleton.state_dict().items() if key.removesuffix(".weight") not in layers
+    }
+    state = {
+        key: _filled(key, own, device).cpu() if own.is_meta else own for key, own in (plain | packed).items()
+    }
+    skeleton.config.quantization_config = DESCRIPTIONS[precision]
+    skeleton.config.save_pretrained(folder)
+    save_torch_state_dict(state, folder)
+    return sum(tensor.nbytes for tensor in state.values())

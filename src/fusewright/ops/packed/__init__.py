@@ -1,0 +1,1 @@
+"""The GEMM on packed weights."""

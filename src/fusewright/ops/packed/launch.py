@@ -1,0 +1,143 @@
+"""The launcher of the GEMM on packed weights. Only shapes decide what runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from fusewright.ops.launch import (
+    act_and_mul_options,
+    constants,
+    dense_rows,
+    launch_options,
+    on_device,
+    power_of_two,
+)
+from fusewright.ops.packed.kernel import dequantize_kernel, int4_gemv_kernel, packed_kernel, reduce_kernel
+from fusewright.ops.packed.launch_config import (
+    PERMUTES_FROM,
+    PackedConfig,
+    gemm_config,
+    gemv_config,
+    unpacks_first,
+)
+from fusewright.ops.packed.spec import PackedLinearSpec
+from fusewright.ops.row.launch import run_row
+from fusewright.ops.row.spec import RowSpec
+from fusewright.ops.weight import QuantWeight
+from fusewright.target import Target
+
+_REDUCED = 512  # values in each program of the reduction
+_MOST_SCRATCH = 2**29  # bytes of dequantized weights
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The kernels decode 8-bit types themselves."""
+    return tensor.contiguous().view(torch.uint8) if tensor.itemsize == 1 else tensor.contiguous()
+
+
+def has_planes(weight: QuantWeight) -> bool:
+    return weight.packing == 2 and weight.size_k % 64 == 0 and weight.weight.storage_offset() % 4 == 0
+
+
+def weight_options(weight: QuantWeight, dtype: torch.dtype, target: Target, permuted: bool = False) -> Any:
+    """The `W` of `kernel_unpack.py`, for inputs of `dtype`. With `permuted`, they come from `by_plane`."""
+    assert weight.scale is not None
+    groups, zero_point, planes = weight.scale.shape[-1], weight.zero_point, has_planes(weight)
+    in_16_bits = dtype == torch.bfloat16 or (dtype == torch.float16 and weight.format == "int4")
+    whole_zeros = zero_point is None or not zero_point.is_floating_point()
+    return constants(
+        format=weight.format,
+        packing=weight.packing,
+        size_k=weight.size_k,
+        groups=groups,
+        group=weight.size_k // groups,
+        rows_per_scale=weight.rows_per_scale,
+        default_zero=weight.default_zero,
+        sign=128 * (weight.weight.dtype == torch.int8),
+        planes=planes,
+        permuted=permuted,
+        ptx=planes
+        and in_16_bits
+        and whole_zeros
+        and target.vendor == "nvidia"
+        and not triton.knobs.runtime.interpret,
+        reads_ahead=int(weight.scale.itemsize == 1),
+    )
+
+
+def by_plane(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (-1, 16, 4)).mT.flatten(-3)
+
+
+def run_packed_linear(
+    spec: PackedLinearSpec, target: Target, x: Tensor, order: Tensor | None, *lists: Sequence[Tensor]
+) -> list[Tensor]:
+    (out,), size_k = spec.allocate(x, order, *lists), x.shape[-1]
+    rows = x.reshape(-1, size_k)
+    if len(rows) == 0:
+        return [out]
+    rows = dense_rows(rows if order is None else rows.index_select(1, order[0]))
+    weights, scales, zeros, biases, global_scales = (tuple(own) or None for own in lists)
+    first = spec.unpack(*lists)[0]
+    tensors = (*_each(as_bytes, weights, scales), *_each(Tensor.contiguous, zeros, biases, global_scales))
+    sizes_n, act = tuple(len(weight) for weight in lists[0]), act_and_mul_options(spec.gate)
+    is_aligned = all(weight.storage_offset() % 4 == 0 for weight in lists[0])
+    options = weight_options(first, x.dtype, target)
+    options = options if is_aligned else options._replace(planes=False, ptx=False)
+    with on_device(x):
+        if unpacks_first(len(rows), target) and sum(sizes_n) * size_k * x.itemsize <= _MOST_SCRATCH:
+            return [_by_library(spec, target, rows, tensors, options).view(out.shape)]
+        if len(rows) == 1 and spec.format == "int4" and options.group % 32 == 0 and is_aligned:
+            config = gemv_config(size_k, bool(spec.gate), target)
+            grid = (_programs(sizes_n, config, spec),)
+            int4_gemv_kernel[grid](
+                rows, *tensors, out, sizes_n, options, act, config, **launch_options(target, config.warps)
+            )
+        else:
+            _by_gemm(spec, target, rows, tensors, options, first.bits, out)
+    return [out]
+
+
+def _each(change: Any, *lists: Sequence[Tensor] | None) -> list[Any]:
+    return [own and tuple(map(change, own)) for own in lists]
+
+
+def _programs(sizes_n: Sequence[int], config: PackedConfig, spec: PackedLinearSpec | None = None) -> int:
+    return sum(-(-size_n // config.block_n) for size_n in (sizes_n[:1] if spec and spec.gate else sizes_n))
+
+
+def _by_gemm(
+    spec: PackedLinearSpec, target: Target, x: Tensor, tensors: Any, options: Any, bits: int, out: Tensor
+) -> None:
+    sizes_n, (count, size_k) = tuple(map(len, tensors[0])), x.shape
+    config = gemm_config(power_of_two(count), sum(sizes_n), size_k, bits, x.itemsize, bool(spec.gate), target)
+    if options.planes and config.tokens >= PERMUTES_FROM:
+        x, options = by_plane(x), options._replace(permuted=True)
+    results = out if config.splits == 1 else out.new_empty([config.splits, *out.shape], dtype=torch.float32)
+    grid = (_programs(sizes_n, config, spec), -(-count // config.tokens), config.splits)
+    constant = (sizes_n, out.shape[-1], options, act_and_mul_options(spec.gate), config)
+    launch = launch_options(target, config.warps, config.stages)
+    packed_kernel[grid](x, *tensors, results, count, x.stride(0), *constant, **launch)
+    if config.splits > 1:
+        sizes = (out.numel(), config.splits, _REDUCED, config.overlap)
+        reduce_kernel[(-(-out.numel() // _REDUCED),)](results, out, *sizes, **launch_options(target, 4))
+
+
+def _by_library(spec: PackedLinearSpec, target: Target, x: Tensor, tensors: Any, options: Any) -> Tensor:
+    weights, scales, zeros, biases, global_scales = tensors
+    sizes_n, size_k = tuple(map(len, weights)), x.shape[1]
+    config = PackedConfig(0, 16 if target.is_gpu else 256, 256, 1, 4, target.overlaps_launches)
+    matrix = x.new_empty(sum(sizes_n), size_k)
+    grid, launch = (
+        (_programs(sizes_n, config), -(-size_k // config.block_k)),
+        launch_options(target, config.warps),
+    )
+    dequantize_kernel[grid](weights, scales, zeros, global_scales, matrix, sizes_n, options, config, **launch)
+    out = F.linear(x, matrix, biases and torch.cat(biases).to(x.dtype))
+    if spec.gate is None:
+        return out
+    return run_row(RowSpec(spec.dtype, gate=spec.gate), target, *out.chunk(2, -1), None, None, None)[0]
