@@ -18,7 +18,7 @@ def site_of(kind, config):
     report = fw.explain(
         lambda x: F.silu(packed_linear(x, gate, order)) * packed_linear(x, up, order), x, config=config
     )
-    assert len({site.region for site in report.sites}) == 1, report
+    assert [site.parts for site in report.sites] == [("linear", "swiglu")] * 2
     return report.sites[0]
 
 

@@ -90,6 +90,7 @@ def test_kernels_compile_and_fit(gpu, cases):
     for case, kernel in every:
         assert_launchable(gpu, case, kernel)
         assert kernel["spilled"] == 0, case
+        assert not kernel["races"], f"{case} leaves a wgmma in flight whose operand is in registers"
         if kernel["fp8"]:
             assert_native_fp8(gpu, case, kernel)
         if kernel["matrix"] and named_target(gpu).vendor == "nvidia":
@@ -97,7 +98,7 @@ def test_kernels_compile_and_fit(gpu, cases):
     for case, kernels in found.items():
         assert kernels, f"{case} launched nothing"
         if case.startswith(("linear", "attention")):
-            assert kernels[0]["matrix"], case
+            assert any(kernel["matrix"] for kernel in kernels), case
         if case.startswith("experts"):
             assert sum(bool(kernel["matrix"]) for kernel in kernels) == 2, case
 

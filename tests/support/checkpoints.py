@@ -4,6 +4,7 @@ import copy
 import json
 import re
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -100,6 +101,7 @@ def _calibrated(weight, args):
 
 def write_compressed(model, folder, preset, format, **changes):
     """Layers and experts, by compressed-tensors. Returns a plain fp32 model as that dequantizes them."""
+    pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
 

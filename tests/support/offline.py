@@ -56,6 +56,7 @@ def compile_only(target):
 
 def describe(kernel):
     assembly = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
+    ttgir = kernel.asm["ttgir"]
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
@@ -63,6 +64,9 @@ def describe(kernel):
         "tensor_memory": getattr(kernel.metadata, "tmem_size", 0) or 0,
         "repeats_a_cast": bool(re.search(r"e4m3x2\.f32\s+%rs\d+, (%\w+), \1;", assembly)),
         "pipelined": "cp.async" in assembly,
+        "races": bool(
+            re.search(r"warp_group_dot .*: tensor<", ttgir) and re.search(r"pendings = [1-9]", ttgir)
+        ),
         "spilled": spilled(kernel),
         "fp8": sorted(set(re.findall(r"f8E4M3\w+", kernel.asm["ttir"]))),
         "fp8_casts": sorted(set(re.findall(r"v_cvt\w+_fp8_f32|cvt\.rn\.satfinite\.e4m3x2\.f32", assembly))),

@@ -59,13 +59,16 @@ def _accumulate(total, x, factor, weight, scale, rows, step, OP: tl.constexpr, C
 
 @triton.jit
 def packed_sums(
-    x, live, weight, scale, zero, global_scale, rows, OP: tl.constexpr, W: tl.constexpr, CONFIG: tl.constexpr
-):
+    x, live, weight, scale, zero, global_scale, rows, splits,
+    SPLITS: tl.constexpr, OP: tl.constexpr, W: tl.constexpr, CONFIG: tl.constexpr,
+):  # fmt: skip
     """For the weight-only formats. The pointers start at an expert."""
     groups = rows // W.rows_per_scale * W.groups
     zero = None if zero is None else zero + groups
-    STEPS: tl.constexpr = (W.size_k + CONFIG.block_k - 1) // CONFIG.block_k
-    total = packed_product(x, live, weight + rows * OP.row_stride, scale + groups, zero, 0, STEPS, W, CONFIG)
+    STEPS: tl.constexpr = (W.size_k + CONFIG.block_k * SPLITS - 1) // (CONFIG.block_k * SPLITS)
+    total = packed_product(
+        x, live, weight + rows * OP.row_stride, scale + groups, zero, splits * STEPS, STEPS, W, CONFIG
+    )
     return total if global_scale is None else total * tl.load(global_scale + rows)
 
 
@@ -154,11 +157,9 @@ def gemm_kernel(
             channels = tl.minimum(tile * CONFIG.block_n + channels, OP.size_n - 1)
             channels = unpermuted(channels) if W.permuted else channels  # as the second projection reads them
             rows = channels.to(OP.index_type) * OP.row_step + half * OP.up_offset
-        x, exists = (
-            x + tl.reshape(sources, (CONFIG.tokens, 1)) * x_stride,
-            tl.reshape(live, (CONFIG.tokens, 1)),
-        )
-        total = packed_sums(x, exists, weight, scale, zero, global_scale, rows, OP, W, CONFIG)
+        x += tl.reshape(sources, (CONFIG.tokens, 1)) * x_stride
+        exists = tl.reshape(live, (CONFIG.tokens, 1))
+        total = packed_sums(x, exists, weight, scale, zero, global_scale, rows, 0, 1, OP, W, CONFIG)
         total = _finished(total, gain, scale, bias, rows, OP)
         if ACT is not None:
             total, up = halves(total)

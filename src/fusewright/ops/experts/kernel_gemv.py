@@ -56,16 +56,23 @@ def _prefetch_lanes(starts, CONFIG: tl.constexpr):
     prefetch(tl.reshape(starts, (ROWS, 1)) + chunks, CONFIG.prefetch // PIECES)
 
 
+@triton.jit
+def _by_lane(tile, LANES: tl.constexpr):
+    return tl.sum(tl.reshape(tile, (LANES, tile.shape[0] // LANES, tile.shape[1], 1)), 1)
+
+
 @triton.jit(do_not_specialize=[*COUNTS, "x_scale_stride"])
 def gemv_kernel(
     ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
     scale, zero, global_scale, x_scale, x_scale_stride, QUANT: tl.constexpr, OP: tl.constexpr,
     W: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """For floats and W8A8 without groups. Packed weights use the tensor cores, with a warp to a lane."""
+    """For floats and W8A8 without groups. Packed weights use the tensor cores, and a lane's warps split K."""
     DTYPE: tl.constexpr = out.dtype.element_ty
     LANES: tl.constexpr = OP.slot_span if ACT is None else 2
-    row, lanes = tl.program_id(1).to(tl.int64), tl.arange(0, LANES)[:, None, None]
+    SPLITS: tl.constexpr = 1 if W is None else max(CONFIG.warps // LANES, 1)
+    row, warps = tl.program_id(1).to(tl.int64), tl.arange(0, LANES * SPLITS)[:, None, None]
+    lanes, splits = warps // SPLITS, warps % SPLITS
     wanted = tl.program_id(0) * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, :, None]
     rows = tl.minimum(wanted, OP.size_n - 1).to(tl.int64) * OP.row_step
     if ACT is None:
@@ -101,7 +108,14 @@ def gemv_kernel(
         zero = None if zero is None else zero + first * OP.scale_count
         global_scale = None if global_scale is None else global_scale + first * OP.rows
         weight, scale = weight + first * OP.expert_stride, scale + first * OP.scale_count
-        sums = packed_sums(x + 0 * lanes, live, weight, scale, zero, global_scale, rows, OP, W, CONFIG)
+        own = 0 if SPLITS == 1 else splits
+        sums = packed_sums(
+            x + 0 * lanes, live, weight, scale, zero, global_scale, rows, own, SPLITS, OP, W, CONFIG
+        )
+        if SPLITS > 1:
+            sums, live = _by_lane(sums, LANES), _by_lane((live & (splits == 0)).to(tl.int32), LANES) > 0
+            share = _by_lane(tl.where(splits == 0, share, 0.0), LANES)
+            shift = _by_lane(tl.where(splits == 0, shift, 0.0), LANES)
     if ACT is None:
         result = tl.sum(tl.where(live, rounded(sums + shift, DTYPE) * share, 0.0), 0, keep_dims=True)
     else:

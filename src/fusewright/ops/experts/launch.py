@@ -31,7 +31,7 @@ from fusewright.ops.launch import (
     power_of_two,
     quant_options,
 )
-from fusewright.ops.packed.launch import as_bytes, by_plane, has_planes, weight_options
+from fusewright.ops.packed.launch import as_bytes, has_planes, permuted, weight_options
 from fusewright.ops.packed.launch_config import PERMUTES_FROM
 from fusewright.ops.router.kernel import group_kernel
 from fusewright.ops.row.launch import run_row
@@ -109,7 +109,9 @@ class _Launch:
             self._by_gemv(given.x, given.x_scale, given.gate_up, hidden)
             self._by_gemv(hidden, given.hidden_scale, given.down, out)
             return
-        x = self._input(by_plane(given.x) if self._permutes else given.x, given.x_scale, given.gate_up)
+        x = self._input(
+            permuted(given.x, self._target) if self._permutes else given.x, given.x_scale, given.gate_up
+        )
         blocks = (None, None, self._pairs) if self._problem.sparse else self._grouped()
         self._by_gemm(*x, given.gate_up, blocks, hidden)
         terms = out.new_empty([self._pairs, out.shape[1]])

@@ -59,7 +59,9 @@ def choose_config(problem: Problem, target: Target) -> MoeConfig:
     elif goes_wide(problem, target):
         tokens = 128
     elif problem.is_packed:  # a second block of an expert would unpack it again
-        tokens = min(max(power_of_two(int(2 * per_expert)), 16), widest_tile(target))
+        tokens = min(
+            max(power_of_two(int(2 * per_expert)), 16), 128 if per_expert > 128 else 64, widest_tile(target)
+        )
     else:
         tokens = 16 if problem.sparse or per_expert <= 8 else 32 if per_expert <= 16 else 64
         tokens = 128 if per_expert > 64 + 64 * (problem.format == "w8a8") or not target.is_gpu else tokens
@@ -100,9 +102,12 @@ def _gemv_config(gated: bool, problem: Problem, target: Target) -> ProjectionCon
 def _packed_config(tokens: int, gated: bool, problem: Problem, target: Target) -> ProjectionConfig:
     if tokens == 1:
         lanes, block_k = 2 if gated else power_of_two(problem.k), 256 if problem.weight_bits == 4 else 64
-        return ProjectionConfig(32 if gated else 16, block_k, 3, min(lanes, 8))
+        splits = 2 if (problem.hidden if gated else problem.inner) >= 8 * block_k else 1
+        return ProjectionConfig(16, block_k, 3, min(lanes * splits, 8))
     rows, block_k, stages, warps = gemm_tile(tokens, problem.weight_bits, problem.input_bits // 8, target)
-    return ProjectionConfig(rows // (1 + gated), block_k, stages, warps)
+    if tokens >= 64 and target.arch == "sm_90":
+        rows, warps = 128, tokens // 16
+    return ProjectionConfig(rows // (1 + gated), block_k, stages, min(warps, 8))
 
 
 def _gemm_config(tokens: int, gated: bool, problem: Problem, target: Target) -> ProjectionConfig:

@@ -7,7 +7,14 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.kernel import await_inputs, gated, rounded
-from fusewright.ops.packed.kernel_unpack import dequantized, halves, packed_product, split_four, stacked_rows
+from fusewright.ops.packed.kernel_unpack import (
+    by_plane,
+    dequantized,
+    halves,
+    packed_product,
+    split_four,
+    stacked_rows,
+)
 
 # A nibble that is masked in place is a subnormal fp32. Lifting the input keeps the products normal.
 _INPUT_LIFT = tl.constexpr(80)
@@ -68,8 +75,8 @@ def packed_kernel(
     split = tl.program_id(2) if CONFIG.splits > 1 else 0
     first, last = split * STEPS // CONFIG.splits, (split + 1) * STEPS // CONFIG.splits
     await_inputs(CONFIG.overlap)
-    x, live = x + tokens[:, None] * x_stride, tokens[:, None] < token_count
-    total = packed_product(x, live, weight, scale, zero, first, last, W, CONFIG)
+    x += tl.minimum(tokens, token_count - 1)[:, None] * x_stride
+    total = packed_product(x, None, weight, scale, zero, first, last - first, W, CONFIG)
     total = _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, ACT)
     out += (split * token_count + tokens[None, :]) * OUT_N + columns
     tl.store(out, total, exists & (tokens[None, :] < token_count))
@@ -84,6 +91,15 @@ def reduce_kernel(partials, out, count, SPLITS: tl.constexpr, BLOCK: tl.constexp
     for split in tl.static_range(SPLITS):
         total += tl.load(partials + split * count + items, items < count)
     tl.store(out + items, total.to(out.dtype.element_ty), items < count)
+
+
+@triton.jit(do_not_specialize=["runs"])
+def permute_kernel(x, out, runs, RUNS: tl.constexpr, OVERLAP: tl.constexpr):
+    """`by_plane` of so many runs of 64 values."""
+    own = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
+    items = own * 64 + tl.arange(0, 64)
+    await_inputs(OVERLAP)
+    tl.store(out + items, by_plane(tl.load(x + items, own < runs)), own < runs)
 
 
 @triton.jit

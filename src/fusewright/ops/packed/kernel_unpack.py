@@ -60,7 +60,8 @@ def _decoded(stored, zero, W: tl.constexpr):
 def _by_group(pointers, step, W: tl.constexpr, BLOCK_K: tl.constexpr):
     COUNT: tl.constexpr = max(BLOCK_K // W.group, 1) if W.groups > 1 else 1
     groups = (step * COUNT if COUNT > 1 else step * BLOCK_K // W.group) + tl.arange(0, COUNT)
-    return tl.load(pointers + groups, groups < W.groups, other=0)
+    IS_WHOLE: tl.constexpr = W.size_k % BLOCK_K == 0
+    return tl.load(pointers + groups) if IS_WHOLE else tl.load(pointers + groups, groups < W.groups, other=0)
 
 
 @triton.jit
@@ -146,7 +147,7 @@ def split_four(tile):
 
 
 @triton.jit
-def _by_plane(tile):
+def by_plane(tile):
     """Each 64 columns as four planes of 16, the K of one matrix instruction."""
     runs = tl.reshape(tile, (tile.shape[0], tile.numel // tile.shape[0] // 64, 16, 4))
     return tl.reshape(tl.permute(runs, (0, 1, 3, 2)), (tile.shape[0], tile.numel // tile.shape[0]))
@@ -154,7 +155,7 @@ def _by_plane(tile):
 
 @triton.jit
 def unpermuted(columns):
-    """The column that `_by_plane` puts in each of these places."""
+    """The column that `by_plane` puts in each of these places."""
     return columns // 64 * 64 + columns % 16 * 4 + columns % 64 // 16
 
 
@@ -165,22 +166,35 @@ def _dot(weights, x, total):
 
 
 @triton.jit
-def packed_product(x, live, weight, scale, zero, first, last, W: tl.constexpr, CONFIG: tl.constexpr):
-    """`[rows, tokens]` sums over these steps, for pointers to the starts of `[rows, 1]` and `[tokens, 1]`.
+def packed_product(x, live, weight, scale, zero, first, count, W: tl.constexpr, CONFIG: tl.constexpr):
+    """`[rows, tokens]` sums over `count` steps, for pointers to the starts of `[rows, 1]` and `[tokens, 1]`.
 
-    With one more dimension in front, each warp takes a product of its own.
+    With one more dimension in front, each warp takes a product of its own, and `first` may differ by warp.
     """
     BLOCK_K: tl.constexpr = CONFIG.block_k
     total = tl.full(weight.shape[:-1] + [x.shape[-2]], 0.0, tl.float32)
-    coming = _by_group(scale, first, W, BLOCK_K)
-    for step in tl.range(first, last, num_stages=CONFIG.stages):
-        offs_k = step * BLOCK_K + tl.arange(0, BLOCK_K)
-        values = tl.load(x + offs_k, live & (offs_k < W.size_k) if W.size_k % BLOCK_K else live, other=0.0)
+    # Triton does not pipeline loads of bytes. Carrying them would send wgmma's operand through shared memory.
+    AHEAD: tl.constexpr = W.byte_scales and len(total.shape) == 3
+    LAST: tl.constexpr = (W.size_k - 1) // BLOCK_K
+    coming = _by_group(scale, tl.minimum(first, LAST), W, BLOCK_K)
+    for index in tl.range(0, count, num_stages=CONFIG.stages):
+        step, offs_k = first + index, (first + index) * BLOCK_K + tl.arange(0, BLOCK_K)
+        if len(total.shape) == 3:  # a warp's last steps may lie past the end
+            step = tl.minimum(step, LAST)
+        if live is None:
+            values = _row_items(x, step, BLOCK_K, W.size_k)
+        else:
+            values = tl.load(
+                x + offs_k,
+                live & (offs_k < W.size_k) if W.size_k % BLOCK_K or len(total.shape) == 3 else live,
+                other=0.0,
+            )
         if W.planes:
             words = _row_items(weight.to(tl.pointer_type(tl.int16)), step, BLOCK_K // 4, W.size_k // 4)
-            scales = coming  # Triton does not pipeline loads that are so small
-            coming = _by_group(scale, step + W.reads_ahead, W, BLOCK_K)
-            scales = scales if W.reads_ahead else coming
+            if AHEAD:
+                scales, coming = coming, _by_group(scale, tl.minimum(step + 1, LAST), W, BLOCK_K)
+            else:
+                scales = _by_group(scale, step, W, BLOCK_K)
             planes = _planes(words, scales, _zeros(zero, scales, step, W, BLOCK_K), values.dtype, W)
             if len(total.shape) == 3:
                 columns = split_four(values)
@@ -188,9 +202,11 @@ def packed_product(x, live, weight, scale, zero, first, last, W: tl.constexpr, C
                     total = _dot(planes[plane], columns[plane], total)
             else:
                 joined = tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
-                total = _dot(_by_plane(joined), values if W.permuted else _by_plane(values), total)
+                total = _dot(by_plane(joined), values if W.permuted else by_plane(values), total)
         else:
             total = _dot(dequantized(weight, scale, zero, step, W, BLOCK_K).to(values.dtype), values, total)
+        if W.waits:  # any use of the sums makes Triton wait for them
+            total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, False, 1)
     return total * _SUM_LIFT if W.ptx and W.format != "int4" else total
 
 

@@ -16,7 +16,13 @@ from fusewright.ops.launch import (
     on_device,
     power_of_two,
 )
-from fusewright.ops.packed.kernel import dequantize_kernel, int4_gemv_kernel, packed_kernel, reduce_kernel
+from fusewright.ops.packed.kernel import (
+    dequantize_kernel,
+    int4_gemv_kernel,
+    packed_kernel,
+    permute_kernel,
+    reduce_kernel,
+)
 from fusewright.ops.packed.launch_config import (
     PERMUTES_FROM,
     PackedConfig,
@@ -43,11 +49,12 @@ def has_planes(weight: QuantWeight) -> bool:
     return weight.packing == 2 and weight.size_k % 64 == 0 and weight.weight.storage_offset() % 4 == 0
 
 
-def weight_options(weight: QuantWeight, dtype: torch.dtype, target: Target, permuted: bool = False) -> Any:
-    """The `W` of `kernel_unpack.py`, for inputs of `dtype`. With `permuted`, they come from `by_plane`."""
+def weight_options(weight: QuantWeight, dtype: torch.dtype, target: Target, is_permuted: bool = False) -> Any:
+    """The `W` of `kernel_unpack.py`, for inputs of `dtype`. With `is_permuted`, they come from `permuted`."""
     assert weight.scale is not None
     groups, zero_point, planes = weight.scale.shape[-1], weight.zero_point, has_planes(weight)
     in_16_bits = dtype == torch.bfloat16 or (dtype == torch.float16 and weight.format == "int4")
+    on_nvidia = target.vendor == "nvidia" and not triton.knobs.runtime.interpret
     whole_zeros = zero_point is None or not zero_point.is_floating_point()
     return constants(
         format=weight.format,
@@ -59,18 +66,22 @@ def weight_options(weight: QuantWeight, dtype: torch.dtype, target: Target, perm
         default_zero=weight.default_zero,
         sign=128 * (weight.weight.dtype == torch.int8),
         planes=planes,
-        permuted=permuted,
-        ptx=planes
-        and in_16_bits
-        and whole_zeros
-        and target.vendor == "nvidia"
-        and not triton.knobs.runtime.interpret,
-        reads_ahead=int(weight.scale.itemsize == 1),
+        permuted=is_permuted,
+        ptx=planes and in_16_bits and whole_zeros and on_nvidia,
+        byte_scales=weight.scale.itemsize == 1,
+        # Triton leaves wgmma in flight across steps, while ptxas reuses the registers that hold its weights.
+        waits=on_nvidia and target.arch == "sm_90",
     )
 
 
-def by_plane(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (-1, 16, 4)).mT.flatten(-3)
+def permuted(x: Tensor, target: Target) -> Tensor:
+    """With its columns in the order of the weights' planes."""
+    x, out, runs = x.contiguous(), x.new_empty(x.shape), x.numel() // 64
+    own = 32 if target.is_gpu else 4096
+    permute_kernel[(-(-runs // own),)](
+        x, out, runs, own, target.overlaps_launches, **launch_options(target, 4)
+    )
+    return out
 
 
 def run_packed_linear(
@@ -92,7 +103,7 @@ def run_packed_linear(
         if unpacks_first(len(rows), target) and sum(sizes_n) * size_k * x.itemsize <= _MOST_SCRATCH:
             return [_by_library(spec, target, rows, tensors, options).view(out.shape)]
         if len(rows) == 1 and spec.format == "int4" and options.group % 32 == 0 and is_aligned:
-            config = gemv_config(size_k, bool(spec.gate), target)
+            config = gemv_config(sum(sizes_n), size_k, bool(spec.gate), target)
             grid = (_programs(sizes_n, config, spec),)
             int4_gemv_kernel[grid](
                 rows, *tensors, out, sizes_n, options, act, config, **launch_options(target, config.warps)
@@ -116,7 +127,7 @@ def _by_gemm(
     sizes_n, (count, size_k) = tuple(map(len, tensors[0])), x.shape
     config = gemm_config(power_of_two(count), sum(sizes_n), size_k, bits, x.itemsize, bool(spec.gate), target)
     if options.planes and config.tokens >= PERMUTES_FROM:
-        x, options = by_plane(x), options._replace(permuted=True)
+        x, options = permuted(x, target), options._replace(permuted=True)
     results = out if config.splits == 1 else out.new_empty([config.splits, *out.shape], dtype=torch.float32)
     grid = (_programs(sizes_n, config, spec), -(-count // config.tokens), config.splits)
     constant = (sizes_n, out.shape[-1], options, act_and_mul_options(spec.gate), config)
