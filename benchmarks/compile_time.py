@@ -13,7 +13,8 @@ from unittest import mock
 import torch
 
 import fusewright as fw
-from fusewright.hf.loading import load_config, random_model, resized
+from fusewright.hf.configs import load_config, resized
+from fusewright.hf.loading import random_model
 from fusewright.target import default_device
 
 

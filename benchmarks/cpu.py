@@ -14,7 +14,8 @@ from transformers import StaticCache
 
 import fusewright as fw
 from fusewright.compat.transformers import CACHE_ARGUMENT
-from fusewright.hf.loading import load_config, random_model, resized
+from fusewright.hf.configs import load_config, resized
+from fusewright.hf.loading import random_model
 
 CONTEXT = 128
 

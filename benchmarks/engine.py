@@ -21,7 +21,8 @@ from benchmarks.checkpoint import DESCRIPTIONS, write_packed
 from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.files import write_atomically
-from fusewright.hf.loading import load_config, random_model
+from fusewright.hf.configs import load_config
+from fusewright.hf.loading import random_model
 from fusewright.tools.bench.model import quantize_with_torchao
 from fusewright.tools.bench.peers import PEER_OPTIONS
 

@@ -8,7 +8,8 @@ import torch
 
 import fusewright as fw
 from fusewright.hf import swaps
-from fusewright.hf.loading import load_config, random_model
+from fusewright.hf.configs import load_config
+from fusewright.hf.loading import random_model
 from fusewright.target import default_device
 
 

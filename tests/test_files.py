@@ -5,7 +5,7 @@ import pytest
 import fusewright as fw
 from fusewright.errors import ConfigError, ModelError
 from fusewright.files import SIZE_LIMITS, read_text, write_atomically
-from fusewright.hf.loading import load_config
+from fusewright.hf.configs import load_config
 from tests.support.models import tiny_config
 
 

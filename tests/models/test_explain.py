@@ -16,7 +16,8 @@ import fusewright as fw
 from fusewright.compat.fake import Weightless
 from fusewright.errors import ModelError
 from fusewright.graph.provenance import calling_frame
-from fusewright.hf.loading import load_config, load_model
+from fusewright.hf.configs import load_config
+from fusewright.hf.loading import load_model
 from fusewright.reporting.site import Saving, Site
 from fusewright.target import detect_target
 from fusewright.tools.explain.repeats import _covering, skip_repeats

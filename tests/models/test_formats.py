@@ -324,3 +324,27 @@ def test_gradients_pass_through_packed_layers_and_experts(tmp_path):
             x = model.get_input_embeddings()(tokens()).detach().requires_grad_()
             gradients += torch.autograd.grad(model(inputs_embeds=x).logits.square().sum(), x)
     assert relative_error(*gradients) < 1e-4
+
+
+def test_scales_without_a_description_are_refused(tmp_path):
+    write_fp8(tiny_model(), "dynamic", tmp_path)
+    tiny_model().config.save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="weight_scale, but no quantization_config"):
+        fw.from_pretrained(tmp_path)
+
+
+def test_an_adapter_that_does_not_fit_its_base_is_refused(tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny_model().save_pretrained(tmp_path / "base")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(
+        tmp_path / "adapter"
+    )
+    for layers in (1, 3):
+        tiny_model(num_hidden_layers=layers).save_pretrained(tmp_path / "base")
+        with pytest.raises(ModelError, match=r"first at .*layers\.[12]\.self_attn\.q_proj"):
+            fw.from_pretrained(tmp_path / "adapter")
+    shutil.rmtree(tmp_path / "base")
+    shutil.copytree(tmp_path / "adapter", tmp_path / "base")
+    with pytest.raises(ModelError, match="is an adapter too"):
+        fw.from_pretrained(tmp_path / "adapter")

@@ -16,8 +16,9 @@ from transformers.distributed import DistributedConfig
 import fusewright as fw
 from fusewright.compat.tensor_parallel import distributed_config
 from fusewright.errors import ModelError
+from fusewright.hf.configs import check_shardable
 from fusewright.hf.experts.adapters import expert_modules, is_adapted
-from fusewright.hf.loading import check_shardable, load_model
+from fusewright.hf.loading import load_model
 from fusewright.models.shards import summing_groups
 from fusewright.ops.all_reduce.communicator import communicators
 from fusewright.providers.triton import TritonProvider

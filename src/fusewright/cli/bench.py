@@ -216,13 +216,13 @@ def experts(
     output: Output = None,
 ) -> None:
     """Time one layer's experts, with random weights. Only bf16 has a stock peer."""
-    from fusewright.hf import loading
+    from fusewright.hf import configs, loading
     from fusewright.tools.bench import gpu
 
     device = gpu.require_gpu()
     from fusewright.tools.bench import experts
 
-    model = loading.random_model(loading.up_to_first_experts(loading.load_config(name)), device, "bfloat16")
+    model = loading.random_model(configs.up_to_first_experts(configs.load_config(name)), device, "bfloat16")
     peers = _variants(peer) * (weights == "bf16")
     columns = {
         "tokens": "{tokens}",
@@ -294,11 +294,11 @@ def _builder(
     name: str, dtype: Dtype, quantize: Quantize, layers: int | None, vocab: int | None = None
 ) -> tuple[Callable[[], Any], dict[str, Any]]:
     """A function that makes the model anew, and what a result says of that model."""
-    from fusewright.hf import loading
+    from fusewright.hf import configs, loading
     from fusewright.tools.bench.gpu import require_gpu
 
     device = require_gpu()
-    shape = loading.resized(loading.load_config(name), layers, vocab)
+    shape = configs.resized(configs.load_config(name), layers, vocab)
     is_random = bool(layers or vocab or not loading.has_weights(name))
     case: dict[str, Any] = {"model": name, "layers": layers, "vocab": vocab, "quantize": quantize}
     case["random_weights"] = is_random

@@ -69,7 +69,8 @@ def explain(
 
 
 def _with_weights(name: str, dtype: str) -> Any:
-    from fusewright.hf.loading import has_weights, load_config, load_model, random_model
+    from fusewright.hf.configs import load_config
+    from fusewright.hf.loading import has_weights, load_model, random_model
     from fusewright.target import default_device
 
     if has_weights(name):

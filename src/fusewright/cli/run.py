@@ -38,7 +38,7 @@ def run(
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     options = {"max_new_tokens": max_new_tokens, "num_beams": 1} | sampling
     if tp and tp > 1 and not torchrun_ranks():  # on the ranks, torchrun's traceback would bury the error
-        from fusewright.hf.loading import check_shardable, load_config
+        from fusewright.hf.configs import check_shardable, load_config
 
         check_shardable(load_config(name), tp)
     with on_ranks(tp, config.collective_timeout) as ranks:

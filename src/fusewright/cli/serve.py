@@ -40,7 +40,8 @@ def serve(
     """Serve an optimized model with OpenAI's API. This is `transformers serve` with continuous batching."""
     config = configuration(level, settings)
     _require_engine()
-    from fusewright.hf.loading import load_config, load_tokenizer
+    from fusewright.hf.configs import load_config
+    from fusewright.hf.loading import load_tokenizer
     from fusewright.integrations.serve.server import OptimizingLoader, Server, table_width
 
     load_tokenizer(name)  # a wrong name gets a clear error here, and a traceback in the engine

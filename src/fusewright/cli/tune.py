@@ -16,7 +16,7 @@ def tune(
     again: Annotated[bool, typer.Option("--again", help="Measure what is stored already too.")] = False,
 ) -> None:
     """Tune the launch settings of a model's experts on this GPU. They are stored for later runs."""
-    from fusewright.hf import loading
+    from fusewright.hf import configs, loading
     from fusewright.hf.experts.adapters import adapted_experts
     from fusewright.hf.experts.tune import TOKEN_COUNTS, tune_experts
     from fusewright.hf.prepare import prepare
@@ -26,11 +26,11 @@ def tune(
     from fusewright.ops.experts.tuning import tuning_file
 
     with stage(f"Loading {name}"):
-        config = loading.load_config(name)
+        config = configs.load_config(name)
         if getattr(config, "quantization_config", None):
             model = loading.load_model(name, device, dtype)
         else:  # only the shapes matter
-            model = loading.random_model(loading.up_to_first_experts(config), device, dtype)
+            model = loading.random_model(configs.up_to_first_experts(config), device, dtype)
         prepare(model, quantize=quantize)
     if next(adapted_experts(model), None) is None:
         raise ModelError(f"{name} has no experts that Fusewright runs; `fusewright explain` says why")

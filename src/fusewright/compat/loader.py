@@ -14,6 +14,8 @@ from transformers.core_model_loading import Concatenate, WeightConverter, Weight
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
+from fusewright.errors import ModelError
+
 _PATTERN = "fusewright"
 
 
@@ -38,10 +40,12 @@ def load_adapter(model: Any, name: str, options: dict[str, Any]) -> None:
     try:
         for weight in narrow:
             weight.data = weight.data.view(torch.uint8)
-        model.load_adapter(name, adapter_kwargs=options)
+        found = model.load_adapter(name, adapter_kwargs=options)
     finally:
         for weight, own in zip(narrow, dtypes, strict=True):
             weight.data = weight.data.view(own)
+    if lost := sorted(found.missing_keys) or sorted(found.unexpected_keys):
+        raise ModelError(f"it does not fit its base model, first at {lost[0]}")
 
 
 def expert_layer_names(model: Any) -> set[str]:

@@ -16,7 +16,7 @@ from fusewright.compat.transformers import max_positions
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.errors import ConfigError, ModelError, first_line
-from fusewright.hf.loading import check_shardable, load_config
+from fusewright.hf.configs import check_shardable, load_config
 from fusewright.hf.optimize import install, report
 from fusewright.hf.prepare import prepare
 from fusewright.models.record import open_record

@@ -7,7 +7,7 @@ import torch
 from transformers.quantizers import AutoHfQuantizer
 
 from fusewright.errors import ModelError, first_line
-from fusewright.hf.loading import model_class, quantization_of
+from fusewright.hf.configs import model_class, quantization_of
 from fusewright.hf.quantizer import PackedConfig
 from fusewright.quant.schemes import METHODS
 from fusewright.reporting.site import Code, Reason
