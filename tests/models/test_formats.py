@@ -348,3 +348,10 @@ def test_an_adapter_that_does_not_fit_its_base_is_refused(tmp_path):
     shutil.copytree(tmp_path / "adapter", tmp_path / "base")
     with pytest.raises(ModelError, match="is an adapter too"):
         fw.from_pretrained(tmp_path / "adapter")
+
+
+def test_zero_points_under_a_symmetric_description_are_refused(tmp_path):
+    groups = json.loads((STORED / "actorder/config.json").read_text())["quantization_config"]["config_groups"]
+    groups["group_0"]["weights"]["symmetric"] = True
+    with pytest.raises(ModelError, match="weight_zero_point is not zero"):
+        fw.from_pretrained(_edited("actorder", tmp_path, {"config_groups": groups}))
