@@ -20,6 +20,7 @@ import fusewright as fw
 from benchmarks.checkpoint import DESCRIPTIONS, write_packed
 from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
+from fusewright.errors import BenchmarkError
 from fusewright.files import write_atomically
 from fusewright.hf.configs import load_config
 from fusewright.hf.loading import random_model
@@ -154,8 +155,11 @@ def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any
             row["step_ms"] = (whole - row["first_token_ms"]) / (new - 1)
 
     for _ in range(_WARM_UPS):
-        call(min(new, 4))
+        for count in {1, min(new, 4)}:  # an engine may batch them in different ways, and compile for each
+            call(count)
     timing.wall_seconds(timed)
+    if row.get("step_ms", 1) <= 0:
+        raise BenchmarkError(f"with {workload}, one token took longer than {new}; the engine was not warm")
     return row
 
 

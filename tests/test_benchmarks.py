@@ -10,6 +10,7 @@ import torch
 
 from benchmarks import chart, checkpoint, engine, engines, headline, publish, side_by_side, tables
 from benchmarks.side_by_side import Case, run_cases
+from fusewright.errors import BenchmarkError
 from fusewright.hf.loading import load_model
 from tests.support.environment import DEVICE
 from tests.support.models import tiny_config, tiny_model, tokens
@@ -150,3 +151,10 @@ def test_a_random_checkpoint_loads_at_its_own_size(family, precision, tmp_path):
     model = load_model(str(tmp_path), DEVICE)
     assert 0.99 * size < sum(tensor.nbytes for tensor in model.state_dict().values()) <= size
     assert 0.1 < model(tokens()).logits.std() < 1
+
+
+def test_a_step_that_takes_no_time_is_refused(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    with pytest.raises(BenchmarkError, match="not warm"):
+        engine.measure(lambda _, new: clock.__setitem__(0, clock[0] + 1 / new), "512", 96)

@@ -112,7 +112,7 @@ def test_on_an_accelerator_the_server_warms_up_with_the_threads_that_it_serves_w
     torch.set_num_threads(2)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     model, threads = tiny_model().to("meta"), []
-    monkeypatch.setattr(serve, "load_model", lambda *_: model)
+    monkeypatch.setattr("fusewright.hf.optimize.load_model", lambda *_, **__: model)
     monkeypatch.setattr(serve, "warm_up", lambda _: threads.append(torch.get_num_threads()))
     serve.OptimizingLoader("any", "auto", fw.Config(level=0, target="h100"), None, None)._load_model()
     serve.set_torch_threads_for_serving(model.device)

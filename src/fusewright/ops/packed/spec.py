@@ -57,7 +57,7 @@ class PackedLinearSpec(Spec):
             raise ValueError(f"order is {order.dtype} {list(order.shape)}, not int32 of [1, {size_k}]")
         for weight in weights:
             weight.validate("weight", (), len(weight.weight), size_k)
-        if len({weight.kind for weight in weights}) > 1:
+        if any(weight.kind != weights[0].kind for weight in weights):
             raise ValueError("the weights differ in their dtypes or their groups")
 
     def allocate(self, x: Tensor, _: Any, weights: Sequence[Tensor], *__: Any) -> list[Tensor]:
