@@ -145,11 +145,11 @@ def own_scheme(model: nn.Module) -> Scheme | None:
 
 def stored_description(model: Any) -> Description | None:
     """Of a model that Transformers has loaded, if we can read it."""
-    settings = model.config.quantization_config
+    settings: Any = getattr(model.config, "quantization_config", None)
+    if getattr(settings, "quant_method", None) == "compressed-tensors":
+        settings = json.loads(json.dumps(settings.to_dict()))
     with contextlib.suppress(ModelError, KeyError):
-        return Description.of(
-            json.loads(json.dumps(settings if isinstance(settings, dict) else settings.to_dict()))
-        )
+        return Description.of(settings) if isinstance(settings, dict) else None
     return None
 
 
