@@ -50,6 +50,17 @@ def test_padding_and_windows(target, tokens, size):
 
 
 @pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("hole", [None, (0, 0, 0, 150), (1, 0, 39, 200)])
+def test_keys_that_every_query_sees_skip_the_mask_but_a_hole_does_not(target, splits, hole):
+    mask = window(2, 40, 500, 470, 400)
+    if hole:
+        mask[hole] = False
+    q, k, v = heads(tokens=40, length=500)
+    k[:, :, [150, 200]] = q[:, ::5, [0, 39]]  # the keys that those queries would weigh most
+    assert_right(target, q, k, v, mask, splits=splits)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize("options", [{}, {"softcap": 0.7}])
 @pytest.mark.parametrize("sinks", [False, True])
 def test_caps_sinks_and_splits(target, splits, options, sinks):
@@ -75,9 +86,9 @@ def test_head_shapes(target, shape):
     assert_right(target, *heads(1, length=70, **shape))
 
 
-@pytest.mark.parametrize("length", [40, 100])
+@pytest.mark.parametrize("length", [40, 100, 150])
 def test_causal_without_a_mask(target, length):
-    q, k, v = heads(1, 40, length, group=3)
+    q, k, v = heads(1, 40 if length < 150 else length, length, group=3)
     assert_right(target, q, k, v, causal=True)
     spec = AttentionSpec(0.2, causal=True)
     (routed,) = OPS["attention"].launch(spec, target, q, k, v, None, None)

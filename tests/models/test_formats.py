@@ -112,6 +112,17 @@ def test_fp8_experts_stay_in_fp8(kind, tmp_path):
     _assert_saved_as_it_came(loaded, tmp_path, tmp_path / "copy")
 
 
+@pytest.mark.parametrize("inputs", ["int", "float"])
+def test_activations_that_stay_in_16_bits_are_reported(inputs, tmp_path):
+    write_fp8(tiny_model(), "dynamic", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    for group in config["quantization_config"]["config_groups"].values():
+        group["input_activations"]["type"] = inputs
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    notes = fw.report(fw.prepare(load_model(str(tmp_path), DEVICE), fw.Config(target="h100"))).notes
+    assert any("stay in 16 bits" in note.message for note in notes) == (inputs == "int")
+
+
 def test_gpt_oss_stays_in_mxfp4(tmp_path):
     plain = write_mxfp4(tiny_model("gpt_oss"), tmp_path)
     model = fw.prepare(load_model(str(tmp_path), DEVICE, torch.float32), TRITON)

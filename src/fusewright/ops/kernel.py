@@ -5,11 +5,17 @@ import triton.language as tl
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr):
-    """Under an overlapped launch, no tensor may be read or written before this."""
+def await_inputs(OVERLAP: tl.constexpr, IS_BRIEF: tl.constexpr = False):
+    """Under an overlapped launch, no tensor may be read or written before this.
+
+    A brief kernel lets its successor start fetching weights before its own inputs are ready.
+    """
     if OVERLAP:  # not imported above, since a ROCm build of Triton need not have them
+        if IS_BRIEF:
+            tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        if not IS_BRIEF:
+            tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.constexpr_function
@@ -55,6 +61,14 @@ def prefetch(pointers, COUNT: tl.constexpr):
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def prefetch_vector(vector, COUNT: tl.constexpr, THREADS: tl.constexpr):
+    """As `prefetch`, at any alignment. A norm's weight has left L2 since the last step."""
+    lanes = tl.arange(0, THREADS) * (COUNT - 1) // (THREADS - 1)
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l", [(vector + lanes).to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit

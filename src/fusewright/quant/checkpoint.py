@@ -86,6 +86,8 @@ def _enter_layers(model: nn.Module, target: Target, record: Record) -> None:
             with all_or_nothing(module):
                 module.use_target(target)
             record.enter("fp8", name)
+            if module.layout.wide_inputs:
+                record.note(WIDE_INPUTS)
         elif isinstance(module, PackedLinear):
             record.enter(module.scheme.format, name)
             if module.scheme.wide_inputs:

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from fusewright.quant.layouts import Fp8Layout, unshare_storage
 from fusewright.quant.linear import Fp8Linear
-from fusewright.quant.packed_experts import PROJECTIONS
+from fusewright.quant.packed_experts import LAYER_NAMES, PROJECTIONS
 
-LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+LAYERS = {
+    name: [LAYER_NAMES[kind][0] for kind in PROJECTIONS[name]] for name in ("gate_up_proj", "down_proj")
+}
 WEIGHTS = tuple(LAYERS)  # as fused experts name them
 
 

@@ -37,6 +37,7 @@ class Fp8Layout:
     weight_scale: str = "weight_scale"
     input_scale: str = "input_scale"
     weight_only: bool = False
+    wide_inputs: bool = False  # as for a `Scheme`
 
     @property
     def blocks(self) -> bool:
@@ -44,7 +45,8 @@ class Fp8Layout:
 
 
 def fp8_layout(scheme: Scheme) -> Fp8Layout:
-    return Fp8Layout("group" if scheme.group else scheme.inputs or "token", weight_only=not scheme.inputs)
+    inputs = "group" if scheme.group else scheme.inputs or "token"
+    return Fp8Layout(inputs, weight_only=not scheme.inputs, wide_inputs=scheme.wide_inputs)
 
 
 def growth(size: int) -> str:

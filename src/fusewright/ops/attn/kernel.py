@@ -19,16 +19,30 @@ _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no key gives zero 
 
 
 @triton.jit
-def _live_range(mask_rows, length, CONFIG: tl.constexpr):
-    """From the first to past the last key that any of the rows may see."""
-    first = tl.zeros((mask_rows.shape[0], tl.constexpr(CONFIG.scan)), tl.int32) + length
-    end = tl.zeros_like(first)
-    for start in range(0, length, CONFIG.scan):
-        keys = start + tl.arange(0, CONFIG.scan)[None, :]
-        seen = tl.load(mask_rows + keys, keys < length, other=0) != 0
+def _live_range(mask_row, length, SCAN: tl.constexpr):
+    """From the first to past the last key that a token may see, and how many it sees."""
+    first = tl.zeros((1, SCAN), tl.int32) + length
+    end, count = tl.zeros_like(first), tl.zeros_like(first)
+    for start in range(0, length, SCAN):
+        keys = start + tl.arange(0, SCAN)[None, :]
+        seen = tl.load(mask_row + keys, keys < length, other=0) != 0
         first = tl.where(seen, tl.minimum(first, keys), first)
-        end = tl.where(seen, keys + 1, end)
-    return tl.min(first), tl.max(end)
+        end, count = tl.where(seen, keys + 1, end), count + seen
+    return tl.min(first), tl.max(end), tl.sum(count)
+
+
+@triton.jit
+def ranges_kernel(
+    mask, ranges, batch_stride, token_stride, length, SCAN: tl.constexpr, OVERLAP: tl.constexpr
+):
+    """For each token, its live range, and that range's end again unless it has holes."""
+    token, batch = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    await_inputs(OVERLAP)
+    first, end, count = _live_range(mask + batch * batch_stride + token * token_stride, length, SCAN)
+    ranges += (batch * tl.num_programs(0) + token) * 3
+    tl.store(ranges, first)
+    tl.store(ranges + 1, end)
+    tl.store(ranges + 2, tl.where(count == end - first, end, 0))
 
 
 @triton.jit
@@ -49,8 +63,12 @@ def softmax_step(products, seen, best, total, OP: tl.constexpr):
     scores = products * (OP.scale * _LOG2_E)
     if OP.softcap is not None:  # tanh(z) = 2 sigmoid(2z) - 1
         scores = (2 * tl.sigmoid(scores * (2 / (OP.softcap * _LOG2_E))) - 1) * (OP.softcap * _LOG2_E)
-    scores = tl.where(seen, scores, float("-inf"))
-    new_best = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
+    if seen is not None:
+        scores = tl.where(seen, scores, float("-inf"))
+    if seen is None and OP.softcap is None and OP.scale > 0:  # the scale then joins the subtraction
+        new_best = tl.maximum(best, tl.max(products, 1, keep_dims=True) * (OP.scale * _LOG2_E))
+    else:
+        new_best = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
     weights, decay = tl.exp2(scores - new_best), tl.exp2(best - new_best)
     return weights, decay, new_best, total * decay + tl.sum(weights, 1, keep_dims=True)
 
@@ -82,9 +100,19 @@ def store_share(state, out, log_sums, tokens, heads, live, OP: tl.constexpr):
         tl.store(log_sums + slots, best + tl.log2(total), live)
 
 
+@triton.jit
+def _attend(state, query, k_rows, v_rows, inside, seen, OP: tl.constexpr):
+    best, total, result = state
+    key = read_rows(k_rows, inside, OP.head_dim, OP.span)
+    products = tl.dot(query, tl.trans(key), input_precision="ieee")
+    weights, decay, best, total = softmax_step(products, seen, best, total, OP)
+    value = read_rows(v_rows, inside, OP.v_head_dim, OP.v_span)
+    return best, total, tl.dot(weights.to(value.dtype), value, result * decay, input_precision="ieee")
+
+
 @triton.jit(do_not_specialize=["token_count"])
 def attention_kernel(
-    q, k, v, mask, sinks, out, log_sums, q_strides, k_strides, v_strides,
+    q, k, v, mask, ranges, sinks, out, log_sums, q_strides, k_strides, v_strides,
     mask_batch_stride, mask_token_stride, token_count, length, OP: tl.constexpr, CONFIG: tl.constexpr,
     new=None, new_strides=None, q_weight=None, k_weight=None, position=None,
     HEAD: tl.constexpr = None, NORM: tl.constexpr = None,
@@ -112,12 +140,18 @@ def attention_kernel(
         new_heads = read_heads(at(new[0], new_strides[0], batch, kv_head, 0), True, k_weight, HEAD)
         new_value = read_rows(at(new[1], new_strides[1], batch, kv_head, 0), True, OP.v_head_dim, V_SPAN)
     first, end = 0, length
-    if mask is not None:
-        mask_tokens = tl.zeros((1, 1), tl.int64) if OP.one_token else tokens.to(tl.int64)
-        mask_rows = mask + batch * mask_batch_stride + mask_tokens * mask_token_stride
-        first, end = _live_range(mask_rows, length, CONFIG)
+    solid_first, solid_end = 0, length  # every row sees these keys
+    if ranges is not None:
+        mask_rows = mask + batch * mask_batch_stride + tokens.to(tl.int64) * mask_token_stride
+        ranges += (batch * token_count + tokens) * 3
+        firsts = tl.load(ranges)
+        first, end = tl.min(firsts), tl.max(tl.load(ranges + 1))
+        solid_first, solid_end = tl.max(firsts), tl.min(tl.load(ranges + 2))
+    elif mask is not None:
+        mask_rows = mask + batch * mask_batch_stride + tl.zeros((1, 1), tl.int64)
+        first, end, _ = _live_range(mask_rows, length, CONFIG.scan)
     elif OP.causal:
-        end = tl.minimum(tl.max(tokens) + 1, length)
+        end, solid_end = tl.minimum(tl.max(tokens) + 1, length), tl.min(tokens) + 1
     if position is not None:
         query, slot = _whole(rotate(queries, tables, HEAD, NORM)), cache_slot(slot, length)
         new_seen = True if mask is None else tl.load(mask_rows + slot) != 0
@@ -127,10 +161,19 @@ def attention_kernel(
         aligned += split * share
         end = tl.minimum(end, aligned + share)
 
-    best, total, result = first_scores(sinks, heads, split, OP, CONFIG)
+    state = first_scores(sinks, heads, split, OP, CONFIG)
+    skipped_from, skipped = 0, 0
+    if not OP.one_token:  # most keys of a long prompt need no mask
+        skipped_from = tl.cdiv(tl.maximum(solid_first - aligned, 0), CONFIG.keys) * CONFIG.keys
+        skipped = tl.maximum(tl.minimum(solid_end, end) - aligned - skipped_from, 0)
+        skipped = skipped // CONFIG.keys * CONFIG.keys
+        for step in tl.range(0, skipped, CONFIG.keys, num_stages=CONFIG.stages):
+            solid = (aligned + skipped_from + step + tl.arange(0, CONFIG.keys)).to(tl.int64)[:, None]
+            state = _attend(state, query, k + solid * k_strides[2], v + solid * v_strides[2], True, None, OP)
     # Given a loop that starts at a reduction's result, Triton 3.9 reads K and V element by element.
-    for step in tl.range(0, end - aligned, CONFIG.keys, num_stages=CONFIG.stages):
-        keys = tl.multiple_of(aligned + step, 16) + tl.arange(0, CONFIG.keys)
+    for step in tl.range(0, end - aligned - skipped, CONFIG.keys, num_stages=CONFIG.stages):
+        start = aligned + step + tl.where(step < skipped_from, 0, skipped)
+        keys = tl.multiple_of(start, 16) + tl.arange(0, CONFIG.keys)
         offsets, inside = keys.to(tl.int64)[:, None], (keys[:, None] >= first) & (keys[:, None] < end)
         seen = keys[None, :] < end
         if mask is not None:
@@ -139,12 +182,11 @@ def attention_kernel(
             seen &= keys[None, :] <= tokens
         if position is not None:
             inside, seen = inside & (offsets != slot), seen & (keys[None, :] != slot)
-        key = read_rows(k + offsets * k_strides[2], inside, OP.head_dim, OP.span)
-        products = tl.dot(query, tl.trans(key), input_precision="ieee")
-        weights, decay, best, total = softmax_step(products, seen, best, total, OP)
-        value = read_rows(v + offsets * v_strides[2], inside, OP.v_head_dim, V_SPAN)
-        result = tl.dot(weights.to(value.dtype), value, result * decay, input_precision="ieee")
+        state = _attend(
+            state, query, k + offsets * k_strides[2], v + offsets * v_strides[2], inside, seen, OP
+        )
 
+    best, total, result = state
     cols = tl.arange(0, V_SPAN)[None, :]
     if position is not None:
         if split == splits - 1:
@@ -162,7 +204,7 @@ def attention_kernel(
 def join_kernel(partials, log_sums, out, splits, OP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     parts = tl.arange(0, SPAN)[:, None]
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, IS_BRIEF=True)
     logs = tl.load(log_sums + row * splits + parts, parts < splits, other=float("-inf"))
     values = read_rows(
         partials + (row * splits + parts) * OP.v_head_dim, parts < splits, OP.v_head_dim, OP.v_span

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright.ops.attn.kernel import attention_kernel, join_kernel
+from fusewright.ops.attn.kernel import attention_kernel, join_kernel, ranges_kernel
 from fusewright.ops.attn.launch_config import AttentionConfig, choose_config, join_warps, split_count
 from fusewright.ops.attn.library import has_attention, library_attention
 from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
@@ -77,7 +77,7 @@ def run_attention(
     config = op.config(mask is not None, q.itemsize, batch, target)
     blocks = -(-tokens * op.group // config.rows)
     splits = splits or split_count(batch * op.kv_heads * blocks, length, target)
-    mask_strides = (0, 0)
+    mask_strides, ranges = (0, 0), None
     if mask is not None:
         mask = dense_rows(mask.expand(-1, -1, -1, length)).expand(batch, 1, tokens, length).view(torch.uint8)
         mask_strides = (mask.stride(0) if batch > 1 else 0, mask.stride(2) if tokens > 1 else 0)
@@ -85,8 +85,12 @@ def run_attention(
     layout = (*(tensor.stride()[:3] for tensor in heads), *mask_strides, tokens, length)
     grid, options = (batch * op.kv_heads, blocks, splits), launch_options(target, config.warps, config.stages)
     with joining_splits(out, splits, op, target) as results:
+        if mask is not None and tokens > 1:
+            ranges = q.new_empty([batch, tokens, 3], dtype=torch.int32)
+            scanning = (*mask_strides, length, config.scan, config.overlap)
+            ranges_kernel[tokens, batch](mask, ranges, *scanning, **launch_options(target, 1))
         attention_kernel[grid](
-            *heads, mask, contiguous(sinks), *results, *layout, op, config, **step, **options
+            *heads, mask, ranges, contiguous(sinks), *results, *layout, op, config, **step, **options
         )
     return [out]
 

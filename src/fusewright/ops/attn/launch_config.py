@@ -30,10 +30,10 @@ def choose_config(
         warps = 8 if crowded and target.arch != "sm_100" else 4  # there eight spill, with Triton 3.6
         rows, scan, stages = min(max(power_of_two(group), 16), 64), 1024, 2
     elif target.multiplies_in_registers:  # a larger tile would spill
-        rows, keys, scan, stages, warps = 64, 32, 64, 3, 4
+        rows, keys, scan, stages, warps = 64, 32, 1024, 3, 4
     else:
         wide = masked and key_bytes <= 512 and target.shared_memory > 2**17
-        rows, scan, stages, warps = 128 if wide else 64, 64, 3, 8 if wide else 4
+        rows, scan, stages, warps = 128 if wide else 64, 1024, 3, 8 if wide else 4
     while keys > 16 and 2 * keys * key_bytes > room:
         keys //= 2
     stages = max(1, min(stages, room // (keys * key_bytes)))

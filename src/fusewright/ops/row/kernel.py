@@ -7,7 +7,15 @@ such as 5120 wastes no lanes. A row too wide for registers is read again for eac
 import triton
 import triton.language as tl
 
-from fusewright.ops.kernel import await_inputs, dynamic_scale, gated, rounded, to_codes, weighted
+from fusewright.ops.kernel import (
+    await_inputs,
+    dynamic_scale,
+    gated,
+    prefetch_vector,
+    rounded,
+    to_codes,
+    weighted,
+)
 
 
 @triton.jit
@@ -154,7 +162,10 @@ def row_kernel(
     inverse_rms = 1.0
     scale = 1.0
 
-    await_inputs(CONFIG.overlap)
+    if weight is not None and CONFIG.overlap:
+        if tl.program_id(0) == 0:
+            prefetch_vector(weight, OP.width, CONFIG.warps * 32)
+    await_inputs(CONFIG.overlap, IS_BRIEF=True)
     if static_scale is not None:
         scale = tl.load(static_scale).to(tl.float32)
     shift = None if zero_point is None else tl.load(zero_point).to(tl.float32)

@@ -40,6 +40,8 @@ def choose_config(span: int, reduces: bool, group_size: int, target: Target) -> 
         chunk, threads = 8 * _CHUNK, 1024
     elif span > _WIDEST_FOR_FEW_THREADS:
         chunk, threads = 2 * _CHUNK, 512
+    elif span > 4 * _CHUNK:
+        chunk, threads = 2 * _CHUNK, 256
     if not target.is_gpu:  # the interpreter's cost is per program
         rows *= 16
     resident = not reduces or span <= _WIDEST_RESIDENT
