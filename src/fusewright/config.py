@@ -47,6 +47,7 @@ class Config:
     allreduce_max_bytes: int | None = None
     collective_timeout: float = 600.0
     compile_layers_once: bool | None = _switch(1)
+    fuse_recurrent: bool | None = _switch(1, "conv|scan")
 
     def __post_init__(self) -> None:
         if type(self.level) is not int or not 0 <= self.level <= 3:
@@ -145,4 +146,7 @@ PARTS = (
     "rope",
     "cache_write",
     "attention",
+    "conv",
+    "scan",
+    "gated_norm",
 )

@@ -5,14 +5,16 @@ from functools import partial
 import torch
 
 from fusewright.compat.dispatch import tree_leaves
+from fusewright.ops import CAUSAL_CONV, GATED_NORM, RECURRENCE
 from fusewright.ops.all_reduce.launch import Peers, run_all_reduce
 from fusewright.ops.all_reduce.spec import AllReduceSpec
-from fusewright.ops.attn.launch import run_attention, run_rope_attention
-from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
+from fusewright.ops.attn.launch import run_attention, run_latent_attention, run_rope_attention
+from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
 from fusewright.ops.experts.launch import run_moe
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.gemm.launch import run_linear, run_norm_linear
 from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
+from fusewright.ops.inputs import Examples
 from fusewright.ops.packed.launch import run_packed_linear
 from fusewright.ops.packed.spec import PackedLinearSpec
 from fusewright.ops.paged_attn.launch import run_paged_attention
@@ -153,6 +155,16 @@ def attention_launches(target):
         mask = None if options.get("causal") else empty(batch, 1, tokens, length, dtype=torch.bool)
         return partial(run_attention, AttentionSpec(0.1, **options), target, q, cache, cache, mask, sinks)
 
+    def latent(heads):
+        given = [empty(1, *sizes, width) for sizes in ((heads, 1), (1, 1024)) for width in (512, 64)]
+        return partial(
+            run_latent_attention,
+            LatentAttentionSpec(0.1),
+            target,
+            *given,
+            empty(1, 1, 1, 1024, dtype=torch.bool),
+        )
+
     def paged(tokens, sequences, width=128, sinks=None, **options):
         spec, starts = PagedAttentionSpec(0.1, **options), empty(sequences + 1, dtype=torch.int32)
         new, cache = [empty(1, heads, tokens, width) for heads in (40, 8, 8)], empty(4096, 8, width)
@@ -169,8 +181,27 @@ def attention_launches(target):
         "attention: one sequence": launch(1, 1, 1024),
         "attention: many sequences": launch(64, 1, 1024),
         "attention: split": launch(1, 1, 8192, 256, softcap=50.0),
+        **{
+            f"attention: heads of {width}, {tokens} tokens": launch(1, tokens, 1024, width)
+            for width in (256, 512)
+            for tokens in (1, 500)
+        },
+        **{f"attention: latent, {heads} heads": latent(heads) for heads in (20, 128)},
         "attention: padded prefill": launch(2, 500, 1024),
         "attention: causal with sinks": launch(1, 2048, 2048, 64, empty(40), causal=True),
+    }
+
+
+def recurrent_launches(target):
+    make = Examples(torch.device("cpu"), torch.float8_e4m3fn, full=True)
+    calls = {
+        name: (op, build())
+        for op in (CAUSAL_CONV, RECURRENCE, GATED_NORM)
+        for name, build in op.examples(make).items()
+    }
+    return {
+        f"recurrent: {name}": partial(op.launch, spec, target, *given)
+        for name, (op, (spec, given)) in calls.items()
     }
 
 
@@ -288,5 +319,6 @@ def launches(target):
         | attention_launches(target)
         | decode_launches(target)
         | expert_launches(target, fp8)
+        | recurrent_launches(target)
     )
     return {name: launch for name, launch in every.items() if target.fp8_dtype or not uses_fp8(launch)}

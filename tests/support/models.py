@@ -55,14 +55,65 @@ FAMILIES = {
 }
 
 
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "head_dim": 32,
+}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+SHARED_EXPERT = FAMILIES["qwen3_moe"] | {"shared_expert_intermediate_size": 32}
+MODERN = {
+    "qwen3_5_text": DELTA | {"rope_parameters": MROPE},
+    "qwen3_5_moe_text": DELTA | SHARED_EXPERT | {"rope_parameters": MROPE},
+    "qwen3_next": DELTA | SHARED_EXPERT,
+    "nemotron_h": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "moe", "attention", "mlp"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "granitemoehybrid": EXPERTS
+    | {
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 8,
+        "mamba_d_head": 16,
+        "mamba_d_state": 16,
+        "shared_intermediate_size": 32,
+    },
+    "glm": {"partial_rotary_factor": 0.5},
+    "cohere": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": 2 * WINDOWED["layer_types"],
+        "sliding_window": 8,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": 96,
+        "hidden_size_per_layer_input": 16,
+    },
+}
+
+
 def tiny_config(family="qwen3", **changes):
-    return AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, {}) | changes)
+    return AutoConfig.for_model(family, **COMMON | (FAMILIES | MODERN).get(family, {}) | changes)
 
 
 def tiny_model(family="qwen3", dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(family, **changes), dtype=dtype)
     for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # a state then lasts for many tokens
+            weight.data.uniform_(-5, -1)
         if "norm" in name or "bias" in name or "sinks" in name:
             weight.data += 0.2 * torch.randn_like(weight)
     return model.to(DEVICE).eval()

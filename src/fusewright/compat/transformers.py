@@ -41,13 +41,18 @@ def give_own_config(model: PreTrainedModel) -> None:
 
 
 def attention_implementation(model: PreTrainedModel) -> str | None:
-    name: str | None = model.config.get_text_config()._attn_implementation
+    return implementation_of(model.config.get_text_config())
+
+
+def implementation_of(config: Any) -> str | None:
+    name: str | None = config._attn_implementation
     return name
 
 
 def takes_any_attention(model: PreTrainedModel) -> bool:
-    """Whether the model promises to pass all that its attention needs through the hook."""
-    return bool(model._supports_attention_backend and model._can_set_attn_implementation())
+    """Whether the model's attention goes through the hook, with the options that other backends need."""
+    is_decoder = model._supports_sdpa and model._supports_flash_attn and not model.config.is_encoder_decoder
+    return bool((model._supports_attention_backend or is_decoder) and model._can_set_attn_implementation())
 
 
 def use_attention(model: PreTrainedModel, name: str | None) -> None:

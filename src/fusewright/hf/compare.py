@@ -214,6 +214,10 @@ def _error(actual: Tensor, expected: Tensor) -> Tensor:
     return ((actual - expected).norm(dim=-1) / sizes.maximum(sizes.mean()).clamp_min(1e-20)).max()
 
 
+def has_windows(model: nn.Module) -> bool:
+    return any(type(getattr(config, name, None)) is int for config in configs_of(model) for name in _WINDOWS)
+
+
 def _shorten(model: Any) -> None:
     """Drops the last layers where they repeat earlier ones, and narrows windows so that probes pass them."""
     text = model.config.get_text_config()

@@ -157,6 +157,8 @@ class CompiledForward(ShapedForward):
             outline = self._outline.read()
         else:
             outline = self.refresh() if may_have_changed else self._latest
+        if variant.phase == "prefill" and (record := record_of(self._model)) and "scans" in record.verdicts:
+            return function(*args, **kwargs)
         if any(map(dynamo.loses_side_effects, self._outline.hooks())):
             self.backend.journal.add_note(_UNTRACEABLE_HOOK)
             return function(*args, **kwargs)

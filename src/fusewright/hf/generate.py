@@ -14,7 +14,7 @@ from fusewright.compat import capture
 from fusewright.compat.dispatch import autocast_dtype, tree_leaves
 from fusewright.compat.transformers import Generation
 from fusewright.hf.forward import CompiledForward, placement
-from fusewright.hf.swaps import OWN_LOOP, check_inputs
+from fusewright.hf.swaps import OWN_LOOP, check_inputs, keeps_windows
 from fusewright.models.record import record_of
 from fusewright.reporting.site import Code, Reason
 from fusewright.runtime.cache import CacheLayout, UnsupportedCache, cache_layout
@@ -118,14 +118,15 @@ class FastGenerate:
         model, record = self._model, record_of(self._model)
         if record is None or "generate" in record.verdicts:
             return None
-        if self._layout[0] != outline:
+        rings = keeps_windows(model, record)
+        if self._layout[0] != (outline, rings):
             try:
-                self._layout = outline, cache_layout(model)
+                self._layout = (outline, rings), cache_layout(model, rings=rings)
             except UnsupportedCache as error:
                 record.set_verdict("generate", Reason(Code.UNSUPPORTED, str(error)), OWN_LOOP)
                 return None
-        splits = "prefill" not in record.verdicts
-        key = (outline, placement(model.device), splits)
+        splits = record.verdicts.keys().isdisjoint(("prefill", "scans"))
+        key = (outline, rings, placement(model.device), splits)
         with contextlib.suppress(IndexError):
             if (held := self._idle.pop())[0] == key:
                 return held

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from fusewright.config import Config, ConfigLike, as_config
 from fusewright.dtypes import PLAIN_DTYPES
 from fusewright.errors import first_line, unknown_name
+from fusewright.hf import latent
 from fusewright.hf import quantize as quantizing
 from fusewright.hf.batching import StartBatching
 from fusewright.hf.experts.adapters import adapt_experts, expert_modules, is_adapted
@@ -21,7 +22,7 @@ from fusewright.hf.merge import merge_group
 from fusewright.hf.quantizer import PackedQuantizer
 from fusewright.hf.storage import describe, guard_storage, own_scheme, stored_description
 from fusewright.hf.survey import Layer, activation_dtype, linear_layers, survey
-from fusewright.hf.swaps import swap_attention
+from fusewright.hf.swaps import swap_attention, swap_recurrent
 from fusewright.models.probe import can_generate, generate_options, probe_tokens
 from fusewright.models.record import Record, open_record
 from fusewright.models.shards import on_shards
@@ -62,6 +63,7 @@ def prepare(
     record, target = open_record(inner, settings), target_of(inner, settings)
     record.example_inputs = record.example_inputs if example_inputs is None else example_inputs
     _uncover_sites(inner, record)
+    latent.expand(inner)  # or the survey would see a weight read outside its layer
     changes = (
         settings.level > 0 or quantize or isinstance(getattr(inner, "hf_quantizer", None), PackedQuantizer)
     )
@@ -87,6 +89,7 @@ def prepare(
     if isinstance(inner, PreTrainedModel):
         if wanted:
             swap_attention(inner, record)
+        swap_recurrent(inner, record)
         if hasattr(inner, "init_continuous_batching"):
             vars(inner)["init_continuous_batching"] = StartBatching(inner)
     require_fused(list(record.sites.values()), settings.require)

@@ -1,16 +1,19 @@
-"""Swaps a model's attention and its generate loop for ours, each only if the model then computes the same."""
+"""Swaps a model's attention, recurrent layers and loop for ours, each only if it then computes the same."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from fusewright.compat.transformers import attention_implementation, configs_of, use_attention
-from fusewright.hf.compare import PREFIX, Probe, compare, prefix_probes, probes_for
+from fusewright.hf import latent, recurrent
+from fusewright.hf.compare import PREFIX, Probe, compare, has_windows, prefix_probes, probes_for
 from fusewright.models.modules import all_or_nothing
 from fusewright.models.probe import can_generate, generate_options
 from fusewright.models.record import Record
+from fusewright.ops.region import switched_off
 from fusewright.quant.layouts import expands_on_first_call
 from fusewright.reporting.site import Code, Reason
 from fusewright.runtime import attention
@@ -22,6 +25,8 @@ from fusewright.runtime.shapes import first_capacity
 
 OWN_LOOP = "generate() uses Transformers' loop and cache, without CUDA graphs (slower)"
 _WHOLE_PROMPTS = "prefill runs in one step, without CUDA graphs (slower)"
+_WHOLE_WINDOWS = "sliding layers cache all tokens, and not only their window"
+_NO_SCAN = Reason(Code.UNSUPPORTED, "its recurrence has no op, so its graph would grow with the prompt")
 _PACKED = Reason(Code.UNCHECKED, "its library expands its weights at the first call")
 # The check's cache outgrows each size in the configuration whose name has one of these words, up to a limit.
 _LENGTHS = {"window": 2**16, "chunk": 2**16, "position": 2**13}
@@ -29,6 +34,7 @@ _LENGTHS = {"window": 2**16, "chunk": 2**16, "position": 2**13}
 
 def swap_attention(model: PreTrainedModel, record: Record) -> None:
     """Also takes back an earlier swap that no longer passes."""
+    latent.expand(model)
     if kept := attention.why_not_swapped(model):
         record.note(kept)
     elif record.weightless:
@@ -37,15 +43,64 @@ def swap_attention(model: PreTrainedModel, record: Record) -> None:
         _use_attention(
             model, record, _attention_fault(model, record, probes_for(model, record.example_inputs))
         )
+    if attention_implementation(model) == attention.NAME and latent.latent_layers(model):
+        _swap_latent(model, record)
+
+
+def _swap_latent(model: PreTrainedModel, record: Record) -> None:
+    def swap(clone: Any) -> Callable[[Probe], Any]:
+        latent.absorb(clone)
+        return lambda probe: probe.run(clone)
+
+    layers = latent.latent_layers(model)
+    for module in layers.values():
+        latent.keep_inputs_wide(module)
+    probes = [probe for probe in probes_for(model, None) if probe.generates][-1:]
+    fault = compare(model, probes, lambda _: None, swap) if probes and not record.weightless else None
+    if not fault:
+        latent.absorb(model)
+    for path, module in layers.items():
+        record.enter("absorb", path, fault or latent.unsupported_reason(module))
+
+
+def swap_recurrent(model: PreTrainedModel, record: Record) -> None:
+    """Also takes back an earlier swap that no longer passes."""
+    if not recurrent.recurrent_layers(model):
+        return
+
+    def swap(clone: Any) -> Callable[[Probe], Any]:
+        recurrent.use_ops(clone)
+        return lambda probe: probe.run(clone)
+
+    fault = None
+    if not record.config.enabled("fuse_recurrent"):
+        fault = Reason(Code.UNSUPPORTED, switched_off("fuse_recurrent").message)
+    elif expands_on_first_call(model):
+        fault = _PACKED
+    elif not record.weightless:
+        fault = compare(model, probes_for(model, record.example_inputs), recurrent.use_own_code, swap)
+    with all_or_nothing(model):
+        recurrent.use_own_code(model)
+        for (path, part), reason in ({} if fault else recurrent.use_ops(model)).items():
+            record.enter(part, path, reason)
+    record.set_verdict("recurrent", fault, "recurrent layers keep their own code, and are not fused")
+
+
+def keeps_windows(model: PreTrainedModel, record: Record) -> bool:
+    """Whether sliding layers may cache only their window."""
+    return attention_implementation(model) == attention.NAME and "windows" not in record.verdicts
 
 
 def check_loop(model: PreTrainedModel, record: Record) -> None:
     """Our loop on a static cache, against Transformers' loop on the model's own cache."""
     if not can_generate(model):
         return
-    record.verdicts.pop("prefill", None)
+    for swap in ("prefill", "windows", "scans"):
+        record.verdicts.pop(swap, None)
     fault = _unsupported_kind(model)
     if not (fault or record.weightless):
+        if recurrent.has_other_scans(model):
+            record.set_verdict("scans", _NO_SCAN, "prefill runs uncompiled (slower)")
         fault = _loop_fault(model, record, [probe for probe in probes_for(model, None) if probe.generates])
     record.set_verdict("generate", fault, OWN_LOOP)
 
@@ -55,6 +110,7 @@ def check_again(model: PreTrainedModel, record: Record) -> None:
     waits = (verdict := record.verdicts.get("attention")) and verdict.code == Code.UNCHECKED
     if attention_implementation(model) == attention.NAME or waits:
         swap_attention(model, record)
+    swap_recurrent(model, record)
     check_loop(model, record)
 
 
@@ -115,19 +171,33 @@ def _unsupported_kind(model: PreTrainedModel) -> Reason | None:
 
 
 def _loop_fault(model: PreTrainedModel, record: Record, probes: Sequence[Probe]) -> Reason | None:
-    """A model that fails with its prompts padded and split may still pass with them whole."""
-    fault = _runner_fault(model, [*prefix_probes(model), *probes], splits=True)
-    whole = fault and _runner_fault(model, probes, splits=False)
-    if fault and not whole:
-        record.set_verdict("prefill", Reason(Code.UNSUPPORTED, fault.message), _WHOLE_PROMPTS)
-    return whole
+    """A model that fails with its prompts padded and split, or its windows in rings, may pass without."""
+    may_split, may_ring = "scans" not in record.verdicts, keeps_windows(model, record) and has_windows(model)
+    faults: dict[tuple[bool, bool], Reason] = {}
+    for splits, rings in itertools.product(
+        dict.fromkeys((may_split, False)), dict.fromkeys((may_ring, False))
+    ):
+        own = [*prefix_probes(model), *probes] if splits else probes
+        if fault := _runner_fault(model, own, splits=splits, rings=rings):
+            faults[splits, rings] = fault
+            continue
+        for swap, cost, tried in (
+            ("prefill", _WHOLE_PROMPTS, (True, rings)),
+            ("windows", _WHOLE_WINDOWS, (splits, True)),
+        ):
+            if tried in faults:
+                record.set_verdict(swap, Reason(Code.UNSUPPORTED, faults[tried].message), cost)
+        return None
+    return faults[False, False]
 
 
-def _runner_fault(model: PreTrainedModel, probes: Sequence[Probe], *, splits: bool) -> Reason | None:
+def _runner_fault(
+    model: PreTrainedModel, probes: Sequence[Probe], *, splits: bool, rings: bool
+) -> Reason | None:
     """The last probe's cache is larger than any window, and that of the others has to grow."""
 
     def swap(clone: Any) -> Callable[[Probe], Any]:
-        layout = cache_layout(clone, whole=False)
+        layout = cache_layout(clone, whole=False, rings=rings)
         _shape_calls(clone)
 
         def run(probe: Probe) -> Any:

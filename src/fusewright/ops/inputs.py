@@ -22,6 +22,14 @@ def traced_shape(node: Node) -> list[int]:
     return [size_hint(size) for size in shape(node)]
 
 
+def capped_shape(node: Node, limits: dict[int, int]) -> list[int]:
+    """The traced shape, with each dimension in `limits` at its limit unless it is fixed and smaller."""
+    sizes = traced_shape(node)
+    for dim, limit in limits.items():
+        sizes[dim] = min(static_size(shape(node)[dim]) or limit, limit)
+    return sizes
+
+
 @dataclass(frozen=True)
 class Rows:
     """Runs a region that was traced with `traced` rows on `count` rows.

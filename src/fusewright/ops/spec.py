@@ -114,7 +114,14 @@ class Call:
         return device
 
 
-def register_op(name: str, arguments: str, is_list: bool, as_call: TorchOp, run: TorchOp) -> Any:
+def register_op(
+    name: str,
+    arguments: str,
+    is_list: bool,
+    as_call: TorchOp,
+    run: TorchOp,
+    fake: TorchOp = lambda spec, *operands: spec.allocate(*operands),
+) -> Any:
     """As `torch.ops.fusewright.<name>`. `as_call` turns its arguments into the spec and operands of `run`."""
 
     def called(work: TorchOp, *given: Any) -> Any:
@@ -127,5 +134,5 @@ def register_op(name: str, arguments: str, is_list: bool, as_call: TorchOp, run:
     # Every provider takes any strides, so Inductor need not copy an operand to restore them.
     torch.library.define(qualified, schema, tags=torch.Tag.flexible_layout)
     torch.library.impl(qualified, "CompositeExplicitAutograd", lambda *given: called(run, *given))
-    torch.library.register_fake(qualified, lambda *given: called(lambda s, *o: s.allocate(*o), *given))
+    torch.library.register_fake(qualified, lambda *given: called(fake, *given))
     return getattr(torch.ops.fusewright, name).default

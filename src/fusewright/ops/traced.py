@@ -20,23 +20,42 @@ _SCHEMA_TYPES: dict[Any, str] = {int: "int", float: "float", bool: "bool", torch
 
 
 class Traced:
-    """The node's arguments are the op's operands, and then the fields of its spec."""
+    """The node's arguments are the op's operands, and then the fields of its spec.
 
-    def __init__(self, kind: Any, library: Callable[..., list[Tensor]], *, ends_layer: bool = False) -> None:
-        """`library` is like a launcher. `ends_layer` lets a deep graph be split after the node."""
+    It changes no operand. The new values of those that the op updates are its last outputs.
+    """
+
+    def __init__(
+        self,
+        kind: Any,
+        library: Callable[..., list[Tensor]] = lambda spec, _, *operands: spec.reference(*operands),
+        *,
+        ends_layer: bool = False,
+        switch: str | None = None,
+    ) -> None:
+        """`library` is like a launcher. `ends_layer` lets a deep graph be split after the node.
+
+        The default `switch` is named after the op's part.
+        """
         self._kind, self.ends_layer, self._is_list = kind, ends_layer, kind.outputs is not Spec.outputs
+        self._switch = switch
         self._paths, types = zip(*_fields(kind), strict=True)
         options = ", ".join(f"{own} {'_'.join(path)}" for path, own in zip(self._paths, types, strict=True))
 
         def run(spec: Spec, *operands: Any) -> list[Tensor]:
             return library(spec, detect_target(operands[0].device), *operands)
 
-        self.op = register_op(kind.op, f"{kind.operands}, {options}", self._is_list, self.as_call, run)
+        def fake(spec: Spec, *operands: Any) -> list[Tensor]:
+            return [*spec.allocate(*operands), *(x.new_empty(x.shape) for x in _updated(spec, operands))]
+
+        arguments = f"{kind.operands.replace('(a!)', '')}, {options}"
+        self.op = register_op(kind.op, arguments, self._is_list, self.as_call, run, fake)
 
     def __call__(self, spec: Spec, operands: tuple[Any, ...], provider: ProviderLike = None) -> Any:
         """The op's outputs. An inference graph gets the node, for the pass to find."""
         if not is_traced() or needs_gradients(operands):
-            return dispatch(spec, operands, provider)
+            copies = [x.clone(memory_format=torch.contiguous_format) for x in _updated(spec, operands)]
+            return dispatch(spec, (*operands[: len(operands) - spec.mutated], *copies), provider) + copies
         result = self.op(*operands, *self.options(spec))
         return result if self._is_list else [result]
 
@@ -49,7 +68,7 @@ class Traced:
         return _built(self._kind, iter(arguments[-count:])), arguments[:-count]
 
     def match(self, config: Config, node: Node) -> Plan | None:
-        """The node alone, under the switch that is named after its part."""
+        """The node alone."""
         if node.target is not self.op:
             return None
         spec, operands = self.as_call(*node.args)
@@ -59,9 +78,13 @@ class Traced:
                 own: name for own in node.users for i, name in enumerate(spec.outputs) if is_item(own, i)
             }
         anchors = tuple(results)[:1]
-        if not config.enabled(switch := f"fuse_{spec.parts[0]}"):
+        if not config.enabled(switch := self._switch or f"fuse_{spec.parts[0]}"):
             return Plan(anchors, spec.parts, declined=switched_off(switch))
         return Plan(anchors, spec.parts, (Region(spec, operands, results),))
+
+
+def _updated(spec: Spec, operands: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    return operands[len(operands) - spec.mutated :]
 
 
 def _fields(kind: Any) -> Iterator[tuple[tuple[str, ...], str]]:

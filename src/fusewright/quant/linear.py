@@ -1,6 +1,7 @@
 """A linear layer that multiplies in FP8."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Self, cast
 
 import torch
@@ -69,6 +70,11 @@ class Fp8Linear(nn.Linear):
     def use_target(self, target: Target) -> None:
         self.weight_only = self.layout.weight_only or target.fp8_dtype is None
         self.use_type(FP8 if self.weight_only else native_type(target))
+
+    def use_weight_only(self) -> None:
+        """On any GPU."""
+        self.layout, self.weight_only = replace(self.layout, weight_only=True), True
+        self.use_type(FP8)
 
     def expanded(self, dtype: torch.dtype) -> Tensor:
         return expanded_weight(self, self.layout, dtype)

@@ -14,6 +14,8 @@ from fusewright.compat.transformers import attention_implementation, takes_any_a
 from fusewright.ops.attn.spec import AttentionSpec
 from fusewright.ops.dispatch import needs_gradients
 from fusewright.reporting.site import Code, Reason
+from fusewright.runtime import latent
+from fusewright.runtime.cache_layers import Ring
 
 NAME = "fusewright"
 PAGED = "fusewright_paged"  # the option under which a paged step gives a layer its attention
@@ -24,7 +26,27 @@ def unpadded_mask(batch: int, tokens: int, device: torch.device) -> Tensor:
     return torch.ones((), dtype=torch.bool, device=device).expand(batch, tokens)
 
 
+def _on_ring(options: dict[str, Any]) -> dict[str, Any]:
+    """The same mask, for the keys in the order in which a `WindowLayer` gives them."""
+    (start, positions), sees, padding = (
+        options["q_offset"],
+        options["mask_function"],
+        options.get("attention_mask"),
+    )
+    known, held = positions.clamp_min(0), (positions >= 0).expand(options["batch_size"], -1)
+    held = held if padding is None else held & padding.index_select(1, known.clamp_max(padding.shape[1] - 1))
+    return options | {
+        "q_offset": start,
+        "kv_length": positions.shape[0],
+        "mask_function": lambda batch, head, query, slot: sees(batch, head, query, known[slot]),
+        "attention_mask": held,
+        "allow_is_causal_skip": False,
+    }
+
+
 def _mask(**options: Any) -> Tensor | None:
+    if isinstance(options.get("q_offset"), Ring):
+        options = _on_ring(options)
     padding, tokens = options.get("attention_mask"), options["q_length"]
     unpadded = padding is not None and padding.stride(-1) == 0 and tokens > 1 and padding.shape[-1] == tokens
     if unpadded and options.get("allow_is_causal_skip", True):
@@ -51,6 +73,15 @@ def _attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if (dtype := autocast_dtype(query.device)) is not None:
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    wants_weights = options.get(
+        "output_attentions", getattr(getattr(module, "config", None), "output_attentions", False)
+    )
+    if getattr(module, latent.DEFERS, False):
+        extras = (softcap, sinks, options.get(PAGED), options.get("position_bias"))
+        is_plain = all(extra is None for extra in extras) and not (wants_weights or options.get("dropout"))
+        if is_plain and query.shape[2] == 1 and not latent.is_watched(module):
+            return latent.attend_absorbed(module, query, key, value, attention_mask, scale), None
+        key, value = latent.expanded(module, key, value)
     if (paged := options.get(PAGED)) is not None:  # torch 2.11 cannot trace the truth of a partial
         if not is_causal or attention_mask is not None or options.get("position_bias") is not None:
             raise ValueError("paged attention is causal, and takes no mask or position bias")
@@ -71,9 +102,7 @@ def _attend(
     out = ops.attention(
         query, key, value, attention_mask, causal=causal, scale=scale, softcap=softcap, sinks=sinks
     )
-    if not options.get(
-        "output_attentions", getattr(getattr(module, "config", None), "output_attentions", False)
-    ):
+    if not wants_weights:
         return out, None
     return out, AttentionSpec(scale, causal, softcap).probabilities(query, key, attention_mask, sinks).to(
         out.dtype

@@ -1,19 +1,18 @@
-"""The cache that the runner decodes into. A new kind of state is one `CacheLayer`, listed in `_KINDS`."""
+"""The cache that the runner decodes into."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
+from fusewright.compat.cache import recurrent_parts
 from fusewright.compat.dynamo import mark_varying
-from fusewright.compat.transformers import CACHE_ARGUMENT
+from fusewright.compat.transformers import CACHE_ARGUMENT, max_positions
 from fusewright.errors import first_line
 from fusewright.models.probe import probe_tokens, probing, replica
 from fusewright.models.record import record_of
+from fusewright.runtime.cache_layers import KINDS, RINGS, CacheLayer, Cursor, KVLayer, WindowLayer
 from fusewright.runtime.shapes import MAX_CAUSAL_TOKENS
 
 
@@ -21,110 +20,14 @@ class UnsupportedCache(Exception):
     """The model's cache holds state that no `CacheLayer` takes."""
 
 
-@dataclass
-class Cursor:
-    """Where all layers are in their sequences."""
-
-    slots: Tensor  # one for each token of the running step
-    length: int = 0  # the tokens before it
-    in_step: bool = False
-
-
-class CacheLayer(ABC):
-    """One layer's state. Its tensors are resized in place, so graphs of several shapes can share them."""
-
-    @staticmethod
-    @abstractmethod
-    def replaces(stock: Any) -> bool:
-        """Whether it can stand for this filled layer of Transformers' cache."""
-
-    @abstractmethod
-    def __init__(self, stock: Any, cursor: Cursor) -> None:
-        """With the sizes, dtypes and device of `stock`, and no memory yet."""
-
-    @property
-    @abstractmethod
-    def state(self) -> tuple[Tensor, ...]:
-        """Zeroing these resets the layer."""
-
-    @abstractmethod
-    def allocate(self, batch: int, capacity: int) -> None:
-        """Leaves the contents undefined."""
-
-    @abstractmethod
-    def grow(self, capacity: int) -> None:
-        """Keeps the contents."""
-
-    @abstractmethod
-    def rollback(self, length: int) -> None:
-        """Forget the last step's tokens from `length` on."""
-
-    @abstractmethod
-    def export(self, cache: DynamicCache, index: int, length: int) -> None:
-        """Copy the first `length` tokens into that layer of Transformers' cache."""
-
-
-class KVLayer(StaticLayer, CacheLayer):
-    """Keys and values of `[batch, heads, capacity, head_dim]`. A sliding window is left to the mask."""
-
-    @staticmethod
-    def replaces(stock: Any) -> bool:
-        is_filled = type(stock) in (DynamicLayer, DynamicSlidingWindowLayer) and stock.is_initialized
-        return bool(is_filled and stock.keys.dim() == stock.values.dim() == 4)
-
-    def __init__(self, stock: Any, cursor: Cursor) -> None:
-        StaticLayer.__init__(self, 0)
-        self.keys, self.values = (
-            t.new_empty(0, t.shape[1], 0, t.shape[3]) for t in (stock.keys, stock.values)
-        )
-        self.cursor, self.device, self.is_initialized = cursor, self.keys.device, True
-        for tensor in self.state:
-            mark_varying(tensor, (0, 2))
-
-    @property
-    def state(self) -> tuple[Tensor, ...]:
-        return self.keys, self.values
-
-    def allocate(self, batch: int, capacity: int) -> None:
-        self.max_cache_len = capacity
-        for tensor in self.state:
-            _, heads, _, head_dim = tensor.shape
-            tensor.resize_(batch, heads, capacity, head_dim)
-
-    def grow(self, capacity: int) -> None:
-        contents = [tensor.clone() for tensor in self.state]
-        self.allocate(len(self.keys), capacity)
-        for tensor, kept in zip(self.state, contents, strict=True):
-            tensor.zero_()[:, :, : kept.shape[2]] = kept
-
-    def rollback(self, length: int) -> None:
-        """The mask hides later slots until a step overwrites them."""
-
-    def export(self, cache: DynamicCache, index: int, length: int) -> None:
-        cache.update(self.keys[:, :, :length], self.values[:, :, :length], index)
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Under autocast, a layer may store a wider type than it is given."""
-        slots = self.cursor.slots
-        slots = slots if slots.device == self.keys.device else slots.to(self.keys.device)
-        self.keys.index_copy_(2, slots, keys.to(self.keys.dtype))
-        self.values.index_copy_(2, slots, values.to(self.values.dtype))
-        return self.keys, self.values
-
-    def get_seq_length(self) -> Any:
-        """In a step it is a tensor, so that one graph serves every position."""
-        return self.cursor.slots[0].clone() if self.cursor.in_step else self.cursor.length
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.keys.shape[2], 0
-
-
-_KINDS: tuple[type[CacheLayer], ...] = (KVLayer,)
 CacheLayout = list[tuple[type[CacheLayer], Any]]  # each layer's kind, and the stock layer that it replaces
 
 
-def cache_layout(model: PreTrainedModel, *, whole: bool = True) -> CacheLayout:
-    """From a probe. Unless it is `whole`, the model may lack the last layers of its configuration."""
+def cache_layout(model: PreTrainedModel, *, whole: bool = True, rings: bool = False) -> CacheLayout:
+    """From a probe. Unless it is `whole`, the model may lack the last layers of its configuration.
+
+    With `rings`, sliding layers keep only their window.
+    """
     try:
         with replica(model) as copy, probing():
             output = copy(input_ids=probe_tokens(copy), use_cache=True, return_dict=True)
@@ -135,11 +38,14 @@ def cache_layout(model: PreTrainedModel, *, whole: bool = True) -> CacheLayout:
         raise UnsupportedCache(
             "the model has no cache" if cache is None else f"its cache is a {type(cache).__name__}"
         )
-    while not whole and len(cache.layers) > 1 and getattr(cache.layers[-1], "is_initialized", None) is False:
+    while not whole and len(cache.layers) > 1 and _is_unused(cache.layers[-1]):
         cache.layers.pop()
     layout = []
     for index, layer in enumerate(cache.layers or [None]):
-        if (kind := next((kind for kind in _KINDS if kind.replaces(layer)), None)) is None:
+        slides = rings and getattr(layer, "sliding_window", 0) < max_positions(model)
+        if (
+            kind := next((k for k in KINDS if (slides or k not in RINGS) and k.replaces(layer)), None)
+        ) is None:
             raise UnsupportedCache(
                 f"layer {index} has a {type(layer).__name__} cache, which is not supported"
             )
@@ -147,18 +53,31 @@ def cache_layout(model: PreTrainedModel, *, whole: bool = True) -> CacheLayout:
     record = record_of(model)
     skipped = record.skipped_layers if record else ()
     # Layers that store nothing share one entry, since each tensor of the cache takes time to trace.
-    return [layout[skipped[0] if index in skipped else index] for index in range(len(layout))]
+    first: dict[Any, Any] = {}
+    return [first.setdefault(own[0], own) if index in skipped else own for index, own in enumerate(layout)]
+
+
+def _is_unused(layer: Any) -> bool:
+    return getattr(layer, "keys", None) is None and not recurrent_parts(layer)
+
+
+def is_recurrent(layout: CacheLayout) -> bool:
+    return any(recurrent_parts(stock) for _, stock in layout)
 
 
 class RunnerCache(Cache):
     layers: list[Any]
 
     def __init__(self, layout: CacheLayout, device: torch.device) -> None:
-        self.cursor = Cursor(torch.empty(MAX_CAUSAL_TOKENS, dtype=torch.int64, device=device))
-        mark_varying(self.cursor.slots, [0])
+        slots = torch.empty(MAX_CAUSAL_TOKENS, dtype=torch.int64, device=device)
+        self.cursor = Cursor(slots, slots.new_empty(1), slots.new_empty(0, 0))
+        for tensor in (slots, self.cursor.extent):
+            mark_varying(tensor, [0])
+        self.is_recurrent = is_recurrent(layout)
         self.batch = self.capacity = 0
         made = {id(stock): kind(stock, self.cursor) for kind, stock in layout}
         self._distinct = list(made.values())
+        self._kinds = list({(type(layer), len(layer.state)): layer for layer in self._distinct}.values())
         super().__init__(layers=[made[id(stock)] for _, stock in layout])
 
     @property
@@ -171,6 +90,7 @@ class RunnerCache(Cache):
 
     def allocate(self, batch: int, capacity: int) -> None:
         self.batch, self.capacity = batch, capacity
+        self.cursor.extent.resize_(capacity, 0)
         for layer in self._distinct:
             layer.allocate(batch, capacity)
         self.reset()
@@ -178,29 +98,49 @@ class RunnerCache(Cache):
     def reset(self) -> None:
         """A masked slot is still multiplied by zero, so it must not hold NaN."""
         self.cursor.length, self.cursor.in_step = 0, False
-        torch._foreach_zero_([tensor for layer in self._distinct for tensor in layer.state])
+        self.clear()
+
+    @property
+    def state(self) -> list[Tensor]:
+        return [tensor for layer in self._distinct for tensor in layer.state]
+
+    def clear(self) -> None:
+        torch._foreach_zero_(self.state)
+
+    def can_repeat(self, query_len: int) -> bool:
+        return all(layer.can_repeat(query_len) for layer in self._kinds)
 
     def grow(self, capacity: int) -> None:
         self.capacity = capacity
+        self.cursor.extent.resize_(capacity, 0)
         for layer in self._distinct:
-            layer.grow(capacity)
+            layer.grow(self.batch, capacity)
 
-    def begin_step(self, query_len: int) -> None:
+    def begin_step(self, query_len: int, real: int) -> None:
+        """Padding follows the `real` tokens."""
         cursor = self.cursor
         torch.arange(cursor.length, cursor.length + query_len, out=cursor.slots.resize_(query_len))
+        if query_len > 1 and not self.can_repeat(query_len):
+            cursor.real.fill_(real)
         cursor.in_step = True
 
-    def end_step(self) -> None:
-        self.cursor.length, self.cursor.in_step = self.cursor.length + len(self.cursor.slots), False
+    def end_step(self, real: int) -> None:
+        self.cursor.length, self.cursor.in_step = self.cursor.length + real, False
 
-    def rollback(self, length: int) -> None:
-        self.cursor.length = length
-        for layer in self._distinct:
-            layer.rollback(length)
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self.cursor.seen()
+
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
+        return layer.ring() if isinstance(layer, WindowLayer) else self.cursor.seen()
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        full = next((own for own in self.layers if isinstance(own, KVLayer) and not own.is_sliding), None)
+        return (self.cursor.extent.shape[0] if full is None else full.keys.shape[2]), 0
 
     def export(self, config: Any, length: int) -> DynamicCache:
         """A copy of the first `length` tokens, as `generate` would have returned them."""
         cache = DynamicCache(config=config)
-        for index, layer in enumerate(self.layers):
-            layer.export(cache, index, length)
+        for layer, stock in zip(self.layers, cache.layers, strict=False):
+            layer.export(stock, length)
         return cache

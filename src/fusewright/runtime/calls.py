@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel, StaticLayer
 
+from fusewright.compat.cache import recurrent_parts
 from fusewright.compat.capture import is_capturing
 from fusewright.compat.dispatch import autocast_dtype
 from fusewright.compat.dynamo import mark_varying
@@ -63,7 +64,7 @@ class ShapedForward:
         tokens, cache, mask = tokens_of(inputs), cache_of(inputs), inputs.get("attention_mask")
         batch, count = tokens.shape[:2]
         inputs = {
-            name: _marked(item, name in _TOKEN_INPUTS)
+            name: _marked(item, name in _TOKEN_INPUTS, name == "position_ids")
             for name, item in inputs.items()
             if item is not None or name not in _TOKEN_INPUTS
         }
@@ -144,14 +145,16 @@ def _with_shaped_mask(model: PreTrainedModel, inputs: dict[str, Any]) -> dict[st
     return inputs
 
 
-def _marked(item: Any, varies: bool) -> Any:
-    """The caller's own tensors are left unmarked."""
+def _marked(item: Any, varies: bool, is_positions: bool = False) -> Any:
+    """The caller's own tensors are left unmarked. Multimodal positions have their axes in front."""
     if varies and isinstance(item, dict):  # a mask for each kind of layer
         return {key: _marked(mask, varies) for key, mask in item.items()}
     if not isinstance(item, Tensor) or item.requires_grad:
         return item
     tensor = item.detach()
-    if varies:
+    if is_positions and tensor.dim() == 3:
+        mark_varying(tensor, (1, 2))
+    elif varies:
         mark_varying(tensor, (0, 2, 3) if tensor.dim() == 4 else range(min(tensor.dim(), 2)))
     return tensor
 
@@ -174,8 +177,15 @@ def call_with_tied_sizes(forward: Callable[..., Any], kwargs: dict[str, Any]) ->
     stored = [tensor for layer in layers if layer.is_initialized for tensor in (layer.keys, layer.values)]
     given = {name: kwargs[name] for name in _TOKEN_INPUTS if isinstance(kwargs.get(name), Tensor)}
     mask_length = [given["attention_mask"].shape[-1]] if stored and "attention_mask" in given else []
-    _tie([tensor.shape[0] for tensor in (*given.values(), *stored)])
-    _tie([tensor.shape[2] for tensor in stored] + mask_length)
+    recurrent = [
+        x for cache in caches for layer in getattr(cache, "layers", ()) for x in recurrent_parts(layer)
+    ]
+    by_sequence = [x for name, x in given.items() if name != "position_ids" or x.dim() == 2]
+    _tie([tensor.shape[0] for tensor in (*by_sequence, *stored, *recurrent)])
+    for slides in (False, True):  # a window and the capacity are equal only until the cache outgrows it
+        own = [layer for layer in layers if layer.is_initialized and layer.is_sliding == slides]
+        lengths = [tensor.shape[2] for layer in own for tensor in (layer.keys, layer.values)]
+        _tie(lengths if slides else lengths + mask_length)
     return forward(**kwargs)
 
 

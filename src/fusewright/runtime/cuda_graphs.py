@@ -77,18 +77,25 @@ class StepGraphs:
         self._verified = {}
 
     def run(
-        self, shape: StepShape, inputs: dict[str, Any], call: Callable[[Any, Launch], Any], *, pure: bool
+        self,
+        shape: StepShape,
+        inputs: dict[str, Any],
+        call: Callable[[Any, Launch], Any],
+        *,
+        pure: bool,
+        undo: Callable[[], bool] | None = None,
     ) -> Any:
         """`call(inputs, launch)` goes through Dynamo's guards to the compiled code, which calls `launch`.
 
-        A `pure` step changes nothing but the cache's next slots. It passes the guards once until `expire`,
-        and is replayed before them, since they take as long as a short prefill. If they fail, it runs again.
+        A `pure` step changes nothing but the cache, and passes the guards once until `expire`. With `undo`, it
+        is replayed before them, since they take as long as a short prefill. If they fail, it runs again.
+        `undo` then takes back both runs, or returns false if the second has only repeated the first.
         """
         step = self._with_inputs(shape, inputs)
         if (verified := self._verified.get(shape)) and verified.capture is step.capture:
             return dataclasses.replace(verified.output, logits=verified.capture.replay()[0])
         # A rank that alone ran a step twice would pair its collectives with the others' next.
-        memory = step.capture.pin() if pure and step.capture and not dist.is_initialized() else None
+        memory = step.capture.pin() if pure and undo and step.capture and not dist.is_initialized() else None
         early = step.capture.replay() if memory and step.capture else None
         results: Sequence[Any] = ()
 
@@ -98,6 +105,10 @@ class StepGraphs:
             return results
 
         output = call(tree_unflatten(step.buffers, step.signature[0]), launch)
+        if early and undo and results is not early:
+            early = None
+            if undo():
+                output = call(tree_unflatten(step.buffers, step.signature[0]), launch)
         if pure and step.capture and len(results) == 1 and results[0] is getattr(output, "logits", None):
             self._verified[shape] = _Verified(
                 step.capture, output, memory if results is early else step.capture.pin()

@@ -66,8 +66,9 @@ def _sample(
         inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **model_kwargs)
         return model(**inputs, return_dict=True)
 
-    # A hook would see the step that is run in vain.
-    runs_ahead = input_ids.is_cuda and not model.forward.has_users_hooks()
+    # A hook would see the step that is run in vain, and so would a recurrent state that is returned.
+    keeps_last_step = config.return_dict_in_generate and not cache.can_repeat(1)
+    runs_ahead = input_ids.is_cuda and not (model.forward.has_users_hooks() or keeps_last_step)
     callbacks = [*processors, *criteria, *([] if streamer is None else [streamer])]
     with runner.serving(batch, length, longest, callbacks), contextlib.ExitStack() as modes:
         outputs = steps.prefill(input_ids, config, model_kwargs)

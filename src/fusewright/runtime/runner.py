@@ -15,6 +15,7 @@ from fusewright.models.modules import foreign_code
 from fusewright.runtime.cache import CacheLayout, RunnerCache
 from fusewright.runtime.calls import can_skip_mask, tokens_of
 from fusewright.runtime.cuda_graphs import Launch, StepGraphs
+from fusewright.runtime.recurrent import REAL_TOKENS
 from fusewright.runtime.shapes import (
     MAX_STEP_TOKENS,
     StepShape,
@@ -108,7 +109,7 @@ class ModelRunner:
         return query_bucket(real) if self._pads and fits else real
 
     def _step(self, inputs: dict[str, Any], real: int, query_len: int, *, graphed: bool) -> Any:
-        """Padding follows the `real` tokens, where causal attention hides it from them."""
+        """Padding follows the `real` tokens, where causal attention hides it from them. Scans are told of it."""
         cache, start, mask = self.cache, self.cache.cursor.length, inputs.get("attention_mask")
         if start + query_len > cache.capacity:
             self._expire()
@@ -117,22 +118,35 @@ class ModelRunner:
         if causal:
             inputs = inputs | {"attention_mask": None}
         elif isinstance(mask, Tensor) and mask.dim() == 2:
-            inputs = inputs | {"attention_mask": F.pad(mask, (0, max(cache.capacity - mask.shape[1], 0)))}
+            mask = F.pad(mask, (0, max(cache.capacity - mask.shape[1], 0)))
+            if cache.is_recurrent and query_len > 1:  # such layers take the mask's end for the step's tokens
+                mask = torch.cat([mask, mask[:, start : start + query_len]], 1)
+            inputs = inputs | {"attention_mask": mask}
         shape = StepShape(cache.batch, query_len, cache.capacity, causal)
         step = functools.partial(self._guarded_step, shape)
-        cache.begin_step(query_len)
+        cache.begin_step(query_len, real)
         if graphed and self.graphs:
-            output = self.graphs.run(shape, inputs, step, pure=self._foreign is None)
+            undo = (
+                functools.partial(self._undo, query_len)
+                if start == 0 or cache.can_repeat(query_len)
+                else None
+            )
+            output = self.graphs.run(shape, inputs, step, pure=self._foreign is None, undo=undo)
         else:
             output = step(inputs)
-        cache.end_step()
-        if real < query_len:
-            cache.rollback(start + real)
+        cache.end_step(real)
         return output
+
+    def _undo(self, query_len: int) -> bool:
+        if needed := not self.cache.can_repeat(query_len):
+            self.cache.clear()
+        return needed
 
     def _guarded_step(self, shape: StepShape, inputs: dict[str, Any], launch: Launch | None = None) -> Any:
         if shape.causal:
             inputs = inputs | {"attention_mask": self._unmasked.expand(shape.batch, shape.query_len)}
+        if self.cache.is_recurrent and self._pads and shape.query_len > 1:
+            inputs = inputs | {REAL_TOKENS: self.cache.cursor.real}
         return self._forward.step(
             inputs | {CACHE_ARGUMENT: self.cache}, launch, may_have_changed=self._foreign is not None
         )

@@ -1,5 +1,7 @@
 """Runs a small graph on real tensors: as traced, with another number of rows, or in fp64."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -61,12 +63,20 @@ def _call(node: Node, args: Any, kwargs: Any, rows: Rows | None) -> Any:
         if sizes[-1:] == traced_shape(operand(node))[-1:]:  # a test case may have cut an output head
             sizes[-1:] = args[0].shape[-1:]
         return args[0].expand(sizes) if is_op(node, aten.expand) else args[0].reshape(sizes)
+    if not rows and is_op(node, aten.reshape, aten.view, aten.expand) and isinstance(args[0], Tensor):
+        return target(args[0], _following(traced_shape(operand(node)), traced_shape(node), args[0].shape))
     if target is FUNCTIONALIZED:
         copies = {name: kwargs[name].clone() for name in mutated_arguments(args[0])}
         given = dict(kwargs) | copies
         result = _call_ours(args[0], list(given.values())) if is_our_op(node) else args[0](**given)
         return result, *copies.values()
     return _call_ours(target, args) if is_our_op(node) else target(*args, **kwargs)
+
+
+def _following(source: list[int], result: list[int], given: Sequence[int]) -> list[int]:
+    """The leading dimensions that a reshape keeps take the sizes that a test case gave them."""
+    kept = len(list(itertools.takewhile(bool, map(operator.eq, source, result))))
+    return [*given[:kept], *result[kept:]]
 
 
 def _call_ours(op: Any, args: Sequence[Any]) -> Any:

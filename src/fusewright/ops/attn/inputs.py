@@ -9,10 +9,19 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusewright.graph.nodes import value
-from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
-from fusewright.ops.inputs import CheckCase, Example, Examples, Noise, SpecAndOperands, laid_out, traced_shape
+from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
+from fusewright.ops.inputs import (
+    CheckCase,
+    Example,
+    Examples,
+    Noise,
+    SpecAndOperands,
+    capped_shape,
+    laid_out,
+    traced_shape,
+)
 from fusewright.ops.region import Region
-from fusewright.ops.rotary.inputs import BATCH, TOKENS, capped_shape, example_heads, rope_data, rope_example
+from fusewright.ops.rotary.inputs import BATCH, TOKENS, example_heads, rope_data, rope_example
 from fusewright.ops.rotary.spec import RopeCacheSpec
 from fusewright.ops.row.inputs import NORM
 
@@ -52,6 +61,19 @@ def rope_attention_inputs(region: Region) -> Iterator[CheckCase]:
         yield CheckCase.of(region, laid_out(data), seed)
 
 
+def latent_inputs(region: Region) -> Iterator[CheckCase]:
+    """Both parts of a score weigh the same."""
+    assert isinstance(region.spec, LatentAttentionSpec)
+    q, q_rope, latent, k_rope, mask = region.operands
+    for seed, length in enumerate(_lengths(latent)):
+        noise = Noise(seed)
+        data = {node: noise.normal(capped_shape(node, {0: BATCH, 2: length})) for node in (latent, k_rope)}
+        for node in (q, q_rope):
+            sizes = capped_shape(node, {0: BATCH, 2: TOKENS})
+            data[node] = noise.normal(sizes) / (region.spec.scale * math.sqrt(sizes[3]))
+        yield CheckCase.of(region, laid_out(data | score_data(mask, None, noise, length)), seed)
+
+
 def score_data(mask: Node | None, sinks: Node | None, noise: Noise, length: int) -> dict[Node, Tensor]:
     data = {} if sinks is None else {sinks: noise.normal(traced_shape(sinks)) + 5}
     if mask is not None:
@@ -76,6 +98,14 @@ def examples(make: Examples) -> dict[str, Example]:
         "attention, causal with sinks": partial(_attention, make, 2 * few + 1, causal=True),
         "rope + attention": partial(_rope_attention, make),
     }
+
+
+def latent_examples(make: Examples) -> dict[str, Example]:
+    def example() -> SpecAndOperands:
+        heads = [make.normal(2, *sizes, width) for sizes in ((20, 1), (1, make.keys)) for width in (512, 64)]
+        return LatentAttentionSpec(576**-0.5), (*heads, _example_mask(make))
+
+    return {"attention, latent": example}
 
 
 def _example_mask(make: Examples) -> Tensor:

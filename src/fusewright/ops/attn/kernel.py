@@ -6,6 +6,8 @@ Scores are kept in base 2.
 
 With `position`, `q` is not yet rotated and the step's own key and value are not yet in the cache. The last
 split then attends to them from its registers, and stores them.
+
+With `OP.rope_dim`, the keys are the values too, and `v` holds further columns of the keys, for `q_rope`.
 """
 
 import triton
@@ -52,12 +54,6 @@ def read_rows(rows, live, HEAD_DIM: tl.constexpr, SPAN: tl.constexpr):
 
 
 @triton.jit
-def _whole(halves):
-    low, high = halves
-    return tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (low.shape[0], 2 * low.shape[1]))
-
-
-@triton.jit
 def softmax_step(products, seen, best, total, OP: tl.constexpr):
     """The weights of some more keys, the factor by which earlier ones shrink, and the new maximum and sum."""
     scores = products * (OP.scale * _LOG2_E)
@@ -101,12 +97,15 @@ def store_share(state, out, log_sums, tokens, heads, live, OP: tl.constexpr):
 
 
 @triton.jit
-def _attend(state, query, k_rows, v_rows, inside, seen, OP: tl.constexpr):
+def _attend(state, query, rope_query, k_rows, v_rows, inside, seen, OP: tl.constexpr):
     best, total, result = state
     key = read_rows(k_rows, inside, OP.head_dim, OP.span)
     products = tl.dot(query, tl.trans(key), input_precision="ieee")
+    if rope_query is not None:
+        rope_key = read_rows(v_rows, inside, OP.rope_dim, OP.rope_span)
+        products = tl.dot(rope_query, tl.trans(rope_key), products, input_precision="ieee")
     weights, decay, best, total = softmax_step(products, seen, best, total, OP)
-    value = read_rows(v_rows, inside, OP.v_head_dim, OP.v_span)
+    value = read_rows(v_rows, inside, OP.v_head_dim, OP.v_span) if rope_query is None else key
     return best, total, tl.dot(weights.to(value.dtype), value, result * decay, input_precision="ieee")
 
 
@@ -115,7 +114,7 @@ def attention_kernel(
     q, k, v, mask, ranges, sinks, out, log_sums, q_strides, k_strides, v_strides,
     mask_batch_stride, mask_token_stride, token_count, length, OP: tl.constexpr, CONFIG: tl.constexpr,
     new=None, new_strides=None, q_weight=None, k_weight=None, position=None,
-    HEAD: tl.constexpr = None, NORM: tl.constexpr = None,
+    HEAD: tl.constexpr = None, NORM: tl.constexpr = None, q_rope=None, q_rope_strides=None,
 ):  # fmt: skip
     ROWS: tl.constexpr = CONFIG.rows
     V_SPAN: tl.constexpr = OP.v_span
@@ -139,6 +138,10 @@ def attention_kernel(
         tables = read_tables(new[2] + batch * new_strides[2][0], new[3] + batch * new_strides[3][0], HEAD)
         new_heads = read_heads(at(new[0], new_strides[0], batch, kv_head, 0), True, k_weight, HEAD)
         new_value = read_rows(at(new[1], new_strides[1], batch, kv_head, 0), True, OP.v_head_dim, V_SPAN)
+    rope_query = None
+    if q_rope is not None:
+        rope_rows = at(q_rope, q_rope_strides, batch, heads, tokens.to(tl.int64))
+        rope_query = read_rows(rope_rows, live, OP.rope_dim, OP.rope_span)
     first, end = 0, length
     solid_first, solid_end = 0, length  # every row sees these keys
     if ranges is not None:
@@ -153,7 +156,7 @@ def attention_kernel(
     elif OP.causal:
         end, solid_end = tl.minimum(tl.max(tokens) + 1, length), tl.min(tokens) + 1
     if position is not None:
-        query, slot = _whole(rotate(queries, tables, HEAD, NORM)), cache_slot(slot, length)
+        query, slot = rotate(queries, tables, HEAD, NORM), cache_slot(slot, length)
         new_seen = True if mask is None else tl.load(mask_rows + slot) != 0
     aligned = first // 16 * 16  # so that the mask is read in whole vectors
     if log_sums is not None:
@@ -169,7 +172,9 @@ def attention_kernel(
         skipped = skipped // CONFIG.keys * CONFIG.keys
         for step in tl.range(0, skipped, CONFIG.keys, num_stages=CONFIG.stages):
             solid = (aligned + skipped_from + step + tl.arange(0, CONFIG.keys)).to(tl.int64)[:, None]
-            state = _attend(state, query, k + solid * k_strides[2], v + solid * v_strides[2], True, None, OP)
+            state = _attend(
+                state, query, rope_query, k + solid * k_strides[2], v + solid * v_strides[2], True, None, OP
+            )
     # Given a loop that starts at a reduction's result, Triton 3.9 reads K and V element by element.
     for step in tl.range(0, end - aligned - skipped, CONFIG.keys, num_stages=CONFIG.stages):
         start = aligned + step + tl.where(step < skipped_from, 0, skipped)
@@ -183,14 +188,14 @@ def attention_kernel(
         if position is not None:
             inside, seen = inside & (offsets != slot), seen & (keys[None, :] != slot)
         state = _attend(
-            state, query, k + offsets * k_strides[2], v + offsets * v_strides[2], inside, seen, OP
+            state, query, rope_query, k + offsets * k_strides[2], v + offsets * v_strides[2], inside, seen, OP
         )
 
     best, total, result = state
     cols = tl.arange(0, V_SPAN)[None, :]
     if position is not None:
         if split == splits - 1:
-            new_key = _whole(rotate(new_heads, tables, HEAD, NORM))
+            new_key = rotate(new_heads, tables, HEAD, NORM)
             if block == 0:
                 tl.store(k + slot * k_strides[2] + cols, new_key)
                 tl.store(v + slot * v_strides[2] + cols, new_value)

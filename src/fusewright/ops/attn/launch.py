@@ -10,7 +10,7 @@ from torch import Tensor
 from fusewright.ops.attn.kernel import attention_kernel, join_kernel, ranges_kernel
 from fusewright.ops.attn.launch_config import AttentionConfig, choose_config, join_warps, split_count
 from fusewright.ops.attn.library import has_attention, library_attention
-from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
+from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
 from fusewright.ops.launch import (
     contiguous,
     dense_rows,
@@ -34,6 +34,8 @@ class AttentionOptions(NamedTuple):
     scale: float
     causal: bool
     softcap: float | None
+    rope_dim: int = 0
+    rope_span: int = 0
 
     @classmethod
     def of(cls, spec: AttentionSpec, q: Tensor, v: Tensor, one_token: bool) -> "AttentionOptions":
@@ -43,8 +45,9 @@ class AttentionOptions(NamedTuple):
         return cls(*sizes, one_token, spec.scale, spec.causal, spec.softcap)
 
     def config(self, masked: bool, itemsize: int, sequences: int, target: Target) -> AttentionConfig:
-        key_bytes, crowded = (self.span + self.v_span) * itemsize, sequences * self.kv_heads > target.cores
-        return choose_config(self.group, self.one_token, masked, key_bytes, crowded, target)
+        key_bytes = (self.span + (self.rope_span or self.v_span)) * itemsize
+        crowded = sequences * self.kv_heads > target.cores
+        return choose_config(self.group, self.one_token, masked, key_bytes, self.v_span, crowded, target)
 
 
 @contextlib.contextmanager
@@ -67,13 +70,16 @@ def joining_splits(
 def run_attention(
     spec: AttentionSpec, target: Target, *operands: Any, splits: int | None = None, **step: Any
 ) -> list[Tensor]:
-    """The mask is boolean, and the same for every head. `step` is for `run_rope_attention`."""
+    """The mask is boolean, and the same for every head. `step` is for the two launchers below."""
     q, k, v, mask, sinks = operands
-    (out,) = spec.allocate(q, k, v)
+    is_latent = "q_rope" in step
+    (out,) = spec.allocate(q, k, k if is_latent else v)
     if out.numel() == 0:
         return [out]
     batch, tokens, length = len(q), q.shape[2], v.shape[2]
-    op = AttentionOptions.of(spec, q, v, tokens == 1)
+    op = AttentionOptions.of(spec, q, k if is_latent else v, tokens == 1)
+    if is_latent:
+        op = op._replace(rope_dim=v.shape[3], rope_span=max(power_of_two(v.shape[3]), 16))
     config = op.config(mask is not None, q.itemsize, batch, target)
     blocks = -(-tokens * op.group // config.rows)
     splits = splits or split_count(batch * op.kv_heads * blocks, length, target)
@@ -107,18 +113,27 @@ def run_rope_attention(
         "q_weight": contiguous(q_weight),
         "k_weight": contiguous(k_weight),
         "position": position,
-        "HEAD": head_options(q, cos),
+        "HEAD": head_options(spec.rope, q, cos),
         "NORM": norm_options(spec.rope.norm, q_weight is not None),
     }
     cached = (q, k_cache, v_cache, mask, sinks)
     return run_attention(spec.attention, target, *cached, splits=splits, **step, **ASSERTING)
 
 
+def run_latent_attention(spec: LatentAttentionSpec, target: Target, *operands: Any) -> list[Tensor]:
+    q, q_rope, latent, k_rope, mask = operands
+    q_rope = dense_rows(q_rope)
+    step: dict[str, Any] = {"q_rope": q_rope, "q_rope_strides": q_rope.stride()[:3]}
+    return run_attention(AttentionSpec(spec.scale), target, q, latent, k_rope, mask, None, **step)
+
+
 def launch_attention(spec: AttentionSpec, target: Target, *operands: Any) -> list[Tensor]:
     """SDPA is faster on plain causal prefill, but cuDNN takes 50 ms to plan for each new length."""
     q, k, v, _, sinks = operands
     tokens, head_dim = q.shape[2:]
-    fused = q.itemsize == 2 and head_dim == v.shape[3] and head_dim % 8 == 0  # else it copies K and V
+    fused = (
+        q.itemsize == 2 and head_dim == v.shape[3] and head_dim % 8 == 0 and head_dim <= 256
+    )  # or it copies K and V
     plain = spec.causal and k.shape[2] >= tokens and has_attention(spec, sinks)
     repays_planning = tokens % 256 == 0 or tokens > 8192
     run = library_attention if target.is_gpu and fused and plain and repays_planning else run_attention

@@ -22,7 +22,7 @@ class AttentionConfig(NamedTuple):
 
 @functools.cache
 def choose_config(
-    group: int, one_token: bool, masked: bool, key_bytes: int, crowded: bool, target: Target
+    group: int, one_token: bool, masked: bool, key_bytes: int, v_span: int, crowded: bool, target: Target
 ) -> AttentionConfig:
     """`key_bytes` is one key and its value. With `crowded`, there are more programs than cores."""
     keys, room = 64, target.shared_memory // 2
@@ -34,10 +34,20 @@ def choose_config(
     else:
         wide = masked and key_bytes <= 512 and target.shared_memory > 2**17
         rows, scan, stages, warps = 128 if wide else 64, 1024, 3, 8 if wide else 4
+    if v_span > 128:
+        rows, warps = _for_wide_heads(rows, warps, one_token, v_span, target)
     while keys > 16 and 2 * keys * key_bytes > room:
         keys //= 2
     stages = max(1, min(stages, room // (keys * key_bytes)))
     return AttentionConfig(rows, keys, scan, stages, warps, target.overlaps_launches)
+
+
+def _for_wide_heads(rows: int, warps: int, one_token: bool, v_span: int, target: Target) -> tuple[int, int]:
+    """Rows and warps whose results fit in registers."""
+    if target.arch == "sm_90" and not one_token:
+        return (128 if v_span <= 256 else 32), 8
+    rows = min(rows, max((2**14 if target.arch == "sm_90" else 2**13) // v_span, 16))
+    return rows, min(8, target.max_warps) if rows * v_span > 2**12 else warps
 
 
 def split_count(programs: int, length: int, target: Target) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.attn.spec import AttentionSpec
+from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec
 from fusewright.ops.traced import Traced
 from fusewright.target import Target
 
@@ -28,3 +28,4 @@ def library_attention(spec: AttentionSpec, target: Target, *operands: Any) -> li
 
 
 ATTENTION = Traced(AttentionSpec, library_attention, ends_layer=True)
+LATENT_ATTENTION = Traced(LatentAttentionSpec, ends_layer=True)

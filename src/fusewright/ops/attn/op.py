@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.attn import inputs
-from fusewright.ops.attn.library import ATTENTION
-from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
+from fusewright.ops.attn.library import ATTENTION, LATENT_ATTENTION
+from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
 from fusewright.ops.dispatch import ProviderLike
 from fusewright.ops.op import Op, strided_cache
 from fusewright.target import Target
@@ -34,7 +34,7 @@ def attention(
     return ATTENTION(spec, (q, k, v, mask, sinks), provider)[0]
 
 
-WIDEST_HEAD = 256
+WIDEST_HEAD = 512
 
 
 def unsupported_attention(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
@@ -47,7 +47,7 @@ def unsupported_attention(q: Tensor, v: Tensor, mask: Tensor | None) -> str | No
 
 def _unsupported_with_rope(spec: RopeAttentionSpec, target: Target, q: Tensor, *operands: Any) -> str | None:
     *_, mask, _, k_cache, v_cache = operands
-    if q.shape[3] not in (16, 32, 64, 128, 256):
+    if q.shape[3] not in (16, 32, 64, 128, 256, 512):
         return "head_dim is not a power of two"
     return strided_cache(k_cache, v_cache) or unsupported_attention(q, v_cache, mask)
 
@@ -62,4 +62,12 @@ ATTN = Op(
 )
 ROPE_ATTN = Op(
     RopeAttentionSpec, "run_rope_attention", inputs.rope_attention_inputs, unsupported=_unsupported_with_rope
+)
+LATENT_ATTN = Op(
+    LatentAttentionSpec,
+    "run_latent_attention",
+    inputs.latent_inputs,
+    inputs.latent_examples,
+    lambda spec, target, q, q_rope, latent, k_rope, mask: unsupported_attention(q, k_rope, mask),
+    traced=LATENT_ATTENTION,
 )

@@ -82,6 +82,40 @@ def _by_group(per_head: Tensor, shared: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class LatentAttentionSpec(Spec):
+    """MLA with its up-projections absorbed: `attention` of `cat(q, q_rope)` on `cat(latent, k_rope)`.
+
+    All heads share those keys, and their values are `latent`.
+    """
+
+    op = "latent_attention"
+    operands = "Tensor q, Tensor q_rope, Tensor latent, Tensor k_rope, Tensor? mask"
+
+    scale: float
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return ("attention",)
+
+    def validate(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, mask: Tensor | None
+    ) -> None:
+        AttentionSpec(self.scale).validate(q, latent, k_rope, mask, None)
+        AttentionSpec(self.scale).validate(q_rope, k_rope, latent, mask, None)
+        if q_rope.shape[:3] != q.shape[:3]:
+            raise ValueError(f"q has shape {list(q.shape)}, but q_rope has {list(q_rope.shape)}")
+
+    def allocate(self, q: Tensor, _: Tensor, latent: Tensor, *__: Any) -> list[Tensor]:
+        return AttentionSpec(self.scale).allocate(q, latent, latent)
+
+    def reference(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, mask: Tensor | None
+    ) -> list[Tensor]:
+        queries, keys = torch.cat([q, q_rope], -1), torch.cat([latent, k_rope], -1)
+        return AttentionSpec(self.scale).reference(queries, keys, latent, mask, None)
+
+
+@dataclass(frozen=True)
 class RopeAttentionSpec(Spec):
     """`rope`, with its cache write, and then `attention` over that cache, for one token of each sequence."""
 

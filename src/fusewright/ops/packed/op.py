@@ -10,7 +10,7 @@ from fusewright.ops.traced import Traced
 from fusewright.ops.weight import QuantWeight
 from fusewright.target import Target
 
-PACKED_LINEAR = Traced(PackedLinearSpec, lambda spec, _, *operands: spec.reference(*operands))
+PACKED_LINEAR = Traced(PackedLinearSpec)
 
 
 def packed_linear(

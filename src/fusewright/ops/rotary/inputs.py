@@ -1,4 +1,4 @@
-"""Test inputs for RoPE. Its regions hold no reshape, so any sizes will do."""
+"""Test inputs for RoPE. Its regions reshape only within a head, so any sizes will do."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fusewright.graph.nodes import shape, static_size
 from fusewright.ops.inputs import (
     BF16,
     CheckCase,
@@ -16,6 +15,7 @@ from fusewright.ops.inputs import (
     Examples,
     Noise,
     SpecAndOperands,
+    capped_shape,
     laid_out,
     traced_shape,
 )
@@ -27,14 +27,6 @@ from fusewright.ops.row.spec import Norm
 BATCH, TOKENS = 2, 19
 
 
-def capped_shape(node: Node, limits: dict[int, int]) -> list[int]:
-    """The traced shape, with each dimension in `limits` at its limit unless it is fixed and smaller."""
-    sizes = traced_shape(node)
-    for dim, limit in limits.items():
-        sizes[dim] = min(static_size(shape(node)[dim]) or limit, limit)
-    return sizes
-
-
 def rope_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, RopeSpec)
     yield CheckCase.of(region, laid_out(rope_data(region, region.spec.norm, Noise(0), 2 * TOKENS)), 0)
@@ -42,15 +34,17 @@ def rope_inputs(region: Region) -> Iterator[CheckCase]:
 
 def rope_data(region: Region, norm: Norm | None, noise: Noise, length: int) -> dict[Node, Tensor]:
     q, k, _, _, cos, sin, *writes = region.operands
-    limits = {0: BATCH, 2: TOKENS}
+
+    def capped(node: Node) -> list[int]:
+        return capped_shape(node, {0: BATCH, 1 if node in region.transposed else 2: TOKENS})
+
     data = {node: noise.weight(traced_shape(node)) for node in region.parameters}
     for kind, node in enumerate((q, k)):
-        sizes = capped_shape(node, {0: BATCH, 1: TOKENS} if region.transposed else limits)
-        data[node] = noise.hard_rows(sizes, math.sqrt(norm.eps or 1e-6) if norm else 2**-4, kind)
-    data |= {node: noise.normal(capped_shape(node, limits)).sin() for node in (cos, sin)}
+        data[node] = noise.hard_rows(capped(node), math.sqrt(norm.eps or 1e-6) if norm else 2**-4, kind)
+    data |= {node: noise.normal(capped(node)).sin() for node in (cos, sin)}
     if writes:
         v, positions, *_, k_cache, v_cache = writes
-        data[v] = noise.normal(capped_shape(v, limits))
+        data[v] = noise.normal(capped(v))
         data |= {node: noise.normal(capped_shape(node, {0: BATCH, 2: length})) for node in (k_cache, v_cache)}
         data[positions] = noise.normal(data[k_cache].shape[2:3]).argsort()[: data[v].shape[2]]
     return data

@@ -15,40 +15,57 @@ def at(tensor, strides, batch, heads, token):
 
 
 @triton.jit
-def _halves(rows, live, SECOND: tl.constexpr, HEAD: tl.constexpr):
-    cols = tl.arange(0, HEAD.half_span)[None, :]
-    inside = live & (cols < HEAD.half)
-    return tl.load(rows + cols, inside, other=0.0), tl.load(rows + SECOND + cols, inside, other=0.0)
+def _columns(HEAD: tl.constexpr):
+    """For each column of the result: its source, that one's partner, its angle, and whether it is the first."""
+    cols = tl.arange(0, HEAD.span)
+    RUN: tl.constexpr = HEAD.run
+    own = cols
+    if HEAD.pairs == "interleaved":
+        is_first, partner, angle = cols % 2 == 0, cols ^ 1, cols // 2
+    else:
+        is_first = cols < HEAD.half
+        partner = tl.where(is_first, cols + HEAD.half, cols - HEAD.half)
+        partner = tl.max_contiguous(tl.multiple_of(partner, RUN), RUN)
+        angle = tl.max_contiguous(tl.multiple_of(tl.minimum(cols, partner), RUN), RUN)
+        if HEAD.pairs == "unzipped":
+            own = tl.where(cols < 2 * HEAD.half, 2 * angle + (cols >= HEAD.half), cols)
+            partner = own ^ 1
+    return own[None, :], partner[None, :], (cols if HEAD.full_tables else angle)[None, :], is_first[None, :]
 
 
 @triton.jit
 def read_tables(cos, sin, HEAD: tl.constexpr):
-    SECOND: tl.constexpr = HEAD.half if HEAD.full_tables else 0
-    return _halves(cos, True, SECOND, HEAD), _halves(sin, True, SECOND, HEAD)
+    angle, turns = _columns(HEAD)[2], tl.arange(0, HEAD.span)[None, :] < 2 * HEAD.half
+    return tl.load(cos + angle, turns, other=1.0), tl.load(sin + angle, turns, other=0.0)
+
+
+@triton.jit
+def _with_partners(rows, live, HEAD: tl.constexpr):
+    own, partner, _, _ = _columns(HEAD)
+    cols = tl.arange(0, HEAD.span)[None, :]
+    values = tl.load(rows + own, live & (cols < HEAD.dim), other=0.0)
+    return values, tl.load(rows + partner, live & (cols < 2 * HEAD.half), other=0.0)
 
 
 @triton.jit
 def read_heads(rows, live, weight, HEAD: tl.constexpr):
     """Apart from `rotate`, so that a caller can start all its loads before it waits for one."""
-    values = _halves(rows, live, HEAD.half, HEAD)
-    return values, values if weight is None else _halves(weight, True, HEAD.half, HEAD)
+    values = _with_partners(rows, live, HEAD)
+    return values, values if weight is None else _with_partners(weight, True, HEAD)
 
 
 @triton.jit
 def rotate(heads, tables, HEAD: tl.constexpr, NORM: tl.constexpr):
     values, gains = heads
-    cos, sin = tables
     DTYPE: tl.constexpr = values[0].dtype
-    low, high = values[0].to(tl.float32), values[1].to(tl.float32)
+    own, partner = values[0].to(tl.float32), values[1].to(tl.float32)
     if NORM is not None:
-        inverse_rms = tl.rsqrt(
-            tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HEAD.half) + NORM.eps
-        )
-        low, high = low * inverse_rms, high * inverse_rms
+        inverse_rms = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD.dim + NORM.eps)
+        own, partner = own * inverse_rms, partner * inverse_rms
         if NORM.has_weight:
-            low, high = weighted(low, gains[0], NORM), weighted(high, gains[1], NORM)
-        low, high = rounded(low, DTYPE), rounded(high, DTYPE)
-    return (low * cos[0] - high * sin[0]).to(DTYPE), (high * cos[1] + low * sin[1]).to(DTYPE)
+            own, partner = weighted(own, gains[0], NORM), weighted(partner, gains[1], NORM)
+        own, partner = rounded(own, DTYPE), rounded(partner, DTYPE)
+    return (own * tables[0] + tl.where(_columns(HEAD)[3], -partner, partner) * tables[1]).to(DTYPE)
 
 
 @triton.jit
@@ -56,13 +73,6 @@ def cache_slot(position, length):
     slot = tl.where(position < 0, position + length, position).to(tl.int64)
     tl.device_assert((slot >= 0) & (slot < length), "a position lies outside the KV cache")
     return tl.minimum(tl.maximum(slot, 0), length - 1)
-
-
-@triton.jit
-def _write(rows, halves, live, HEAD: tl.constexpr):
-    cols = tl.arange(0, HEAD.half_span)[None, :]
-    tl.store(rows + cols, halves[0], live & (cols < HEAD.half))
-    tl.store(rows + HEAD.half + cols, halves[1], live & (cols < HEAD.half))
 
 
 @triton.jit(do_not_specialize=["token_count", "length", "position_step"])
@@ -78,18 +88,20 @@ def rope_kernel(
     Q_PROGRAMS: tl.constexpr = (OP.q_heads + OP.block - 1) // OP.block
     await_inputs(OP.overlap)
     tables = read_tables(at(cos, cos_strides, batch, 0, token), at(sin, sin_strides, batch, 0, token), HEAD)
+    cols = tl.arange(0, HEAD.span)[None, :]
     if tl.program_id(1) < Q_PROGRAMS:
         q_live = heads < OP.q_heads
         queries = read_heads(at(q, q_strides, batch, heads, token), q_live, q_weight, HEAD)
-        _write(
-            at(q_out, q_out_strides, batch, heads, token), rotate(queries, tables, HEAD, NORM), q_live, HEAD
-        )
+        rotated = rotate(queries, tables, HEAD, NORM)
+        tl.store(at(q_out, q_out_strides, batch, heads, token) + cols, rotated, q_live & (cols < HEAD.dim))
     else:
         k_heads = heads - Q_PROGRAMS * OP.block
-        live, slot = k_heads < OP.k_heads, token
-        keys = read_heads(at(k, k_strides, batch, k_heads, token), live, k_weight, HEAD)
+        live, slot = (k_heads < OP.k_heads) & (cols < HEAD.dim), token
+        keys = read_heads(at(k, k_strides, batch, k_heads, token), k_heads < OP.k_heads, k_weight, HEAD)
         if positions is not None:
-            values = _halves(at(v, v_strides, batch, k_heads, token), live, HEAD.half, HEAD)
+            values = tl.load(at(v, v_strides, batch, k_heads, token) + cols, live)
             slot = cache_slot(tl.load(positions + token * position_step), length)
-            _write(at(v_out, v_out_strides, batch, k_heads, slot), values, live, HEAD)
-        _write(at(k_out, k_out_strides, batch, k_heads, slot), rotate(keys, tables, HEAD, NORM), live, HEAD)
+            tl.store(at(v_out, v_out_strides, batch, k_heads, slot) + cols, values, live)
+        tl.store(
+            at(k_out, k_out_strides, batch, k_heads, slot) + cols, rotate(keys, tables, HEAD, NORM), live
+        )

@@ -23,24 +23,30 @@ _HEADS_PER_PROGRAM = 8
 ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
 
 
-def head_options(q: Tensor, cos: Tensor) -> Any:
-    half = q.shape[3] // 2
-    return constants(half=half, half_span=power_of_two(half), full_tables=cos.shape[3] == q.shape[3])
+def head_options(spec: RopeSpec, q: Tensor, cos: Tensor) -> Any:
+    """Both halves start at a multiple of `run` columns."""
+    dim, half = q.shape[3], (spec.rotary_dim or q.shape[3]) // 2
+    sizes = {"dim": dim, "span": power_of_two(dim), "half": half, "run": half & -half}
+    return constants(**sizes, pairs=spec.pairs, full_tables=cos.shape[3] == 2 * half)
 
 
 def run_rope(spec: RopeSpec, target: Target, q: Tensor, k: Tensor, *operands: Any) -> list[Tensor]:
     q_weight, k_weight, cos, sin, *cache_operands = operands
     outputs = spec.allocate(q, k)
-    (batch, q_heads, tokens, _), k_heads, block = q.shape, k.shape[1], _HEADS_PER_PROGRAM
+    (batch, q_heads, tokens, _), k_heads, block = (
+        q.shape,
+        0 if spec.only_q else k.shape[1],
+        _HEADS_PER_PROGRAM,
+    )
     if q.numel() == 0:
         return outputs
-    v, positions, k_out, v_out = cache_operands or (k, None, outputs[1], outputs[1])
+    v, positions, k_out, v_out = cache_operands or (k, None, outputs[-1], outputs[-1])
     tables = [dense_rows(table).expand(batch, -1, -1, -1) for table in (cos, sin)]
     tensors = (dense_rows(q), dense_rows(k), dense_rows(v), outputs[0], k_out, v_out, *tables)
     strides, weights = [tensor.stride()[:3] for tensor in tensors], map(contiguous, (q_weight, k_weight))
     write = (positions, 0 if positions is None else positions.stride(0), tokens, k_out.shape[2])
     op = constants(q_heads=q_heads, k_heads=k_heads, block=block, overlap=target.overlaps_launches)
-    head, norm = head_options(q, cos), norm_options(spec.norm, q_weight is not None)
+    head, norm = head_options(spec, q, cos), norm_options(spec.norm, q_weight is not None)
     grid = (batch * tokens, -(-q_heads // block) + -(-k_heads // block))
     options = ASSERTING | launch_options(target, 128 // target.wave_size)
     with on_device(q):

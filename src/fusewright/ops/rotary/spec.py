@@ -1,7 +1,7 @@
 """What lies between the projections and attention: q/k norm, rotary embedding and the cache write."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,23 +10,30 @@ from fusewright.dtypes import FLOAT_DTYPES
 from fusewright.ops.row.spec import Norm
 from fusewright.ops.spec import Spec, on_one_device
 
+Pairs = Literal["halves", "interleaved", "unzipped"]
+
 
 @dataclass(frozen=True)
 class RopeSpec(Spec):
     """`x * cos + cat(-x[half:], x[:half]) * sin` in fp32, for `[batch, heads, tokens, head_dim]` tensors.
 
     With `norm`, each head is first normalized and rounded to its dtype. `cos` and `sin` broadcast over
-    heads, and serve both halves if they are half as wide. Outputs keep a token's heads together.
+    heads, and serve both of a pair if they are half as wide. Outputs keep a token's heads together.
+
+    The pairs are a column of each half, or "interleaved" neighbors, which "unzipped" also parts into halves.
     """
 
     op = "rope"
     operands = "Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin"
 
     norm: Norm | None = None
+    pairs: Pairs = "halves"
+    rotary_dim: int | None = None  # only so many columns are rotated
+    only_q: bool = False  # where the keys are another layer's
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return ("q", "k")
+        return ("q",) if self.only_q else ("q", "k")
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -40,10 +47,10 @@ class RopeSpec(Spec):
         if q.dim() != 4 or k.dim() != 4 or (k.shape[0], *k.shape[2:]) != (q.shape[0], *q.shape[2:]):
             raise ValueError(f"q has shape {list(q.shape)}, but k has {list(k.shape)}")
         batch, _heads, tokens, head_dim = q.shape
-        if head_dim % 2:
-            raise ValueError(f"a head needs an even width, but is {head_dim} wide")
+        if (rotated := self.rotary_dim or head_dim) % 2 or rotated > head_dim:
+            raise ValueError(f"a head needs an even width to rotate, but has {rotated} of {head_dim}")
         fits = cos.dim() == 4 and cos.shape[0] in (1, batch) and cos.shape[1:3] == (1, tokens)
-        if not fits or cos.shape[3] not in (head_dim, head_dim // 2) or sin.shape != cos.shape:
+        if not fits or cos.shape[3] not in (rotated, rotated // 2) or sin.shape != cos.shape:
             raise ValueError(
                 f"cos and sin are {list(cos.shape)} and {list(sin.shape)}, but q is {list(q.shape)}"
             )
@@ -53,18 +60,28 @@ class RopeSpec(Spec):
             raise ValueError(f"q_weight and k_weight must hold {head_dim} values")
 
     def allocate(self, q: Tensor, k: Tensor, *_: Tensor | None) -> list[Tensor]:
-        return [_by_token(q), _by_token(k)]
+        return [_by_token(x) for x in (q, k)[: len(self.outputs)]]
 
     def reference(self, *operands: Any) -> list[Tensor]:
         q, k, q_weight, k_weight, cos, sin = operands[:6]
-        repeats = q.shape[-1] // cos.shape[-1]
-        cos, sin = cos.float().tile(repeats), sin.float().tile(repeats)
         results = []
-        for x, weight in ((q, q_weight), (k, k_weight)):
+        for x, weight in ((q, q_weight), (k, k_weight))[: 1 if self.only_q else 2]:
             value = self.norm.reference(x.float(), weight).to(x.dtype) if self.norm else x
-            low, high = value.chunk(2, -1)
-            results.append((value * cos + torch.cat([-high, low], -1) * sin).to(x.dtype))
+            rotated = self._rotated(value[..., : self.rotary_dim], cos.float(), sin.float()).to(x.dtype)
+            results.append(
+                torch.cat([rotated, value[..., self.rotary_dim :]], -1) if self.rotary_dim else rotated
+            )
         return results
+
+    def _rotated(self, x: Tensor, *tables: Tensor) -> Tensor:
+        if self.pairs == "unzipped":
+            x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
+        repeats = x.shape[-1] // tables[0].shape[-1]
+        if self.pairs == "interleaved":
+            cos, sin = (table.repeat_interleave(repeats, -1) for table in tables)
+            return x * cos + torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2) * sin
+        (cos, sin), (low, high) = (table.tile(repeats) for table in tables), x.chunk(2, -1)
+        return x * cos + torch.cat([-high, low], -1) * sin
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from fusewright.ops.router import inputs
 from fusewright.ops.router.spec import RouteSpec
 from fusewright.ops.traced import Traced
 
-ROUTE = Traced(RouteSpec, lambda spec, _, *operands: spec.reference(*operands))
+ROUTE = Traced(RouteSpec)
 
 
 def route(

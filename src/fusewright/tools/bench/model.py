@@ -140,6 +140,7 @@ def _roofline_bytes(model: Any, work: Workload, hit: dict[str, float]) -> int | 
         return None
     if len(hit) != len(expert_modules(model)):
         return None
-    per_token = sum(t.shape[1] * t.shape[3] * t.itemsize for _, own in layout for t in (own.keys, own.values))
+    keys = [t for _, own in layout if getattr(own, "keys", None) is not None for t in (own.keys, own.values)]
+    per_token = sum(t.shape[1] * t.shape[3] * t.itemsize for t in keys)
     head = model.get_output_embeddings().weight.nbytes if isinstance(work, Generate) else 0
     return int(weights + head + per_token * work.cached_tokens)

@@ -1,0 +1,1 @@
+"""The short causal convolution of a recurrent layer."""

@@ -1,0 +1,1 @@
+"""The gated RMSNorm after a recurrence."""

@@ -1,0 +1,1 @@
+"""The recurrence of a gated delta net or a Mamba-2 layer."""

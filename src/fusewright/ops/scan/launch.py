@@ -1,0 +1,94 @@
+"""The launcher of the scan's kernels."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from fusewright.ops.launch import constants, contiguous, dense_rows, launch_options, on_device, power_of_two
+from fusewright.ops.scan.kernel import step_kernel
+from fusewright.ops.scan.kernel_chunk import carry_kernel, chunk_kernel
+from fusewright.ops.scan.spec import ScanOperands, ScanSpec
+from fusewright.target import Target
+
+
+class ScanConfig(NamedTuple):
+    values: int
+    stages: int
+    warps: int
+    overlap: bool
+
+
+def step_config(value_span: int, key_span: int, whole_heads: bool, target: Target) -> ScanConfig:
+    values = value_span if whole_heads or not target.is_gpu else min(value_span, 32)
+    warps = min(max(values * key_span // (32 * target.wave_size), 1), 8)
+    return ScanConfig(values, 1, warps, target.overlaps_launches)
+
+
+def carry_config(op: Any, target: Target) -> ScanConfig:
+    """Only Hopper's tensor cores take their right operand without registers."""
+    is_roomy = target.arch == "sm_90" and op.matrices <= 3 and not op.exact and op.key_span <= 128
+    values = 64 if is_roomy or not target.is_gpu else 16
+    return ScanConfig(
+        min(values, max(power_of_two(op.value_dim), 16)), 2 if is_roomy else 1, 4, target.overlaps_launches
+    )
+
+
+def run_scan(spec: ScanSpec, target: Target, *operands: Any) -> list[Tensor]:
+    given = ScanOperands(*operands)
+    (out,), (batch, tokens, heads, value_dim) = spec.allocate(*given), given.v.shape
+    if out.numel() == 0:
+        return [out]
+    q, k, v = map(dense_rows, given[:3])
+    gates = tuple(tensor for tensor in (given.dt, given.beta) if tensor is not None)
+    gating = (gates, contiguous(given.rate), contiguous(given.dt_bias))
+    strides, gate_strides = [x.stride()[:3] for x in (q, k, v)], tuple(gate.stride() for gate in gates)
+    state, skip = given.state.mT if spec.transposed else given.state, contiguous(given.skip)
+    op = _options(spec, given, target)
+    with on_device(out):
+        if tokens == 1:
+            config = step_config(power_of_two(value_dim), op.key_span, spec.norm is not None, target)
+            gate = None if given.gate is None else dense_rows(given.gate.reshape(batch, -1))
+            norm = (gate, 0 if gate is None else gate.stride(0), contiguous(given.norm_weight))
+            step_kernel[batch * heads, -(-value_dim // config.values)](
+                q, k, v, *gating, skip, given.real, state, out, *strides, gate_strides, state.stride(), *norm,
+                op, spec.norm and constants(**vars(spec.norm)), config, **launch_options(target, config.warps),
+            )  # fmt: skip
+            return [out]
+        config, size = carry_config(op, target), 2**op.levels
+        chunks = batch * heads * -(-tokens // size)
+        factors = out.new_empty([chunks, 5, size], dtype=torch.float32)
+        matrices = out.new_empty(
+            [chunks, op.matrices, size, size], dtype=torch.float32 if op.exact else torch.bfloat16
+        )
+        chunk_kernel[(chunks,)](
+            q, k, *gating, given.real, factors, matrices, *strides[:2], gate_strides, tokens, op, config,
+            **launch_options(target, 4, 1),
+        )  # fmt: skip
+        carry_kernel[batch * heads, -(-value_dim // config.values)](
+            q, k, v, skip, factors, matrices, state, out, *strides, state.stride(), tokens, op, config,
+            **launch_options(target, config.warps, config.stages),
+        )  # fmt: skip
+    return [out]
+
+
+def _options(spec: ScanSpec, given: ScanOperands, target: Target) -> Any:
+    (_, _, groups, key_dim), (_, _, heads, value_dim) = given.k.shape, given.v.shape
+    exact, delta_rule = given.v.dtype == torch.float32, given.beta is not None
+    score_parts = 2 if given.v.dtype == torch.float16 else 1  # fp16 has more digits than one bf16
+    is_narrow = given.q.dtype == given.k.dtype == given.v.dtype == torch.bfloat16
+    return constants(
+        **{name: item for name, item in vars(spec).items() if name != "norm"},
+        heads=heads,
+        group=heads // groups,
+        key_dim=key_dim,
+        key_span=max(power_of_two(key_dim), 16),
+        value_dim=value_dim,
+        delta_rule=delta_rule,
+        exact=exact,
+        levels=6 if not target.is_gpu or (is_narrow and target.arch == "sm_90" and key_dim <= 128) else 5,
+        score_parts=score_parts,
+        matrices=score_parts + delta_rule * (1 if exact else 2),
+        waits=target.arch == "sm_90" and not triton.knobs.runtime.interpret,
+    )
