@@ -11,7 +11,7 @@ from fusewright.hf.loading import random_model
 from fusewright.hf.plan import described_headers
 from fusewright.quant.schemes import FP8_DYNAMIC, Description, Scheme, compressed_tensors_config
 
-_IGNORED = ["lm_head", "re:.*mlp.gate$"]
+_IGNORED = ["lm_head", "re:.*mlp.gate$", "re:.*shared_expert_gate$"]
 DESCRIPTIONS = {
     "fp8": compressed_tensors_config(FP8_DYNAMIC, _IGNORED),
     "w4a16": compressed_tensors_config(Scheme("pack-quantized", "int4", 128), _IGNORED),

@@ -18,6 +18,7 @@ from transformers import CompileConfig, StaticCache
 
 import fusewright as fw
 from benchmarks.checkpoint import DESCRIPTIONS, write_packed
+from benchmarks.side_by_side import running_seconds
 from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.errors import BenchmarkError
@@ -38,7 +39,7 @@ WORKLOADS = {
     "padded": ([64, 128, 192, 256], 1),
 }
 PACKED = ("w4a16", "mxfp4")  # the precisions that are loaded from a checkpoint
-_REPEATS, _WARM_UPS = 5, 3
+_REPEATS, _WARM_UPS, _MOST_CALLS = 5, 3, 12
 _VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -139,6 +140,14 @@ def _marlin(config: Any, precision: str, folder: Path) -> Generate:
 ENGINES = {"fusewright": _fusewright, "vllm": _vllm, "vllm-marlin": _marlin, "stock": _stock}
 
 
+def settled(call: Callable[[], float]) -> float:
+    """The median of the three fastest, once they agree. An engine may compile for a new batch."""
+    times = sorted(call() for _ in range(3))
+    while times[2] > 1.05 * times[0] and len(times) < _MOST_CALLS:
+        times = sorted([*times, call()])
+    return times[1]
+
+
 def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any]:
     """Medians. A step is the whole call less the first token, over the tokens that follow."""
     (lengths, new), chance, row = WORKLOADS[workload], random.Random(0), dict[str, Any](workload=workload)
@@ -151,7 +160,7 @@ def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any
     def timed() -> None:
         row["first_token_ms"] = statistics.median(call(1) for _ in range(_REPEATS))
         if new > 1:
-            whole = statistics.median(call(new) for _ in range(3))
+            whole = settled(lambda: call(new))
             row["step_ms"] = (whole - row["first_token_ms"]) / (new - 1)
 
     for _ in range(_WARM_UPS):
@@ -165,14 +174,19 @@ def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any
 
 @torch.no_grad()
 def main(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
-    config, rows = load_config(shape), []
+    config, rows, began = load_config(shape), [], running_seconds(folder)
     generate = ENGINES[engine](config, precision, folder)
     torch.cuda.empty_cache()
     (folder / "loaded").touch()
+    generate([list(range(3, 67))], 2)
+    start = {"start_s": running_seconds(folder) - began}
+    print(start, file=sys.stderr, flush=True)
     packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine.partition("-")[0]])]
     versions = {name: importlib.metadata.version(name) for name in packages}
     for workload in workloads:
         rows.append(measure(generate, workload, config.vocab_size))
         print(rows[-1], file=sys.stderr, flush=True)
     memory = {"bytes": json.loads(file.read_text())} if (file := folder / "bytes.json").exists() else {}
-    write_atomically(folder / "result.json", json.dumps({"versions": versions, "rows": rows} | memory))
+    write_atomically(
+        folder / "result.json", json.dumps({"versions": versions, "rows": rows} | start | memory)
+    )

@@ -39,6 +39,10 @@ MODELS = {
     "14b-w4": Model("Qwen3-14B W4A16", "qwen3-14b", "w4a16", 19, 0),
     "oss": Model("gpt-oss-20b MXFP4", "gpt-oss-20b", "mxfp4", 20, 0),
     "0.6b": Model("Qwen3-0.6B bf16", "qwen3-0.6b", "bf16", 8, 2),
+    "9b": Model("Qwen3.5-9B bf16", "qwen3.5-9b", "bf16", 26, 18),
+    "35b": Model("Qwen3.5-35B-A3B FP8", "qwen3.5-35b-a3b", "fp8", 42, 70),
+    "glm": Model("GLM-4.7-Flash FP8", "glm-4.7-flash", "fp8", 37, 60),
+    "gemma": Model("Gemma 4 E4B bf16", "gemma-4-e4b", "bf16", 21, 16),
 }
 
 

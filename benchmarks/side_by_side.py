@@ -117,6 +117,17 @@ def _signal_others(folder: Path, number: int) -> None:
             os.killpg(pid, number)
 
 
+def _note_pause(own: Path, began: float) -> None:
+    with (own / "pauses").open("a") as file:
+        print(time.monotonic() - began, file=file)
+
+
+def running_seconds(own: Path) -> float:
+    """A clock for the case in this folder, which stands still while others stop it."""
+    others = (file for file in own.parent.glob("*/pauses") if file.parent != own)
+    return time.monotonic() - sum(float(line) for file in others for line in file.read_text().split())
+
+
 def _work(own: Path, kind: str, arguments: list[str]) -> None:
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.runtime.benchmarking import benchmarker
@@ -131,6 +142,7 @@ def _work(own: Path, kind: str, arguments: list[str]) -> None:
             with lock, contextlib.ExitStack() as stack:
                 if alone:
                     stack.callback(_signal_others, own.parent, signal.SIGCONT)
+                    stack.callback(_note_pause, own, time.monotonic())
                     _signal_others(own.parent, signal.SIGSTOP)
                     time.sleep(_DRAIN)
                 return measure(*args, **kwargs)

@@ -93,7 +93,10 @@ def gated(gate, up, ACT: tl.constexpr):
         up = tl.clamp(up, -ACT.limit, ACT.limit, propagate_nan=tl.PropagateNan.ALL)
     if ACT.up_offset != 0:
         up += ACT.up_offset
-    if ACT.activation == "gelu":
+    if ACT.activation == "relu2":
+        activated = tl.maximum(gate, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        up = activated
+    elif ACT.activation == "gelu":
         activated = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476))
     elif ACT.activation == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
         activated = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))

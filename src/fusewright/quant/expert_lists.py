@@ -12,7 +12,6 @@ from fusewright.quant.packed_experts import LAYER_NAMES, PROJECTIONS
 LAYERS = {
     name: [LAYER_NAMES[kind][0] for kind in PROJECTIONS[name]] for name in ("gate_up_proj", "down_proj")
 }
-WEIGHTS = tuple(LAYERS)  # as fused experts name them
 
 
 def can_stack(module: nn.Module) -> bool:
@@ -51,7 +50,7 @@ def as_layers(
     fused: str, qdata: Tensor, scales: Tensor, names: dict[str, str] | None = None
 ) -> dict[str, Tensor]:
     """Views of fused `[experts, rows, ...]` tensors, named as the list's layers, or by `names`."""
-    layers = [names[kind] for kind in PROJECTIONS[fused]] if names else LAYERS[fused]
+    layers = [names[kind] if names else LAYER_NAMES[kind][0] for kind in PROJECTIONS[fused]]
     return {
         f"{index}.{name}.{parameter}": chunk
         for parameter, tensor in (("weight", qdata), ("weight_scale", scales))

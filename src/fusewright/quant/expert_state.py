@@ -14,13 +14,14 @@ from fusewright.compat.dispatch import with_own_storage
 from fusewright.compat.transformers import loads_as_separate_experts
 from fusewright.ops.shuffle import shuffled, unshuffled
 from fusewright.ops.weight import QuantWeight
-from fusewright.quant.expert_lists import LAYERS, WEIGHTS, as_layers
+from fusewright.quant.expert_lists import LAYERS, as_layers
 from fusewright.quant.fp8 import FNUZ, FP8, from_checkpoint, scale_factor, to_checkpoint
+from fusewright.quant.packed_experts import PROJECTIONS, projections_of
 from fusewright.quant.quantize import NOT_FINITE, quantize_per_channel
 
 SCALES = tuple(
     f"{name}_{scale}"
-    for name in WEIGHTS
+    for name in PROJECTIONS
     for scale in ("channel_scale", "scale", "scale_inv", "activation_scale")
 )
 _ATTRIBUTE = "_fusewright_storage"
@@ -77,7 +78,7 @@ def set_storage(module: Any, storage: Storage) -> None:
 
 def weight_names(module: Any) -> list[str]:
     if not isinstance(module, nn.ModuleList):
-        return list(WEIGHTS)
+        return projections_of(module)
     return [f"{i}.{name}.weight" for i in range(len(module)) for names in LAYERS.values() for name in names]
 
 
@@ -85,7 +86,7 @@ def _fnuz_keys(module: Any, prefix: str) -> tuple[list[str], list[str]]:
     """A list's layers see to their own."""
     if module.down_proj.dtype != FNUZ or isinstance(module, nn.ModuleList):
         return [], []
-    return [prefix + name for name in WEIGHTS], [prefix + name for name in SCALES]
+    return [prefix + name for name in projections_of(module)], [prefix + name for name in SCALES]
 
 
 def _save(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -102,7 +103,7 @@ def _save(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     to_checkpoint(state, *_fnuz_keys(module, prefix))
     if (dtype := storage.quantized_from) is None:
         return
-    for name in WEIGHTS:
+    for name in projections_of(module):
         qdata = storage.by_rows(state.pop(prefix + name).detach())
         scales = getattr(module, f"{name}_channel_scale").to(qdata.device) / scale_factor(
             module.down_proj.dtype
@@ -120,7 +121,7 @@ def _save(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
 
 def _load(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     storage: Storage = vars(module)[_ATTRIBUTE]
-    for name in WEIGHTS if storage.quantized_from else ():
+    for name in projections_of(module) if storage.quantized_from else ():
         if packed := _packed(module, storage, name, state, prefix):
             state[prefix + name] = packed[0]
             getattr(module, f"{name}_channel_scale").copy_(packed[1] * scale_factor(module.down_proj.dtype))

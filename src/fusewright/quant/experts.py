@@ -12,10 +12,10 @@ from fusewright.models.record import Record
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.weight import QuantWeight
 from fusewright.quant import packed_experts
-from fusewright.quant.expert_lists import WEIGHTS, share
+from fusewright.quant.expert_lists import share
 from fusewright.quant.expert_state import SCALES, open_storage, set_storage
 from fusewright.quant.fp8 import FP8, convert, decoded, native_type
-from fusewright.quant.packed_experts import Packing, packing_of
+from fusewright.quant.packed_experts import Packing, packing_of, projections_of
 from fusewright.quant.quantize import NOT_FINITE, quantize_by_group
 from fusewright.reporting.site import Code, Reason
 from fusewright.target import Target
@@ -45,14 +45,17 @@ def choose_inputs(module: Any, target: Target) -> None:
 
 
 def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec, MoeOperands]:
-    gate_up, down = (_scale(module, name) for name in WEIGHTS)
+    names = projections_of(module)
+    gate_up, down = (_scale(module, name) for name in names)
     if gate_up is None or down is None:
         return spec, given
     if given.down.weight.dtype in PLAIN_DTYPES:
         raise ValueError(
             f"the weights of quantized experts were set to {given.down.weight.dtype}; use load_state_dict"
         )
-    if getattr(module, "block_size", ()) is None and gate_up.shape[1] == 2:  # one for the gate, one for up
+    if (
+        getattr(module, "block_size", ()) is None and gate_up.shape[1] == spec.gate.projections == 2
+    ):  # one for the gate, one for up
         gate_up = gate_up.repeat_interleave(given.inner, 1)
     if getattr(module, _WEIGHT_ONLY):
         format = packing.scheme.format if (packing := packing_of(module)) else "fp8"
@@ -65,11 +68,11 @@ def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec
                 format,
                 getattr(module, f"{name}_global_scale", None),
             )
-            for name, own, scale in ((WEIGHTS[0], given.gate_up, gate_up), (WEIGHTS[1], given.down, down))
+            for name, own, scale in ((names[0], given.gate_up, gate_up), (names[1], given.down, down))
         )
         return replace(spec, format=format), given._replace(gate_up=first, down=second)
     # Tokens are quantized once for all experts, so a static scale must cover them all.
-    static = [getattr(module, f"{name}_activation_scale", None) for name in WEIGHTS]
+    static = [getattr(module, f"{name}_activation_scale", None) for name in projections_of(module)]
     x_scale, hidden_scale = (None if scale is None else scale.amax() for scale in static)
     return replace(spec, format="w8a8"), given._replace(
         x_scale=x_scale,
@@ -84,12 +87,12 @@ def quantize(module: Any, transposed: bool, path: str, record: Record) -> None:
     if module.down_proj.dtype not in PLAIN_DTYPES:
         return
     storage = open_storage(module, transposed)
-    quantized = [storage.quantized(getattr(module, name)) for name in WEIGHTS]
+    quantized = [storage.quantized(getattr(module, name)) for name in projections_of(module)]
     if None in quantized:
         record.enter("fp8", path, NOT_FINITE)
         return
     set_storage(module, replace(storage, quantized_from=module.down_proj.dtype))
-    for name, (qdata, scales) in zip(WEIGHTS, filter(None, quantized), strict=True):
+    for name, (qdata, scales) in zip(projections_of(module), filter(None, quantized), strict=True):
         setattr(module, name, nn.Parameter(qdata, requires_grad=False))
         module.register_buffer(f"{name}_channel_scale", scales, persistent=False)
     module.requires_grad_(False)
@@ -99,7 +102,8 @@ def quantize(module: Any, transposed: bool, path: str, record: Record) -> None:
 def pack(module: Any, packing: Packing, path: str, record: Record) -> None:
     """To int4."""
     weights = {
-        name: getattr(module, name).mT if packing.transposed else getattr(module, name) for name in WEIGHTS
+        name: getattr(module, name).mT if packing.transposed else getattr(module, name)
+        for name in projections_of(module)
     }
     if any(weight.shape[-1] % packing.scheme.group for weight in weights.values()):
         record.enter(
@@ -127,7 +131,7 @@ def use_type(module: Any, transposed: bool, target: Target) -> None:
         share(module)
     else:
         open_storage(module, transposed)
-        convert(module, list(WEIGHTS), list(SCALES), dtype)
+        convert(module, projections_of(module), list(SCALES), dtype)
 
 
 def as_native(given: MoeOperands, target: Target) -> MoeOperands:

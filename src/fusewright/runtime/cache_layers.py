@@ -77,7 +77,7 @@ class CacheLayer(ABC):
 
 
 class KVLayer(StaticLayer, CacheLayer):
-    """Keys and values of `[batch, heads, capacity, head_dim]`. Under MLA, they are the latent and its RoPE key."""
+    """Keys and values of `[batch, heads, capacity, head_dim]`, or MLA's latent and RoPE key."""
 
     @staticmethod
     def replaces(stock: Any) -> bool:
@@ -123,7 +123,7 @@ class KVLayer(StaticLayer, CacheLayer):
 
 
 class WindowLayer(KVLayer):
-    """A sliding window as a ring, in which position `p` has slot `p % size`. Only our mask hook can read it."""
+    """A sliding window as a ring: position `p` has slot `p % size`. It needs our mask hook."""
 
     is_sliding = True
 

@@ -87,8 +87,8 @@ class StepGraphs:
     ) -> Any:
         """`call(inputs, launch)` goes through Dynamo's guards to the compiled code, which calls `launch`.
 
-        A `pure` step changes nothing but the cache, and passes the guards once until `expire`. With `undo`, it
-        is replayed before them, since they take as long as a short prefill. If they fail, it runs again.
+        A `pure` step changes nothing but the cache, and passes the guards once until `expire`. With `undo`,
+        it is replayed before them, since they take as long as a short prefill. If they fail, it runs again.
         `undo` then takes back both runs, or returns false if the second has only repeated the first.
         """
         step = self._with_inputs(shape, inputs)

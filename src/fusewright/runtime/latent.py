@@ -32,7 +32,7 @@ def is_watched(module: Any) -> bool:
 def attend_absorbed(
     module: Any, query: Tensor, latent: Tensor, k_rope: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    layer, (batch, heads, _, head_dim) = getattr(module, PROJECTION), query.shape
+    layer, (_, heads, _, head_dim) = getattr(module, PROJECTION), query.shape
     weight = layer.expanded(query.dtype) if hasattr(layer, "expanded") else layer.weight.to(query.dtype)
     by_head, plain = weight.view(heads, -1, latent.shape[3]), head_dim - k_rope.shape[3]
     absorbed = torch.bmm(query[:, :, 0, :plain].transpose(0, 1), by_head[:, :plain]).transpose(0, 1)

@@ -109,7 +109,7 @@ class ModelRunner:
         return query_bucket(real) if self._pads and fits else real
 
     def _step(self, inputs: dict[str, Any], real: int, query_len: int, *, graphed: bool) -> Any:
-        """Padding follows the `real` tokens, where causal attention hides it from them. Scans are told of it."""
+        """Padding follows the `real` tokens, which do not attend to it. It enters no layer's state."""
         cache, start, mask = self.cache, self.cache.cursor.length, inputs.get("attention_mask")
         if start + query_len > cache.capacity:
             self._expire()

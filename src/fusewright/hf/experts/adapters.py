@@ -35,7 +35,14 @@ from fusewright.providers.resolve import providers_for
 from fusewright.quant import expert_lists
 from fusewright.quant import experts as quant_experts
 from fusewright.quant.checkpoint import WIDE_INPUTS
-from fusewright.quant.packed_experts import LAYER_NAMES, Packing, has_foreign_forward, packing_of
+from fusewright.quant.packed_experts import (
+    LAYER_NAMES,
+    PROJECTIONS,
+    Packing,
+    has_foreign_forward,
+    packing_of,
+    projections_of,
+)
 from fusewright.quant.schemes import Scheme
 from fusewright.reporting.site import Code, Reason, RejectedProvider
 from fusewright.target import Target
@@ -73,7 +80,7 @@ def adapt_experts(model: nn.Module, target: Target, record: Record, scheme: Sche
                     names = stored_layer_names(model, module)
                     quant_experts.pack(
                         module,
-                        Packing(dict.fromkeys(expert_lists.WEIGHTS, scheme), found.transposed, names),
+                        Packing(dict.fromkeys(projections_of(module), scheme), found.transposed, names),
                         path,
                         record,
                     )
@@ -105,7 +112,11 @@ def stored_layer_names(model: Any, module: Any) -> dict[str, str] | None:
         return {kind: names[0] for kind, names in LAYER_NAMES.items()}
     known = expert_layer_names(model)
     found = {kind: name for kind, names in LAYER_NAMES.items() for name in names if name in known}
-    return found if len(found) == len(LAYER_NAMES) else None
+    return (
+        found
+        if found.keys() >= {kind for name in projections_of(module) for kind in PROJECTIONS[name]}
+        else None
+    )
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -140,10 +151,10 @@ def _routers(block: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _unsupported_reason(block: nn.Module, module: Any, record: Record) -> Reason | None:
-    weights = [getattr(module, name, None) for name in expert_lists.WEIGHTS]
+    weights = [getattr(module, name) for name in projections_of(module)]
     why = None
-    if weights[0] is None:
-        return Reason(Code.UNSUPPORTED, "the experts have no gate")
+    if len(weights) != 2:
+        return Reason(Code.UNSUPPORTED, "the experts have no fused gate_up_proj or up_proj")
     if isinstance(module, nn.ModuleList):  # stacked above
         return None
     if is_adapter(block):
@@ -213,7 +224,8 @@ def _call(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) ->
 
 def _install(block: nn.Module, module: Any, kind: Experts) -> None:
     """The kernels read fastest along K, so transposed weights get new strides for their shape."""
-    for weight in (module.gate_up_proj, module.down_proj) if kind.transposed else ():
+    for name in projections_of(module) if kind.transposed else ():
+        weight = getattr(module, name)
         weight.data = weight.data.mT.contiguous().mT
     vars(module)[_KIND] = kind
     if not kind.weight_on_input:
@@ -261,7 +273,7 @@ def _run(module: Any, kind: Experts, x: Tensor, ids: Tensor, shares: Tensor) -> 
         and quant_experts.is_quantized(module)
     ):
         return _run_eagerly(module, kind, x, ids, shares)
-    if (order := getattr(module, "gate_up_proj_order", None)) is not None:
+    if (order := getattr(module, f"{projections_of(module)[0]}_order", None)) is not None:
         return _in_activation_order(module, kind, x, ids, shares, order)
     dtype = module.down_proj.dtype if module.down_proj.dtype in PLAIN_DTYPES else x.dtype
     return run_experts(*_call(module, kind, x.to(dtype), ids, shares)).to(x.dtype)

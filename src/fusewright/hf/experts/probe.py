@@ -17,8 +17,8 @@ from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.inputs import Noise
 from fusewright.ops.router.spec import RouteSpec
 from fusewright.ops.row.spec import ActAndMul
-from fusewright.quant.expert_lists import LAYERS, WEIGHTS
-from fusewright.quant.packed_experts import is_transposed, plain_shape
+from fusewright.quant.expert_lists import LAYERS
+from fusewright.quant.packed_experts import PROJECTIONS, is_transposed, plain_shape, projections_of
 from fusewright.reporting.site import Code, Reason
 
 _INNER = 8
@@ -35,7 +35,10 @@ class Experts:
 
     def call(self, module: Any, x: Tensor, ids: Tensor, shares: Tensor) -> tuple[MoeSpec, MoeOperands]:
         """As unquantized weights; `quant.experts.with_scales` adds the scales."""
-        tensors = ((getattr(module, n), None, None, getattr(module, f"{n}_bias", None)) for n in WEIGHTS)
+        tensors = (
+            (getattr(module, n), None, None, getattr(module, f"{n}_bias", None))
+            for n in projections_of(module)
+        )
         gate_up, down = (projection("float", self.transposed, *own) for own in tensors)
         spec = MoeSpec(x.dtype, self.gate, "float", self.interleaved, self.weight_on_input)
         return spec, MoeOperands(x, None, shares, ids, None, None, gate_up, down)
@@ -54,7 +57,7 @@ class Router:
 def identify_experts(module: Any) -> Experts | Reason:
     """For experts that are called with tokens, their ids and their weights."""
     noise, (small, transposed, hidden) = Noise(0), _small_experts(module)
-    x, last = _rows(noise, hidden), len(module.gate_up_proj) - 1
+    x, last = _rows(noise, hidden), len(module.down_proj) - 1
     ids, shares = torch.tensor([[0, last]] * len(x), device="cpu"), noise.weight([len(x), 2]).double()
 
     def fit() -> Experts | None:
@@ -63,7 +66,7 @@ def identify_experts(module: Any) -> Experts | Reason:
             (c for c in _kinds(module, transposed) if _close(_run(c, small, x, ids, shares), expected)), None
         )
 
-    return _explained(fit, "the experts compute no gated form that the op has")
+    return _explained(fit, "the experts compute no form that the op has")
 
 
 def identify_dense_block(block: Any, experts: str, router: str, shared: str | None) -> Experts | Reason:
@@ -118,9 +121,13 @@ def _explained(fit: Callable[[], Any], mismatch: str) -> Any:
 
 def _small_experts(module: Any) -> tuple[Any, bool, int]:
     """A copy with narrow random experts, which are windows on one short vector."""
-    (count, *sizes), transposed = plain_shape(module, "gate_up_proj"), is_transposed(module)
+    first = projections_of(module)[0]
+    (count, *sizes), transposed = plain_shape(module, first), is_transposed(module)
     hidden, noise, tensors = sizes[0 if transposed else 1], Noise(2), {}
-    for name, rows, depth in (("gate_up_proj", 2 * _INNER, hidden), ("down_proj", hidden, _INNER)):
+    for name, rows, depth in (
+        (first, len(PROJECTIONS[first]) * _INNER, hidden),
+        ("down_proj", hidden, _INNER),
+    ):
         values = noise.normal([count + rows * depth]).double() * depth**-0.5
         weight = values.as_strided((count, rows, depth), (1, depth, 1))
         tensors[name] = weight.mT if transposed else weight
@@ -159,6 +166,8 @@ def _numbers(module: Any, kinds: tuple[type, ...]) -> list[Any]:
 
 def _kinds(module: Any, transposed: bool) -> Iterator[Experts]:
     """The module's own numbers are tried as the gate's limit and steepness."""
+    if "up_proj" in projections_of(module):
+        return iter([Experts(transposed, ActAndMul("relu2"), False)])
     numbers = [float(number) for number in _numbers(module, (float, int)) if number < 100]
     gates = [ActAndMul("silu"), ActAndMul("gelu"), ActAndMul("gelu_tanh")]
     for limit, alpha, offset in itertools.product(numbers, [1.0, *_numbers(module, (float,))], (1.0, 0.0)):

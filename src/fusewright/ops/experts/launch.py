@@ -182,7 +182,9 @@ class _Launch:
 
     def _is_wide(self, projection: QuantWeight, config: ProjectionConfig) -> bool:
         spec, weight = self._spec, projection.weight
-        is_plain = not (spec.shuffle or spec.interleaved) and weight.is_contiguous()
+        is_plain = (
+            not (spec.shuffle or spec.interleaved) and spec.gate.projections == 2 and weight.is_contiguous()
+        )
         fits = is_plain and _rows_start_at(16, weight) and weight.shape[2] % config.block_k == 0
         is_large = self._config.tokens >= 64 and config.block_n <= 256
         return fits and is_large and goes_wide(self._problem, self._target)
@@ -214,7 +216,8 @@ class _Launch:
 def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool) -> Any:
     weight, scale = projection.weight, projection.scale
     _, rows, stored = weight.shape
-    size_n, size_k, alternate = rows // (1 + gated), projection.size_k, gated and spec.interleaved
+    is_pair = gated and spec.gate.projections == 2  # without a gate, the kernels read one projection as both
+    size_n, size_k, alternate = rows // (1 + is_pair), projection.size_k, is_pair and spec.interleaved
     span = (rows - 1) * weight.stride(1) + (stored - 1) * weight.stride(2)
     return constants(
         k=k,
@@ -226,7 +229,7 @@ def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool) -> Any
         size_n=size_n,
         rows=rows,
         row_step=2 if alternate else 1,
-        up_offset=1 if alternate else size_n,
+        up_offset=1 if alternate else size_n * is_pair,
         expert_stride=weight.stride(0),
         row_stride=weight.stride(1),
         stride_k=weight.stride(2),

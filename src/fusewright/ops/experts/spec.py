@@ -31,7 +31,7 @@ class MoeOperands(NamedTuple):
 
     @property
     def inner(self) -> int:
-        return self.gate_up.weight.shape[1] // 2
+        return self.down.size_k
 
     @property
     def id_count(self) -> int:
@@ -107,13 +107,14 @@ class MoeSpec(Spec):
             table.dim() != 1 or len(table) == 0 or table.dtype not in _ID_DTYPES
         ):
             raise ValueError("expert_map must hold one int32 or int64 for each global expert")
-        if gate_up.weight.dim() != 3 or 0 in gate_up.weight.shape or gate_up.weight.shape[1] % 2:
+        parts = self.gate.projections
+        if gate_up.weight.dim() != 3 or 0 in gate_up.weight.shape or gate_up.weight.shape[1] % parts:
             raise ValueError(
-                f"w_gate_up has shape {list(gate_up.weight.shape)}, not [experts, 2 * inner, hidden]"
+                f"w_gate_up has shape {list(gate_up.weight.shape)}, not [experts, {parts} * inner, hidden]"
             )
         experts, hidden = len(gate_up.weight), x.shape[1]
-        gate_up.validate("gate_up", (experts,), 2 * given.inner, hidden)
-        down.validate("down", (experts,), hidden, given.inner)
+        gate_up.validate("gate_up", (experts,), gate_up.weight.shape[1], hidden)
+        down.validate("down", (experts,), hidden, gate_up.weight.shape[1] // parts)
         if down.weight.dtype != gate_up.weight.dtype:
             raise ValueError(f"w_down is {down.weight.dtype}, but w_gate_up is {gate_up.weight.dtype}")
         if self.shuffle and (self.format not in ("float", "w8a8") or hidden % BAND or given.inner % BAND):
@@ -167,6 +168,8 @@ class MoeSpec(Spec):
         return [terms.sum(1).to(dtype)]
 
     def split(self, both: Tensor) -> tuple[Tensor, ...]:
+        if self.gate.projections == 1:
+            return both, both
         return (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, 1)
 
     def _input(self, given: MoeOperands, wide: torch.dtype) -> Tensor:

@@ -16,7 +16,7 @@ def at(tensor, strides, batch, heads, token):
 
 @triton.jit
 def _columns(HEAD: tl.constexpr):
-    """For each column of the result: its source, that one's partner, its angle, and whether it is the first."""
+    """Each result's source, that one's partner, their angle, and whether it is the pair's first."""
     cols = tl.arange(0, HEAD.span)
     RUN: tl.constexpr = HEAD.run
     own = cols

@@ -36,9 +36,12 @@ class Norm:
 
 @dataclass(frozen=True)
 class ActAndMul:
-    """`round(act(min(gate, limit))) * (clamp(up, -limit, limit) + up_offset)`, in fp32 but for `round`."""
+    """`round(act(min(gate, limit))) * (clamp(up, -limit, limit) + up_offset)`, in fp32 but for `round`.
 
-    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    "relu2" is `relu(gate)^2` alone, for experts that have one projection in place of the two.
+    """
+
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu2"] = "silu"
     rounding: torch.dtype = torch.float32
     alpha: float = 1.0  # SiLU is `gate * sigmoid(alpha * gate)`
     limit: float | None = None
@@ -48,7 +51,13 @@ class ActAndMul:
     def part(self) -> str:
         return "swiglu" if self.activation == "silu" else "geglu"
 
+    @property
+    def projections(self) -> int:
+        return 1 if self.activation == "relu2" else 2
+
     def reference(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self.activation == "relu2":
+            return gate.relu().square()
         if self.limit is not None:
             gate, up = gate.clamp_max(self.limit), up.clamp(-self.limit, self.limit)
         if self.activation == "silu":

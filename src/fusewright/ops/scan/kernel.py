@@ -20,7 +20,7 @@ def _softplus(x):
 
 @triton.jit
 def gates(tensors, strides, rate, dt_bias, batch, tokens, head, live, OP: tl.constexpr):
-    """The log of each token's decay and the strength of its write, from `dt` and `beta`. Zero unless `live`."""
+    """The log of each token's decay and the strength of its write. Both are zero unless `live`."""
     own = batch * strides[0][0] + tokens * strides[0][1] + head * strides[0][2]
     step = tl.load(tensors[0] + own, live, other=0.0).to(tl.float32)
     if dt_bias is not None:
@@ -59,8 +59,9 @@ def inverse_norms(rows, OP: tl.constexpr):
 
 @triton.jit
 def step_kernel(
-    q, k, v, gate_inputs, rate, dt_bias, skip, real, state, out, q_strides, k_strides, v_strides, gate_strides,
-    state_strides, gate, gate_stride, norm_weight, OP: tl.constexpr, NORM: tl.constexpr, CONFIG: tl.constexpr,
+    q, k, v, gate_inputs, rate, dt_bias, skip, real, state, out,
+    q_strides, k_strides, v_strides, gate_strides, state_strides, gate, gate_stride, norm_weight,
+    OP: tl.constexpr, NORM: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
     """A program takes `CONFIG.values` of one head's values, and holds its state as `[values, keys]`."""
     batch, head = (tl.program_id(0) // OP.heads).to(tl.int64), tl.program_id(0) % OP.heads

@@ -47,8 +47,8 @@ def _unit_inverse(lower, rows, cols, OP: tl.constexpr):
 
 @triton.jit(do_not_specialize=["token_count"])
 def chunk_kernel(
-    q, k, gate_inputs, rate, dt_bias, real, factors, matrices, q_strides, k_strides, gate_strides, token_count,
-    OP: tl.constexpr, CONFIG: tl.constexpr,
+    q, k, gate_inputs, rate, dt_bias, real, factors, matrices, q_strides, k_strides, gate_strides,
+    token_count, OP: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
     CHUNK: tl.constexpr = 2**OP.levels
     chunks = tl.cdiv(token_count, CHUNK)

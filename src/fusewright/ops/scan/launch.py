@@ -52,8 +52,9 @@ def run_scan(spec: ScanSpec, target: Target, *operands: Any) -> list[Tensor]:
             gate = None if given.gate is None else dense_rows(given.gate.reshape(batch, -1))
             norm = (gate, 0 if gate is None else gate.stride(0), contiguous(given.norm_weight))
             step_kernel[batch * heads, -(-value_dim // config.values)](
-                q, k, v, *gating, skip, given.real, state, out, *strides, gate_strides, state.stride(), *norm,
-                op, spec.norm and constants(**vars(spec.norm)), config, **launch_options(target, config.warps),
+                q, k, v, *gating, skip, given.real, state, out, *strides, gate_strides, state.stride(),
+                *norm, op, spec.norm and constants(**vars(spec.norm)), config,
+                **launch_options(target, config.warps),
             )  # fmt: skip
             return [out]
         config, size = carry_config(op, target), 2**op.levels
