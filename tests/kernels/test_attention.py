@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from fusewright.ops import OPS
-from fusewright.ops.attn.launch import run_attention
-from fusewright.ops.attn.spec import AttentionSpec
+from fusewright.ops.attn.launch import run_attention, run_latent_attention
+from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec
 from tests.support.environment import DEVICE
 from tests.support.numerics import assert_close_to_exact, randn
 
@@ -112,3 +112,20 @@ def test_a_query_that_sees_nothing_gives_zeros(target, splits):
     mask = torch.zeros(1, 1, 1, 200, dtype=torch.bool, device=DEVICE)
     (out,) = run_attention(AttentionSpec(1.0), target, *heads(), mask, None, splits=splits)
     assert (out == 0).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_heads_of_512(target, tokens):
+    assert_right(target, *heads(1, tokens, 100, group=4, width=512), window(1, tokens, 100, 90, 80))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "count", "width", "rope_dim"), [(1, 20, 512, 64), (3, 5, 48, 8), (1, 70, 32, 16)]
+)
+def test_latent_attention(target, tokens, count, width, rope_dim):
+    q, keys = randn(2, count, tokens, width + rope_dim), randn(2, 1, 200, width + rope_dim)
+    mask, scale = window(2, tokens, 200, 190, 150), (width + rope_dim) ** -0.5
+    operands = (*q.split([width, rope_dim], -1), *keys.split([width, rope_dim], -1), mask)
+    (actual,) = run_latent_attention(LatentAttentionSpec(scale), target, *operands)
+    exact = AttentionSpec(scale).reference(q.double(), keys, keys[..., :width], mask, None)[0]
+    assert_close_to_exact(actual, exact, steps=2)

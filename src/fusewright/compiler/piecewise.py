@@ -1,7 +1,7 @@
 """Cuts a traced model into subgraphs, so that the layers that repeat are compiled once.
 
-Each cut follows an attention, whose result no region reads. So a subgraph holds the end of one layer and
-the start of the next, and the fusions that span two layers stay whole.
+Each cut follows an attention or a recurrence's norm, whose result no region reads. So a subgraph holds the
+end of one layer and the start of the next, and the fusions that span two layers stay whole.
 """
 
 import functools
@@ -69,7 +69,10 @@ class PiecewiseGraph:
         # Fixed now, since compiling one subgraph may find more sizes equal.
         self._stand_ins = {node: self._symbols.get(traced.symbol(node), node) for node in self._arguments}
         self._sizes = _from_sizes_alone(module.graph)  # each subgraph computes those that it needs
+        first_run = set(runs[0])
+        later = (node for run in runs[1:] for node in run)
         self._windows = {node: None for node in module.graph.nodes if self._is_window(node)}
+        self._windows |= {node: None for node in later if _is_layers_slice(node, first_run)}
         runs = [
             [node for node in run if node not in self._sizes and node not in self._windows] for run in runs
         ]
@@ -100,15 +103,19 @@ class PiecewiseGraph:
         graph = Graph()
         functions = {original: graph.placeholder(f"piece_{index}") for index, original in enumerate(compiled)}
         values = {node: graph.placeholder(node.name) for node in self._arguments}
-        *before, output = self._with_sizes([*self._windows, self._module.graph.output_node()])
-        for node in before:
-            values[node] = graph.node_copy(node, values.__getitem__)
+
+        def copy_outside(nodes: Iterable[Node]) -> None:
+            for node in self._with_sizes(nodes):
+                if node not in values:
+                    values[node] = graph.node_copy(node, values.__getitem__)
+
         for subgraph in self.subgraphs:
+            copy_outside(node for node in subgraph.inputs if node in self._windows)
             arguments = (functions[self.originals[subgraph]], *(values[node] for node in subgraph.inputs))
             results = graph.call_function(operator.call, arguments)
             for index, node in enumerate(subgraph.outputs):
                 values[node] = graph.call_function(operator.getitem, (results, index))
-        graph.node_copy(output, values.__getitem__)
+        copy_outside([self._module.graph.output_node()])
         return functools.partial(GraphModule({}, graph).forward, *compiled.values())
 
     def _standing_for(self, node: Node) -> Node:
@@ -174,6 +181,14 @@ def cut(module: GraphModule) -> PiecewiseGraph | None:
     if len(runs) <= _FEWEST_LAYERS or torch.is_grad_enabled():
         return None
     return PiecewiseGraph(module, [run for run in runs if run])
+
+
+def _is_layers_slice(node: Node, first_run: set[Node]) -> bool:
+    """Of an input that was computed for all layers at once. Its index would make each layer differ."""
+    if node.target is not operator.getitem or len(node.all_input_nodes) != 1 or node.args[0] not in first_run:
+        return False
+    has_index = isinstance(node.args[1], tuple) and any(type(item) is int for item in node.args[1])
+    return has_index and all(user.target is operator.mul for user in node.users)
 
 
 def _from_sizes_alone(graph: Graph) -> set[Node]:

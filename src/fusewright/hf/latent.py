@@ -1,6 +1,7 @@
 """Has each MLA layer leave the expansion of its latent to our attention."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,9 +39,9 @@ def keep_inputs_wide(module: Any) -> None:
         layer.use_weight_only()
 
 
-def absorb(model: nn.Module) -> None:
-    for module in latent_layers(model).values():
-        if unsupported_reason(module) is None:
+def absorb(model: nn.Module, paths: Collection[str]) -> None:
+    for path, module in latent_layers(model).items():
+        if path in paths:
             vars(module).update({EXPAND: functools.partial(_deferred, module), DEFERS: True})
 
 

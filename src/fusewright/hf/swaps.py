@@ -48,19 +48,21 @@ def swap_attention(model: PreTrainedModel, record: Record) -> None:
 
 
 def _swap_latent(model: PreTrainedModel, record: Record) -> None:
+    layers = latent.latent_layers(model)
+    reasons = {path: latent.unsupported_reason(module) for path, module in layers.items()}
+    paths = [path for path, reason in reasons.items() if reason is None]
+
     def swap(clone: Any) -> Callable[[Probe], Any]:
-        latent.absorb(clone)
+        latent.absorb(clone, paths)
         return lambda probe: probe.run(clone)
 
-    layers = latent.latent_layers(model)
-    for module in layers.values():
-        latent.keep_inputs_wide(module)
-    probes = [probe for probe in probes_for(model, None) if probe.generates][-1:]
-    fault = compare(model, probes, lambda _: None, swap) if probes and not record.weightless else None
-    if not fault:
-        latent.absorb(model)
-    for path, module in layers.items():
-        record.enter("absorb", path, fault or latent.unsupported_reason(module))
+    for path in paths:
+        latent.keep_inputs_wide(layers[path])
+    probes = [] if record.weightless else probes_for(model, None)[-1:]
+    fault = compare(model, probes, lambda _: None, swap) if paths and not record.weightless else None
+    latent.absorb(model, () if fault else paths)
+    for path, reason in reasons.items():
+        record.enter("absorb", path, reason or fault)
 
 
 def swap_recurrent(model: PreTrainedModel, record: Record) -> None:

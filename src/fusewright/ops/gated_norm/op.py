@@ -12,7 +12,7 @@ from fusewright.ops.op import Op
 from fusewright.ops.region import Plan
 from fusewright.ops.traced import Traced
 
-NORM_AND_GATE = Traced(GatedNormSpec, switch="fuse_recurrent")
+NORM_AND_GATE = Traced(GatedNormSpec, switch="fuse_recurrent", ends_layer=True)
 _WIDEST_GROUP = 2**14
 
 

@@ -8,11 +8,13 @@ from torch.fx import Node
 from fusewright.config import Config
 from fusewright.graph.nodes import (
     ahead,
+    argument,
     aten,
     behind,
     is_op,
     is_view,
     only_user,
+    operand,
     same_shape,
     same_size,
     shape,
@@ -23,7 +25,7 @@ from fusewright.ops.region import Plan, Region, cycle_through
 from fusewright.ops.scan.spec import ScanOperands, ScanSpec
 from fusewright.ops.traced import Traced
 
-SCAN = Traced(ScanSpec, switch="fuse_recurrent", ends_layer=True)
+SCAN = Traced(ScanSpec, switch="fuse_recurrent")
 
 X, A, BIAS = Var("x"), Var("a"), Var("bias")
 _RATE = -call(aten.exp, A)
@@ -37,9 +39,24 @@ def plan(config: Config, node: Node) -> Plan | None:
     if found is None or found.declined:
         return found
     alone = found.regions[0]
-    with_gates = _with_gates(alone)
-    regions = (_with_norm(with_gates), with_gates if with_gates.spec != alone.spec else None, alone)
+    with_gates = _with_gates(_with_groups(alone))
+    regions = (_with_norm(with_gates), with_gates if with_gates.operands != alone.operands else None, alone)
     return replace(found, regions=tuple(filter(None, regions)))
+
+
+def _with_groups(region: Region) -> Region:
+    """A model may repeat `q` and `k` for each head of their group."""
+    q, k = map(_before_repeats, region.operands[:2])
+    return (
+        replace(region, operands=(q, k, *region.operands[2:])) if same_shape(shape(q), shape(k)) else region
+    )
+
+
+def _before_repeats(heads: Node) -> Node:
+    repeated = behind(heads, is_view)
+    if not is_op(repeated, aten.expand) or not is_op(source := operand(repeated), aten.unsqueeze):
+        return heads
+    return operand(source) if argument(source, "dim") == 3 and len(shape(source)) == 5 else heads
 
 
 def _with_gates(region: Region) -> Region:
