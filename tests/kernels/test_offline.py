@@ -25,6 +25,8 @@ FP8_MATMULS = {
     "h100": r"wgmma.*e4m3\.e4m3",
     "b200": "tcgen05.*f8f6f4",
 }
+# These fill the registers. On an H100, the smaller tiles that spill nothing were slower.
+AT_THE_LIMIT = "heads of 512|latent|delta rule, prefill"
 # Each kernel, and the shapes that fill a GPU's registers or shared memory most.
 ESSENTIALS = [
     "row: add and norm",
@@ -93,7 +95,7 @@ def test_kernels_compile_and_fit(gpu, cases):
     assert any(kernel["fp8"] and kernel["matrix"] for _, kernel in every) == (gpu in FP8_TYPES)
     for case, kernel in every:
         assert_launchable(gpu, case, kernel)
-        assert kernel["spilled"] == 0, case
+        assert kernel["spilled"] <= (256 if re.search(AT_THE_LIMIT, case) else 0), case
         assert not kernel["races"], f"{case} leaves a wgmma in flight whose operand is in registers"
         if kernel["fp8"]:
             assert_native_fp8(gpu, case, kernel)

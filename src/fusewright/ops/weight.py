@@ -71,6 +71,14 @@ FORMATS = {
 WEIGHT_ONLY = ("int8", "int4", "mxfp4", "nvfp4", "fp8")  # the formats whose inputs stay as they are
 
 
+def _rows_per_scale(rows: int, scales: int) -> int:
+    return 1 if scales == rows else rows if scales == 1 else BLOCK
+
+
+def _default_zero(format: str, weight: Tensor) -> int:
+    return (FORMATS[format].midpoint or 0) if weight.dtype == torch.uint8 else 0
+
+
 class QuantWeight(NamedTuple):
     """`weight` is `[N, K / packing]`, and stands for `(value - zero_point) * scale * global_scale`.
 
@@ -122,33 +130,41 @@ class QuantWeight(NamedTuple):
     @property
     def rows_per_scale(self) -> int:
         assert self.scale is not None
-        rows, scales = self.weight.shape[-2], self.scale.shape[-2]
-        return 1 if scales == rows else rows if scales == 1 else BLOCK
+        return _rows_per_scale(self.weight.shape[-2], self.scale.shape[-2])
 
     @property
     def default_zero(self) -> int:
-        return (FORMATS[self.format].midpoint or 0) if self.weight.dtype == torch.uint8 else 0
+        return _default_zero(self.format, self.weight)
 
     def expert(self, index: int, shuffle: int = 0) -> "QuantWeight":
         weight = unshuffled(self.weight[index], shuffle) if shuffle else self.weight[index]
         return self.of(self.format, weight, *(t if t is None else t[index] for t in self.tensors[1:]))
 
-    def spread(self, by_group: Tensor, rows: slice = slice(None)) -> Tensor:
+    def spread(self, by_group: Tensor, rows: slice) -> Tensor:
         """A scale or zero point of one matrix, so that it broadcasts over those rows."""
-        n, k, groups = len(self.weight), self.weight.shape[1] * self.packing, by_group.shape[1]
-        own = by_group[torch.arange(n, device=by_group.device)[rows] // self.rows_per_scale]
+        n, k, groups = (
+            len(self.weight),
+            self.weight.shape[1] * FORMATS[self.format].packing,
+            by_group.shape[1],
+        )
+        own = by_group[torch.arange(n, device=by_group.device)[rows] // _rows_per_scale(n, len(by_group))]
         width = BLOCK if self.format in ("w8a8", "fp8") else k // groups
         return own if groups == 1 else own.repeat_interleave(width, 1)[:, :k]
 
-    def dequantize(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
-        """Of one matrix."""
-        format, values = FORMATS[self.format], self.weight[rows]
+    def dequantize(self, dtype: torch.dtype, rows: slice | None = None) -> Tensor:
+        """Of one matrix. It is traced, where torch 2.11 takes no property and no slice as a default."""
+        format, rows = FORMATS[self.format], slice(None) if rows is None else rows
+        values = self.weight[rows]
         if format.packing == 2:
             values = torch.stack([values & 15, values >> 4], -1).flatten(1)
         values = format.decode(values).to(dtype)
         if self.scale is None:
             return values
-        zero = self.default_zero if self.zero_point is None else self.spread(self.zero_point, rows)
+        zero = (
+            _default_zero(self.format, self.weight)
+            if self.zero_point is None
+            else self.spread(self.zero_point, rows)
+        )
         values = (values - zero) * self.spread(format.decode_scale(self.scale.to(dtype)), rows)
         return values if self.global_scale is None else values * self.global_scale[rows, None].to(dtype)
 

@@ -68,7 +68,7 @@ def quantize_under(weight: Tensor, scale: Tensor, blocks: bool) -> Tensor:
     """The values of a linear layer's weight, for scales that are given."""
     layout = QuantWeight.dense(weight, scale, blocks)
     assert layout.scale is not None
-    return _rounded(weight, layout.spread(layout.scale.float()))
+    return _rounded(weight, layout.spread(layout.scale.float(), slice(None)))
 
 
 def _rounded(weight: Tensor, scales: Tensor) -> Tensor:

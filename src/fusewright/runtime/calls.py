@@ -149,12 +149,12 @@ def _marked(item: Any, varies: bool, is_positions: bool = False) -> Any:
     """The caller's own tensors are left unmarked. Multimodal positions have their axes in front."""
     if varies and isinstance(item, dict):  # a mask for each kind of layer
         return {key: _marked(mask, varies) for key, mask in item.items()}
-    if not isinstance(item, Tensor) or item.requires_grad:
+    if not varies or not isinstance(item, Tensor) or item.requires_grad:
         return item
     tensor = item.detach()
     if is_positions and tensor.dim() == 3:
         mark_varying(tensor, (1, 2))
-    elif varies:
+    else:
         mark_varying(tensor, (0, 2, 3) if tensor.dim() == 4 else range(min(tensor.dim(), 2)))
     return tensor
 

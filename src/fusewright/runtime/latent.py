@@ -32,10 +32,22 @@ def is_watched(module: Any) -> bool:
 def attend_absorbed(
     module: Any, query: Tensor, latent: Tensor, k_rope: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    layer, (_, heads, _, head_dim) = getattr(module, PROJECTION), query.shape
-    weight = layer.expanded(query.dtype) if hasattr(layer, "expanded") else layer.weight.to(query.dtype)
+    layer, (batch, heads, _, head_dim) = getattr(module, PROJECTION), query.shape
+    is_quantized = hasattr(layer, "expanded")
+    weight = layer.expanded(query.dtype) if is_quantized else layer.weight.to(query.dtype)
     by_head, plain = weight.view(heads, -1, latent.shape[3]), head_dim - k_rope.shape[3]
-    absorbed = torch.bmm(query[:, :, 0, :plain].transpose(0, 1), by_head[:, :plain]).transpose(0, 1)
+    multiply = _summed_products if is_quantized and batch == 1 else _by_bmm
+    absorbed = multiply(query[:, :, 0, :plain], by_head[:, :plain])
     operands = (absorbed[:, :, None], query[..., plain:], latent, k_rope, mask)
     (out,) = LATENT_ATTENTION(LatentAttentionSpec(scale), operands)
-    return torch.bmm(out[:, 0].transpose(0, 1), by_head[:, plain:].mT).transpose(0, 1)[:, None]
+    return multiply(out[:, 0], by_head[:, plain:].mT)[:, None]
+
+
+def _by_bmm(x: Tensor, matrices: Tensor) -> Tensor:
+    """`[batch, heads, K]` by `[heads, K, N]`."""
+    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+
+
+def _summed_products(x: Tensor, matrices: Tensor) -> Tensor:
+    """The same, in a form into which Inductor fuses the dequantization."""
+    return (x[..., None].float() * matrices).sum(2).to(x.dtype)

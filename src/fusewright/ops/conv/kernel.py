@@ -26,7 +26,7 @@ def conv_kernel(x, weight, bias, state, out, x_strides, state_strides, token_cou
     total = tl.zeros(live.shape, tl.float32)
     if bias is not None:
         total += tl.load(bias + channels, exists).to(tl.float32)
-    for back in tl.static_range(OP.taps):
+    for back in tl.static_range(tl.constexpr(OP.taps)):
         own = tokens - back
         values = tl.load(x + own * x_strides[1], live & (own >= 0), other=0.0).to(tl.float32)
         if back > 0:

@@ -26,13 +26,15 @@ def step_config(value_span: int, key_span: int, whole_heads: bool, target: Targe
     return ScanConfig(values, 1, warps, target.overlaps_launches)
 
 
-def carry_config(op: Any, target: Target) -> ScanConfig:
-    """Only Hopper's tensor cores take their right operand without registers."""
-    is_roomy = target.arch == "sm_90" and op.matrices <= 3 and not op.exact and op.key_span <= 128
-    values = 64 if is_roomy or not target.is_gpu else 16
-    return ScanConfig(
-        min(values, max(power_of_two(op.value_dim), 16)), 2 if is_roomy else 1, 4, target.overlaps_launches
+def carry_config(op: Any, sequences: int, target: Target) -> ScanConfig:
+    """A third stage pays while each core has one program."""
+    is_roomy = target.arch == "sm_90" and op.levels == 6
+    values = min(32 if is_roomy or not target.is_gpu else 16, max(power_of_two(op.value_dim), 16))
+    programs = sequences * op.heads * -(-op.value_dim // values)
+    stages = (
+        3 if is_roomy and programs <= target.cores else 2 if target.vendor == "nvidia" and not op.exact else 1
     )
+    return ScanConfig(values, stages, 4, target.overlaps_launches)
 
 
 def run_scan(spec: ScanSpec, target: Target, *operands: Any) -> list[Tensor]:
@@ -57,7 +59,7 @@ def run_scan(spec: ScanSpec, target: Target, *operands: Any) -> list[Tensor]:
                 **launch_options(target, config.warps),
             )  # fmt: skip
             return [out]
-        config, size = carry_config(op, target), 2**op.levels
+        config, size = carry_config(op, batch, target), 2**op.levels
         chunks = batch * heads * -(-tokens // size)
         factors = out.new_empty([chunks, 5, size], dtype=torch.float32)
         matrices = out.new_empty(
