@@ -85,11 +85,12 @@ def outcome(model, quantized):
     why = [
         note.message
         for note in fw.report(model).notes
-        if note.message.startswith(("attention", "generate", "prefill"))
+        if note.message.startswith(("attention", "generate", "prefill", "sliding", "recurrent"))
     ]
     assert any(message.startswith("attention") for message in why) != swapped, why
     reasons = [re.sub(r"^[^:]*?(: |, since )|[\d.]+% ", "", message).replace("|", "/") for message in why]
-    loop = "own" if "generate" in record.verdicts else "decode" if "prefill" in record.verdicts else "fast"
+    is_whole = record.verdicts.keys() & {"prefill", "scans"}
+    loop = "own" if "generate" in record.verdicts else "decode" if is_whole else "fast"
     paths = ["fused" if swapped else "own", loop]
     return [*paths, "yes" if quantized else "no", "; ".join(dict.fromkeys(reasons))]
 

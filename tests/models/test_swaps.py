@@ -242,8 +242,24 @@ def test_a_model_that_does_not_generate_is_checked_too(monkeypatch):
         assert fw.prepare(build(), FAST_KERNELS).config._attn_implementation == "sdpa"
 
 
+def with_a_grid_of_patches():
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    vision |= {"patch_size": 2, "temporal_patch_size": 1, "spatial_merge_size": 2}
+    text = tiny_config("qwen3_5_text").to_dict()
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision, image_token_id=1)
+    inputs = left_padded(2, 9)
+    inputs["input_ids"][:, 3:7] = 1
+    inputs["mm_token_type_ids"] = (inputs["input_ids"] == 1).long()
+    inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]] * 2, device=DEVICE)
+    inputs["pixel_values"] = torch.randn(32, 12).to(DEVICE)
+    return AutoModelForImageTextToText.from_config(config).to(DEVICE).eval(), inputs
+
+
 def with_an_image(name):
     """Its fifth token stands for an image of one patch."""
+    if name == "qwen3_5":
+        return with_a_grid_of_patches()
     vision = {"image_size": 16, "patch_size": 16, "hidden_size": 64, "intermediate_size": 64}
     vision |= {"num_hidden_layers": 1, "num_attention_heads": 4}
     text = tiny_config({"gemma3": "gemma3_text", "llava": "llama"}[name]).to_dict()
@@ -257,11 +273,18 @@ def with_an_image(name):
     return AutoModelForImageTextToText.from_config(config).to(DEVICE).eval(), inputs
 
 
-@pytest.mark.parametrize("name", ["llava", "gemma3"])
-def test_a_call_with_an_image_stays_on_the_fast_path(name):
+@pytest.mark.parametrize("name", [slow("llava"), slow("gemma3"), "qwen3_5"])
+def test_an_image_compiles_no_further_graph(name):
     (model, inputs), (stock, _) = with_an_image(name), with_an_image(name)
-    assert agrees(fw.optimize(model, FAST_KERNELS), stock, inputs)
-    assert notes(model) == ""
+    text = {key: inputs[key] for key in ("input_ids", "attention_mask")} | {
+        "input_ids": tokens(2, 9) % 90 + 2
+    }
+    fw.optimize(model, FAST_KERNELS)
+    for given in (text, inputs):
+        assert notes(model) == ""
+        assert relative_error(*(generated_logits(own, given) for own in (model, stock))) < 1e-5
+        assert len(fw.report(model).graphs) == 2
+    assert notes(model).startswith("a prompt with an image")
 
 
 def test_a_fault_that_only_an_image_shows_is_caught_before_that_call():

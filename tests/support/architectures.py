@@ -12,6 +12,7 @@ from tests.support.environment import DEVICE
 ARCHITECTURES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
 VOCABULARY, WINDOW = 128, 8
 _MOST_WEIGHTS = 100_000_000
+# An indexer keeps many heads. With few, its rectified scores tie at zero, and top-k may take either key.
 _NAMES_BY_SIZE = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
     64: "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim embedding_size "
@@ -23,7 +24,7 @@ _NAMES_BY_SIZE = {
     "prefix_dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank "
     "o_lora_rank expert_ffn_hidden_size moe_shared_expert_intermediate_size "
-    "expert_intermediate_size index_head_dim",
+    "expert_intermediate_size index_head_dim index_n_heads",
     16: "head_dim d_kv d_head kv_channels kv_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim "
     "dim_head linear_key_head_dim linear_value_head_dim global_head_dim "
     "hidden_size_per_layer_input mamba_d_state state_size ssm_state_size mamba_d_head "
@@ -32,7 +33,7 @@ _NAMES_BY_SIZE = {
     "mamba_n_heads mamba_num_heads index_topk laurel_rank",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
     "attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
-    "linear_num_value_heads index_n_heads linear_num_heads zero_expert_num "
+    "linear_num_value_heads linear_num_heads zero_expert_num "
     "swa_num_attention_heads",
     2: "num_experts_per_token num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads o_groups",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",

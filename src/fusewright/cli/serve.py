@@ -40,19 +40,23 @@ def serve(
     """Serve an optimized model with OpenAI's API. This is `transformers serve` with continuous batching."""
     config = configuration(level, settings)
     _require_engine()
+    from fusewright.compat.cache import has_recurrent_layers
     from fusewright.hf.configs import load_config
     from fusewright.hf.loading import load_tokenizer
     from fusewright.integrations.serve.server import OptimizingLoader, Server, table_width
 
     load_tokenizer(name)  # a wrong name gets a clear error here, and a traceback in the engine
+    shape = load_config(name)
     batching = {
         "max_requests_per_batch": max_requests,
         "max_batch_tokens": max_batch_tokens,
         "num_blocks": cache_blocks,
-        "max_blocks_per_request": table_width(load_config(name), max_model_len),
+        "max_blocks_per_request": table_width(shape, max_model_len),
         "allow_block_sharing": prefix_caching,
     }
-    loader = OptimizingLoader(name, dtype, config, quantize, report_file)
+    loader = OptimizingLoader(
+        name, dtype, config, quantize, report_file, max_requests if has_recurrent_layers(shape) else None
+    )
     Server(name, loader, batching, host, port, max_model_len=max_model_len)
 
 

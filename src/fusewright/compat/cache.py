@@ -3,8 +3,21 @@
 from typing import Any
 
 from torch import Tensor
-from transformers import cache_utils
-from transformers.cache_utils import LinearAttentionLayer
+from transformers import DynamicCache, EncoderDecoderCache, cache_utils
+from transformers.cache_utils import LinearAttentionLayer, StaticLayer
+
+# Those of sparse attention, whose indexer has keys of its own. Transformers 5.17 has others.
+DynamicCompressedLayer: Any = getattr(cache_utils, "DynamicCompressedLayer", None)
+StaticCompressedLayer: Any = getattr(cache_utils, "StaticCompressedLayer", StaticLayer)
+
+
+def self_attention_part(cache: Any) -> Any:
+    """A decoder that could have an encoder may wrap its cache, though it has none."""
+    return cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
+
+
+def has_recurrent_layers(config: Any) -> bool:
+    return any(isinstance(layer, LinearAttentionLayer) for layer in DynamicCache(config=config).layers)
 
 
 def is_dummy(layer: Any) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
 
-from fusewright.compat.cache import recurrent_parts
+from fusewright.compat.cache import recurrent_parts, self_attention_part
 from fusewright.compat.dynamo import mark_varying
 from fusewright.compat.transformers import CACHE_ARGUMENT, max_positions
 from fusewright.errors import first_line
@@ -33,7 +33,7 @@ def cache_layout(model: PreTrainedModel, *, whole: bool = True, rings: bool = Fa
             output = copy(input_ids=probe_tokens(copy), use_cache=True, return_dict=True)
     except Exception as error:  # any model may refuse the made-up input
         raise UnsupportedCache(f"the model raised {first_line(error)!r} on a call of two tokens") from error
-    cache = output.get(CACHE_ARGUMENT)
+    cache = self_attention_part(output.get(CACHE_ARGUMENT))
     if type(cache) is not DynamicCache:
         raise UnsupportedCache(
             "the model has no cache" if cache is None else f"its cache is a {type(cache).__name__}"
@@ -77,6 +77,7 @@ class RunnerCache(Cache):
         self.batch = self.capacity = 0
         made = {id(stock): kind(stock, self.cursor) for kind, stock in layout}
         self._distinct = list(made.values())
+        self.needs_mask = any(layer.needs_mask for layer in self._distinct)
         self._kinds = list({(type(layer), len(layer.state)): layer for layer in self._distinct}.values())
         super().__init__(layers=[made[id(stock)] for _, stock in layout])
 

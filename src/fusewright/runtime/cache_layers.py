@@ -13,7 +13,13 @@ from transformers.cache_utils import (
     StaticLayer,
 )
 
-from fusewright.compat.cache import count_tokens, is_dummy, recurrent_parts
+from fusewright.compat.cache import (
+    DynamicCompressedLayer,
+    StaticCompressedLayer,
+    count_tokens,
+    is_dummy,
+    recurrent_parts,
+)
 from fusewright.compat.dynamo import mark_varying
 
 
@@ -41,6 +47,8 @@ class Ring(NamedTuple):
 
 class CacheLayer(ABC):
     """One layer's state. Its tensors are resized in place, so graphs of several shapes can share them."""
+
+    needs_mask = False  # only the attention mask keeps a step's padding out of its state
 
     @staticmethod
     @abstractmethod
@@ -168,6 +176,52 @@ class WindowLayer(KVLayer):
             joined.append(torch.cat([held.index_select(2, in_order), new.to(held.dtype)], 2))
             held.copy_(joined[-1].index_select(2, kept))
         return joined[0], joined[1]
+
+
+class IndexedLayer(KVLayer, StaticCompressedLayer):
+    """With the keys of sparse attention's indexer: one for each group of tokens, and the unfinished group."""
+
+    @staticmethod
+    def replaces(stock: Any) -> bool:
+        return type(stock) is DynamicCompressedLayer and _has_keys(stock)
+
+    def __init__(self, stock: Any, cursor: Cursor) -> None:
+        KVLayer.__init__(self, stock, cursor)
+        self.compressed_states = {
+            name: t.new_empty(0, 0, t.shape[2]) for name, t in stock.compressed_states.items()
+        }
+        self.compression_tails = {
+            name: t.new_empty(0, *t.shape[1:]) for name, t in stock.compression_tails.items()
+        }
+        self.record_past, self.needs_mask = False, bool(self.compression_tails)
+        for tensors, dims in ((self.compressed_states, (0, 1)), (self.compression_tails, (0,))):
+            for tensor in tensors.values():
+                mark_varying(tensor, dims)
+
+    @property
+    def state(self) -> tuple[Tensor, ...]:
+        return self.keys, self.values, *self.compressed_states.values(), *self.compression_tails.values()
+
+    def allocate(self, batch: int, capacity: int) -> None:
+        KVLayer.allocate(self, batch, capacity)
+        for name, tensor in self.compressed_states.items():
+            tensor.resize_(batch, self._groups(name, capacity), tensor.shape[2])
+        for tensor in self.compression_tails.values():
+            tensor.resize_(batch, *tensor.shape[1:])
+
+    def can_repeat(self, query_len: int) -> bool:
+        return not self.compression_tails
+
+    def export(self, stock: Any, length: int) -> None:
+        KVLayer.export(self, stock, length)
+        stock.compression_tails = {name: tail.clone() for name, tail in self.compression_tails.items()}
+        for name, tensor in self.compressed_states.items():
+            stock.compressed_states[name] = tensor[:, : self._groups(name, length)].clone()
+
+    def _groups(self, name: str, tokens: int) -> int:
+        return (
+            -(-tokens // self.compression_tails[name].shape[1]) if name in self.compression_tails else tokens
+        )
 
 
 def _in_slots(newest: Tensor, size: int) -> Tensor:
@@ -300,6 +354,7 @@ RINGS = (WindowLayer, _hybrid(WindowLayer, DynamicSlidingWindowLayer))
 KINDS: tuple[type[CacheLayer], ...] = (
     *RINGS,
     KVLayer,
+    IndexedLayer,
     RecurrentLayer,
     _hybrid(KVLayer, DynamicLayer),
     EmptyLayer,

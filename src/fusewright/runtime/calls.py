@@ -1,5 +1,6 @@
 """Shapes one call of a language model, so that few compiled graphs serve all calls."""
 
+import contextlib
 import inspect
 import types
 from collections.abc import Callable
@@ -96,6 +97,9 @@ class ShapedForward:
 
     def note_slow_path(self, why: str) -> None:
         """For the report."""
+
+    def uncompiled(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def has_users_hooks(self) -> bool:
         return False

@@ -15,6 +15,7 @@ from fusewright.models.modules import foreign_code
 from fusewright.runtime.cache import CacheLayout, RunnerCache
 from fusewright.runtime.calls import can_skip_mask, tokens_of
 from fusewright.runtime.cuda_graphs import Launch, StepGraphs
+from fusewright.runtime.media import has_media, without_media_layout
 from fusewright.runtime.recurrent import REAL_TOKENS
 from fusewright.runtime.shapes import (
     MAX_STEP_TOKENS,
@@ -26,6 +27,9 @@ from fusewright.runtime.shapes import (
 )
 
 _PER_TOKEN = ("input_ids", "position_ids")
+_MEDIA_RUN_EAGERLY = (
+    "a prompt with an image, a video or audio is prefilled uncompiled; its decode is not affected"
+)
 
 
 class ModelRunner:
@@ -73,11 +77,16 @@ class ModelRunner:
         """One call of the model's `forward`, as one step or several."""
         inputs = {name: item for name, item in inputs.items() if name != CACHE_ARGUMENT}
         batch, count = tokens_of(inputs).shape[:2]
+        if has_media(inputs):
+            self._forward.note_slow_path(_MEDIA_RUN_EAGERLY)
+            with self._forward.uncompiled():
+                return self._step(inputs, count, count, graphed=False)
+        inputs = without_media_layout(inputs)
         if count == 1 or not self._can_split(inputs, count):
             return self._step(inputs, count, count, graphed=count == 1)
         cached, start, mask = self.cache.cursor.length, 0, inputs["attention_mask"]
         while start < count:
-            is_long = start == cached == 0 and count > chunk_size(batch)
+            is_long = start == cached == 0 and count > chunk_size(batch) and not self.cache.needs_mask
             real = min(chunk_size(batch, is_long and can_skip_mask(self._model, mask, count)), count - start)
             graphed = batch * real <= MAX_STEP_TOKENS
             query_len = self._query_len(real) if graphed else real
@@ -114,7 +123,9 @@ class ModelRunner:
         if start + query_len > cache.capacity:
             self._expire()
             cache.grow(grown_capacity(cache.capacity, start + query_len, self._max_length))
-        causal = start == 0 and query_len > 1 and can_skip_mask(self._model, mask, real)
+        causal = (
+            start == 0 and query_len > 1 and not cache.needs_mask and can_skip_mask(self._model, mask, real)
+        )
         if causal:
             inputs = inputs | {"attention_mask": None}
         elif isinstance(mask, Tensor) and mask.dim() == 2:

@@ -50,7 +50,8 @@ class RequestSampler(ContinuousBatchingLogitsProcessorList):
         int32_tensor.zero_()
 
     def prepare_tensor_args(self, requests_in_batch: list[Any], arg_storage: Tensor) -> Tensor:
-        rows = [_settings(request.state) for request in requests_in_batch if request.has_new_token]
+        states = [request.state for request in requests_in_batch if request.has_new_token]
+        rows = [settings_row(state.logit_processor_kwargs, state.position_offset) for state in states]
         if rows:
             arg_storage[:, : len(rows)] = torch.tensor(rows, dtype=torch.float32).view(torch.int32).T
         return arg_storage
@@ -63,11 +64,17 @@ class RequestSampler(ContinuousBatchingLogitsProcessorList):
         return torch.full_like(scores, -torch.inf).scatter_(1, choose(scores, settings)[:, None], 0.0)
 
 
-def _settings(state: Any) -> list[float]:
-    own = _GREEDY | state.logit_processor_kwargs
-    bits = (
-        random.Random(f"{own['seed']} {state.position_offset}").getrandbits(24) if own["temperature"] else 0
-    )
+def sampling_of(generation_kwargs: dict[str, Any], seed: int, defaults: Any) -> dict[str, Any]:
+    """A request's own settings. Those of a greedy one are empty."""
+    given = {"min_p": defaults.min_p} | generation_kwargs
+    asked = {name: type(off)(given[name]) for name, off in _GREEDY.items() if given[name] is not None}
+    return {"temperature": 1.0, "seed": seed} | asked if given["do_sample"] else {}
+
+
+def settings_row(sampling: dict[str, Any], position: int) -> list[float]:
+    """One request's column of `choose`'s settings."""
+    own = _GREEDY | sampling
+    bits = random.Random(f"{own['seed']} {position}").getrandbits(24) if own["temperature"] else 0
     return [*(own[name] for name in _GREEDY), bits / 2**24]
 
 
@@ -79,10 +86,8 @@ class SamplingRunner(CBGenerateRunner):
         super().generate(request_id, inputs, generation_kwargs, stream)
 
     def _build_continuous_batching_kwargs(self, generation_kwargs: dict[str, Any]) -> dict[str, Any]:
-        given = {"min_p": self.model.generation_config.min_p} | generation_kwargs
-        asked = {name: type(off)(given[name]) for name, off in _GREEDY.items() if given[name] is not None}
-        sampling = {"temperature": 1.0, "seed": given["own_seed"]} | asked if given["do_sample"] else {}
-        return {name: given[name] for name in ("max_new_tokens", "eos_token_id")} | sampling
+        sampling = sampling_of(generation_kwargs, generation_kwargs["own_seed"], self.model.generation_config)
+        return {name: generation_kwargs[name] for name in ("max_new_tokens", "eos_token_id")} | sampling
 
     def _start_continuous_batching(self, model: Any, *args: Any) -> Any:
         def start(**settings: Any) -> Any:

@@ -1,5 +1,6 @@
 """`transformers serve`, with a loader that optimizes the model and warms it up."""
 
+import functools
 import socket
 import sys
 from pathlib import Path
@@ -14,29 +15,47 @@ from transformers.cli.serving.utils import set_torch_threads_for_serving
 from fusewright.config import Config
 from fusewright.errors import ModelError
 from fusewright.hf.optimize import from_pretrained, report
+from fusewright.integrations.serve import batches
 from fusewright.integrations.serve.handlers import amended
 from fusewright.integrations.serve.sampler import SamplingRunner
 from fusewright.reporting.report import save_report
 
 _WARM_UP_TOKENS = 32
+_NO_CONTINUOUS_BATCHING = (
+    "the server answers one batch at a time, since Transformers' continuous batching holds no recurrent state"
+)
 
 
 class OptimizingLoader(ModelLoader):
     """It is pickled into the engine's process, and the server listens only once that has its model."""
 
     def __init__(
-        self, name: str, dtype: str, config: Config, quantize: str | None, report_file: Path | None
+        self,
+        name: str,
+        dtype: str,
+        config: Config,
+        quantize: str | None,
+        report_file: Path | None,
+        batch_size: int | None = None,
     ) -> None:
+        """With `batch_size`, it answers one batch of up to so many requests at a time."""
         super().__init__()
         self._name, self._dtype, self._config, self._quantize = name, dtype, config, quantize
-        self._report_file = report_file
+        self._report_file, self.batch_size = report_file, batch_size
 
     def _load_model(self, *_: Any, **__: Any) -> PreTrainedModel:
         model_manager.CBGenerateRunner = SamplingRunner  # this process is the engine's, which starts it next
         model = from_pretrained(self._name, self._config, self._quantize, dtype=self._dtype)
         print(f"Compiling for {model.device} ...", file=sys.stderr, flush=True)
         set_torch_threads_for_serving(model.device)  # the server does so next, which would compile all again
-        warm_up(model)
+        if self.batch_size:
+            model_manager.GenerateRunner = functools.partial(
+                batches.BatchRunner, max_requests=self.batch_size
+            )
+            model.forward.note_slow_path(_NO_CONTINUOUS_BATCHING)
+            batches.warm_up(model, _WARM_UP_TOKENS)
+        else:
+            warm_up(model)
         outcome = report(model)
         print(outcome, file=sys.stderr, flush=True)
         if self._report_file:
@@ -77,7 +96,7 @@ class Server(Serve):
     ) -> None:
         _require_free(host, port)
         self._own_loader, self._batching = loader, ContinuousBatchingConfig(**batching)
-        super().__init__(name, continuous_batching=True, host=host, port=port, **options)
+        super().__init__(name, continuous_batching=not loader.batch_size, host=host, port=port, **options)
 
     def run(self, *args: Any, **kwargs: Any) -> None:
         self.loader, self.generation_state.cb_config = self._own_loader, self._batching
