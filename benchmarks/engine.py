@@ -38,6 +38,7 @@ WORKLOADS = {
     "32x512": ([512] * 32, 64),
     "padded": ([64, 128, 192, 256], 1),
 }
+CACHE_TOKENS = 32768  # the workload "cache" has Fusewright hold so many, and gives its cache's bytes
 PACKED = ("w4a16", "mxfp4")  # the precisions that are loaded from a checkpoint
 _REPEATS, _WARM_UPS, _MOST_CALLS = 5, 3, 12
 _VLLM_ENVIRONMENT = {
@@ -82,7 +83,9 @@ def _fusewright(config: Any, precision: str, folder: Path) -> Generate:
         model = fw.optimize(
             random_model(config, torch.device("cuda")), quantize="fp8" if precision == "fp8" else None
         )
-    return _transformers(model, lambda batch, length: {})
+    generate: Any = _transformers(model, lambda batch, length: {})
+    generate.cache_bytes = model.generate.cache_bytes
+    return generate
 
 
 def _stock(config: Any, precision: str, folder: Path) -> Generate:
@@ -184,8 +187,12 @@ def main(folder: Path, engine: str, shape: str, precision: str, *workloads: str)
     packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine.partition("-")[0]])]
     versions = {name: importlib.metadata.version(name) for name in packages}
     for workload in workloads:
-        rows.append(measure(generate, workload, config.vocab_size))
-        print(rows[-1], file=sys.stderr, flush=True)
+        if workload != "cache":
+            rows.append(measure(generate, workload, config.vocab_size))
+        elif hasattr(generate, "cache_bytes"):
+            generate([[3] * (CACHE_TOKENS - 2)], 2)
+            rows.append({"workload": workload, "bytes": generate.cache_bytes()})
+        print(rows[-1:], file=sys.stderr, flush=True)
     memory = {"bytes": json.loads(file.read_text())} if (file := folder / "bytes.json").exists() else {}
     write_atomically(
         folder / "result.json", json.dumps({"versions": versions, "rows": rows} | start | memory)

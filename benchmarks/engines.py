@@ -75,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--engine", action="append", choices=ENGINES)
-    parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    parser.add_argument("--workload", action="append", choices=[*WORKLOADS, "cache"])
     parser.add_argument("--output", type=Path, default=ENGINE_RESULTS)
     parser.add_argument("--chart", type=Path, default=ENGINE_CHART)
     parser.add_argument("--seconds", type=float, default=3600, help="Give up after so long.")

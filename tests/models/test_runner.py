@@ -184,7 +184,9 @@ def test_a_graph_is_launched_before_the_guards_unless_ranks_must_keep_in_step(
         before_guards.append(graphs["replays"])
         return launch(double, [inputs["x"]])[0].sum().item()
 
-    assert [steps.run(shapes.StepShape(1, 1, 1), {"x": x * n}, call, pure=True) for n in (1, 2, 3)] == [
+    assert [
+        steps.run(shapes.StepShape(1, 1, 1), {"x": x * n}, call, pure=True, undo=bool) for n in (1, 2, 3)
+    ] == [
         8,
         16,
         24,

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import inspect
+import logging
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -110,6 +112,21 @@ def block_scales_kept(needed: bool) -> Iterator[None]:
         return
     with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
         yield
+
+
+@contextlib.contextmanager
+def without_kernel_advice() -> Iterator[None]:
+    """Transformers would tell the user to install kernels for code that only a probe runs."""
+    logger, own = logging.getLogger("transformers.integrations.hub_kernels"), threading.get_ident()
+
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != own
+
+    logger.addFilter(is_from_another_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_another_thread)
 
 
 def max_positions(model: PreTrainedModel) -> float:

@@ -12,7 +12,9 @@ _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _DECORATORS = re.compile(r"/transformers/utils/|/kernels/(_internals/)?layer/")
 _ROOT = re.compile(r"^(getattr\()*[LG]\[.*?\](\[0\](?=\.__self__))?")
 _GLOBAL = re.compile(r"(getattr\()*G\[")
-_CONTAINER = re.compile(r"\._modules|\.?_orig_mod|\.__self__|\[slice\(.*?\)\]|\.slice\(.*?\)")
+_CONTAINER = re.compile(
+    r"\._modules|\.\w+\.args\[0\]|\.?_orig_mod|\.__self__|\[slice\(.*?\)\]|\.slice\(.*?\)"
+)
 _NAME = re.compile(r"\w+")
 
 

@@ -72,6 +72,10 @@ class FastGenerate:
         self._idle = [held]
         return result
 
+    def cache_bytes(self) -> int:
+        """Of the last call on the runner."""
+        return sum(tensor.nbytes for _, runner in self._idle for tensor in runner.cache.state)
+
     def _wrapped(self, *args: Any, **kwargs: Any) -> Any:
         if record := record_of(self._model):
             record.note(Reason(Code.SLOW_PATH, f"{OWN_LOOP}: its forward was replaced; call optimize again"))

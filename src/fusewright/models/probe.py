@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig, PreTrainedModel
 
 from fusewright.compat.modules import hook_tables, module_tables
-from fusewright.compat.transformers import configs_of
+from fusewright.compat.transformers import configs_of, without_kernel_advice
 from fusewright.models.modules import is_users_hook, own_state
 from fusewright.ops.attn.library import ATTENTION
 from fusewright.ops.dispatch import without_providers
@@ -86,7 +86,7 @@ def can_generate(model: nn.Module) -> bool:
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
     """For this thread alone. No kernel is compiled, and no random generator is advanced."""
-    with torch.no_grad(), without_providers(), _Repeatable():
+    with torch.no_grad(), without_providers(), without_kernel_advice(), _Repeatable():
         yield
 
 

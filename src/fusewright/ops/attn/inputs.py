@@ -95,6 +95,7 @@ def examples(make: Examples) -> dict[str, Example]:
     few = make.tokens
     return {
         "attention, decode": partial(_attention, make, 1),
+        "attention, masked prefill": partial(_attention, make, few),
         "attention, causal with sinks": partial(_attention, make, 2 * few + 1, causal=True),
         "rope + attention": partial(_rope_attention, make),
     }

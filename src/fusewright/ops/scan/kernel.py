@@ -63,10 +63,10 @@ def step_kernel(
     q_strides, k_strides, v_strides, gate_strides, state_strides, gate, gate_stride, norm_weight,
     OP: tl.constexpr, NORM: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """A program takes `CONFIG.values` of one head's values, and holds its state as `[values, keys]`."""
+    """A program takes `CONFIG.block_v` of one head's values, and holds its state as `[values, keys]`."""
     batch, head = (tl.program_id(0) // OP.heads).to(tl.int64), tl.program_id(0) % OP.heads
     keys = tl.arange(0, OP.key_span)[None, :]
-    values = tl.program_id(1) * CONFIG.values + tl.arange(0, CONFIG.values)[None, :]
+    values = tl.program_id(1) * CONFIG.block_v + tl.arange(0, CONFIG.block_v)[None, :]
     has_key, has_value = keys < OP.key_dim, values < OP.value_dim
     state += batch * state_strides[0] + head * state_strides[1]
     if CONFIG.overlap:

@@ -100,19 +100,19 @@ def carry_kernel(
     q, k, v, skip, factors, matrices, state, out, q_strides, k_strides, v_strides, state_strides, token_count,
     OP: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """A program takes `CONFIG.values` of one head's values."""
+    """A program takes `CONFIG.block_v` of one head's values."""
     CHUNK: tl.constexpr = 2**OP.levels
     batch, head = (tl.program_id(0) // OP.heads).to(tl.int64), tl.program_id(0) % OP.heads
     rows, cols = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     keys = tl.arange(0, OP.key_span)[None, :]
-    values = tl.program_id(1) * CONFIG.values + tl.arange(0, CONFIG.values)[None, :]
+    values = tl.program_id(1) * CONFIG.block_v + tl.arange(0, CONFIG.block_v)[None, :]
     has_key, has_value = keys < OP.key_dim, values < OP.value_dim
     state += batch * state_strides[0] + head * state_strides[1]
     state += keys * state_strides[2] + tl.trans(values) * state_strides[3]
     chunks = tl.cdiv(token_count, CHUNK)
     await_inputs(CONFIG.overlap)
     held = tl.load(state, has_key & tl.trans(has_value), other=0.0).to(tl.float32)
-    zeros = tl.zeros((tl.constexpr(CONFIG.values), CHUNK), tl.float32)
+    zeros = tl.zeros((tl.constexpr(CONFIG.block_v), CHUNK), tl.float32)
     for chunk in tl.range(0, chunks, num_stages=CONFIG.stages):
         tokens, own = (chunk * CHUNK + rows).to(tl.int64), tl.program_id(0).to(tl.int64) * chunks + chunk
         exists = tokens < token_count

@@ -14,7 +14,7 @@ from fusewright.target import Target
 
 
 class ScanConfig(NamedTuple):
-    values: int
+    block_v: int
     stages: int
     warps: int
     overlap: bool
@@ -53,7 +53,7 @@ def run_scan(spec: ScanSpec, target: Target, *operands: Any) -> list[Tensor]:
             config = step_config(power_of_two(value_dim), op.key_span, spec.norm is not None, target)
             gate = None if given.gate is None else dense_rows(given.gate.reshape(batch, -1))
             norm = (gate, 0 if gate is None else gate.stride(0), contiguous(given.norm_weight))
-            step_kernel[batch * heads, -(-value_dim // config.values)](
+            step_kernel[batch * heads, -(-value_dim // config.block_v)](
                 q, k, v, *gating, skip, given.real, state, out, *strides, gate_strides, state.stride(),
                 *norm, op, spec.norm and constants(**vars(spec.norm)), config,
                 **launch_options(target, config.warps),
@@ -69,7 +69,7 @@ def run_scan(spec: ScanSpec, target: Target, *operands: Any) -> list[Tensor]:
             q, k, *gating, given.real, factors, matrices, *strides[:2], gate_strides, tokens, op, config,
             **launch_options(target, 4, 1),
         )  # fmt: skip
-        carry_kernel[batch * heads, -(-value_dim // config.values)](
+        carry_kernel[batch * heads, -(-value_dim // config.block_v)](
             q, k, v, skip, factors, matrices, state, out, *strides, state.stride(), tokens, op, config,
             **launch_options(target, config.warps, config.stages),
         )  # fmt: skip
