@@ -177,6 +177,7 @@ def attention_launches(target):
         "attention: paged prefill": paged(1088, 64, page=256),
         "attention: paged by key": paged(1088, 64),
         "attention: paged, small pages": paged(1088, 64, page=8),
+        "attention: paged, heads of 256": paged(1088, 64, 256, page=256),
         "attention: paged window": paged(1088, 64, 64, empty(40), window=128),
         "attention: one sequence": launch(1, 1, 1024),
         "attention: many sequences": launch(64, 1, 1024),

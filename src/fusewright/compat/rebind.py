@@ -16,7 +16,7 @@ def called_names(function: Function) -> set[str]:
     inner = _definition(function)
     if inner is None:
         return set()
-    scope, names, pending = inner.__globals__, set(), [inner]
+    scope, names, pending = inner.__globals__, set[str](), [inner]
     while pending:
         new = set(pending.pop().__code__.co_names).intersection(scope) - names
         names |= new

@@ -17,7 +17,7 @@ from fusewright.hf.forward import CompiledForward
 from fusewright.models.probe import probe_tokens, probing, replica
 from fusewright.models.record import Record, record_of
 from fusewright.models.shards import summing_groups
-from fusewright.ops.attn.op import WIDEST_HEAD
+from fusewright.ops.paged_attn.op import WIDEST_HEAD
 from fusewright.providers.resolve import providers_for
 from fusewright.providers.triton import TritonProvider
 from fusewright.reporting.site import Code, Reason

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ _TOLERANCE = 1e-5
 class _Rebound:
     """A class's `forward` on our ops. It is pickled as that class."""
 
-    def __init__(self, kind: type[nn.Module]) -> None:
+    def __init__(self, kind: Any) -> None:
         self._kind, self.forward = kind, rebound(kind.forward, REPLACEMENTS)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -37,17 +37,17 @@ class _Rebound:
 
 
 @functools.cache
-def _rebound(kind: type[nn.Module]) -> _Rebound:
+def _rebound(kind: Any) -> _Rebound:
     return _Rebound(kind)
 
 
 @functools.cache
-def _replaced_names(kind: type[nn.Module]) -> set[str]:
-    return called_names(kind.forward).intersection(REPLACEMENTS)
+def _replaced_names(forward: Callable[..., Any]) -> set[str]:
+    return called_names(forward).intersection(REPLACEMENTS)
 
 
 def recurrent_layers(model: nn.Module) -> dict[str, nn.Module]:
-    return {path: module for path, module in model.named_modules() if _replaced_names(type(module))}
+    return {path: module for path, module in model.named_modules() if _replaced_names(type(module).forward)}
 
 
 def has_other_scans(model: Any) -> bool:
@@ -81,7 +81,7 @@ def use_ops(model: nn.Module) -> dict[tuple[str, str], Reason]:
         if "forward" in vars(layer) and not _is_ours(layer):
             kept[path, "conv"] = Reason(Code.SKIPPED, "its forward has been replaced")
             continue
-        layer.forward = functools.partial(_layer_forward, layer, _rebound(type(layer)))
+        layer.forward = functools.partial(_layer_forward, layer, _rebound(cast(Any, type(layer))))
         for name, norm in layer.named_children():
             if _may_be_gated_norm(norm):
                 if spec := _identify_norm(norm):

@@ -45,7 +45,7 @@ class Fp8Layout:
 
 
 def fp8_layout(scheme: Scheme) -> Fp8Layout:
-    inputs = "group" if scheme.group else scheme.inputs or "token"
+    inputs: Any = "group" if scheme.group else scheme.inputs or "token"
     return Fp8Layout(inputs, weight_only=not scheme.inputs, wide_inputs=scheme.wide_inputs)
 
 

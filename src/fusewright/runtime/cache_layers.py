@@ -278,7 +278,7 @@ class RecurrentLayer(LinearAttentionLayer, CacheLayer):
 
     def update_conv_state(self, conv_states: Tensor, state_idx: int = 0, **kwargs: Any) -> Tensor:
         """Returns the inputs that were held and then the new ones, with each token's channels adjacent."""
-        held = self.conv_states[state_idx]
+        held: Any = self.conv_states[state_idx]
         joined = torch.cat([held.mT.to(conv_states.dtype), conv_states.mT], 1)
         real = 1 if conv_states.shape[2] == 1 else self.cursor.real.to(held.device)
         held.copy_(joined.index_select(1, real + torch.arange(held.shape[2], device=held.device)).mT)
@@ -292,7 +292,7 @@ class RecurrentLayer(LinearAttentionLayer, CacheLayer):
 
 
 def _hybrid(attention: Any, stock_kind: type) -> type[CacheLayer]:
-    class HybridLayer(RecurrentLayer, attention):  # type: ignore[misc]
+    class HybridLayer(RecurrentLayer, attention):
         """Both kinds of state in one layer."""
 
         @staticmethod
@@ -312,6 +312,9 @@ def _hybrid(attention: Any, stock_kind: type) -> type[CacheLayer]:
         def allocate(self, batch: int, capacity: int) -> None:
             RecurrentLayer.allocate(self, batch, capacity)
             attention.allocate(self, batch, capacity)
+
+        def can_repeat(self, query_len: int) -> bool:
+            return RecurrentLayer.can_repeat(self, query_len) and attention.can_repeat(self, query_len)
 
         def export(self, stock: Any, length: int) -> None:
             RecurrentLayer.export(self, stock, length)

@@ -34,12 +34,9 @@ def attention(
     return ATTENTION(spec, (q, k, v, mask, sinks), provider)[0]
 
 
-WIDEST_HEAD = 512
-
-
-def unsupported_attention(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
-    if max(q.shape[3], v.shape[3]) > WIDEST_HEAD:
-        return f"a head is wider than {WIDEST_HEAD}"
+def unsupported_attention(q: Tensor, v: Tensor, mask: Tensor | None, widest: int = 512) -> str | None:
+    if max(q.shape[3], v.shape[3]) > widest:
+        return f"a head is wider than {widest}"
     if mask is not None and (mask.dtype != torch.bool or mask.shape[1] != 1):
         return "mask is not boolean, or differs between heads"
     return None

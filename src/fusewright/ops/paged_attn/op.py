@@ -51,11 +51,14 @@ def paged_attention(
     return PAGED_ATTENTION(PagedAttentionSpec(scale, softcap, window, page, one_token), tensors, provider)[0]
 
 
+WIDEST_HEAD = 256
 PAGED_ATTN = Op(
     PagedAttentionSpec,
     "run_paged_attention",
     inputs.paged_attention_inputs,
     inputs.examples,
-    lambda spec, target, q, k, v, *rest: strided_cache(*rest[:2]) or unsupported_attention(q, v, None),
+    lambda spec, target, q, k, v, *rest: (
+        strided_cache(*rest[:2]) or unsupported_attention(q, v, None, WIDEST_HEAD)
+    ),
     traced=PAGED_ATTENTION,
 )

@@ -53,7 +53,7 @@ def _plan(config: Config, attention: Node) -> Plan | None:
     ropes, others = _ropes_before(attention)
     if not ropes:
         unknown = next(filter(multiplies_by_table, others), None)
-        return unknown and Plan((unknown,), ("rope",), declined=_UNKNOWN)
+        return Plan((unknown,), ("rope",), declined=_UNKNOWN) if unknown else None
     q, k = ropes[0], _sharing_tables(ropes[-1], ropes[0])
     if len(ropes) > 2 or replace(k, x=q.x, out=q.out) != q:
         return Plan((q.out,), ("rope",), declined=_UNEQUAL)
