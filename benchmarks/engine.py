@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import json
 import os
 import random
@@ -113,6 +114,12 @@ def _vllm(config: Any, precision: str, folder: Path) -> Generate:
     if precision in DESCRIPTIONS:
         config.quantization_config = DESCRIPTIONS[precision]
     config.save_pretrained(folder)
+    # Its defaults for the delta rule and for heads of 512 need packages that an install may lack.
+    backends: dict[str, Any] = {}
+    if importlib.util.find_spec("flashinfer") is None:
+        backends["additional_config"] = {"gdn_prefill_backend": "triton"}
+    if importlib.util.find_spec("cutlass") is None and config.model_type.startswith("gemma4"):
+        backends["attention_backend"] = "TRITON_ATTN"
     # Without prefix caching, since every prompt is new. The cache's size is given, since the GPU is shared.
     engine = LLM(
         str(folder),
@@ -124,6 +131,7 @@ def _vllm(config: Any, precision: str, folder: Path) -> Generate:
         enable_prefix_caching=False,
         gpu_memory_utilization=0.05,
         kv_cache_memory_bytes=4 * 2**30,
+        **backends,
     )
 
     def generate(prompts: list[list[int]], new: int) -> None:

@@ -217,8 +217,21 @@ def _engines(_: Cases) -> Rows:
         yield [run["model"], run["engine"], *cells]
 
 
+def _architectures(_: Cases) -> Rows:
+    columns = [(name, "first_token_ms") for name in ("64", "512", "8192")]
+    columns += [(name, "step_ms") for name in ("512", "8192", "32x512")]
+    steps = ["Step: 512", "8,192", "32 x 512"]
+    yield ["Model", "Engine", "Start, s", "First token: 64", "512", "8,192", *steps, "Cache at 32,768, MB"]
+    for run in json.loads(RESULTS.with_name("engines-h200.json").read_text())["runs"]:
+        rows = {row["workload"]: row for row in run["rows"]}
+        cells = (_figure(rows[name][key]) if name in rows else "" for name, key in columns)
+        cache = _figure(rows["cache"]["bytes"] / 1e6) if "cache" in rows else ""
+        yield [run["model"], run["engine"], _figure(run["start_s"]), *cells, cache]
+
+
 TABLES = {
     "engines": _engines,
+    "architectures": _architectures,
     "norms": _norms,
     "layers": _layers,
     "generate": _generate,

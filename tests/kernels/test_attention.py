@@ -6,6 +6,7 @@ from fusewright.ops import OPS
 from fusewright.ops.attn.launch import run_attention, run_latent_attention
 from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec
 from tests.support.environment import DEVICE
+from tests.support.marks import slow
 from tests.support.numerics import assert_close_to_exact, randn
 
 
@@ -50,7 +51,7 @@ def test_padding_and_windows(target, tokens, size):
 
 
 @pytest.mark.parametrize("splits", [1, 3])
-@pytest.mark.parametrize("hole", [None, (0, 0, 0, 150), (1, 0, 39, 200)])
+@pytest.mark.parametrize("hole", [None, slow((0, 0, 0, 150)), (1, 0, 39, 200)])
 def test_keys_that_every_query_sees_skip_the_mask_but_a_hole_does_not(target, splits, hole):
     mask = window(2, 40, 500, 470, 400)
     if hole:

@@ -129,10 +129,7 @@ class ModelRunner:
         if causal:
             inputs = inputs | {"attention_mask": None}
         elif isinstance(mask, Tensor) and mask.dim() == 2:
-            mask = F.pad(mask, (0, max(cache.capacity - mask.shape[1], 0)))
-            if cache.is_recurrent and query_len > 1:  # such layers take the mask's end for the step's tokens
-                mask = torch.cat([mask, mask[:, start : start + query_len]], 1)
-            inputs = inputs | {"attention_mask": mask}
+            inputs = inputs | {"attention_mask": self._lengthened(mask, query_len)}
         shape = StepShape(cache.batch, query_len, cache.capacity, causal)
         step = functools.partial(self._guarded_step, shape)
         cache.begin_step(query_len, real)
@@ -147,6 +144,15 @@ class ModelRunner:
             output = step(inputs)
         cache.end_step(real)
         return output
+
+    def _lengthened(self, mask: Tensor, query_len: int) -> Tensor:
+        """To one size for all steps of a shape. Recurrent layers take a mask's end for the step's tokens."""
+        cache, start = self.cache, self.cache.cursor.length
+        padded = F.pad(mask, (0, max(cache.capacity - mask.shape[1], 0)))
+        if not cache.is_recurrent or query_len == 1:
+            return padded
+        # Without graphs any size will do, and on a CPU torch 2.11 miscompiles a mask longer than the cache.
+        return torch.cat([padded, padded[:, start : start + query_len]], 1) if self._pads else mask
 
     def _undo(self, query_len: int) -> bool:
         if needed := not self.cache.can_repeat(query_len):
