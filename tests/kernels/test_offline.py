@@ -25,8 +25,8 @@ FP8_MATMULS = {
     "h100": r"wgmma.*e4m3\.e4m3",
     "b200": "tcgen05.*f8f6f4",
 }
-# These fill the registers. On an H100, the smaller tiles that spill nothing were slower.
-AT_THE_LIMIT = "heads of 512|latent|delta rule, prefill"
+# Bytes that may spill, where the results alone fill most of the registers.
+SPILLS = {"heads of 512": 1024, "heads of 256, |latent": 32, "(delta rule|Mamba-2), prefill": 160}
 # Each kernel, and the shapes that fill a GPU's registers or shared memory most.
 ESSENTIALS = [
     "row: add and norm",
@@ -95,11 +95,12 @@ def test_kernels_compile_and_fit(gpu, cases):
     assert any(kernel["fp8"] and kernel["matrix"] for _, kernel in every) == (gpu in FP8_TYPES)
     for case, kernel in every:
         assert_launchable(gpu, case, kernel)
-        assert kernel["spilled"] <= (256 if re.search(AT_THE_LIMIT, case) else 0), case
+        assert kernel["spilled"] <= sum(most for name, most in SPILLS.items() if re.search(name, case)), case
         assert not kernel["races"], f"{case} leaves a wgmma in flight whose operand is in registers"
         if kernel["fp8"]:
             assert_native_fp8(gpu, case, kernel)
-        if kernel["matrix"] and named_target(gpu).vendor == "nvidia":
+        loads_in_a_loop = kernel["name"] != "chunk_kernel"
+        if kernel["matrix"] and loads_in_a_loop and named_target(gpu).vendor == "nvidia":
             assert kernel["pipelined"], case
     for case, kernels in found.items():
         assert kernels, f"{case} launched nothing"

@@ -16,6 +16,7 @@ from fusewright.hf.loading import load_model
 from fusewright.quant.packed_linear import PackedLinear
 from tests.support.checkpoints import write_compressed, write_fp8, write_mxfp4
 from tests.support.environment import DEVICE
+from tests.support.marks import slow
 from tests.support.models import COMMON, generated_logits, sites_with, tiny_model, tokens
 
 STORED = Path(__file__).parents[1] / "checkpoints"
@@ -131,7 +132,7 @@ def test_gpt_oss_stays_in_mxfp4(tmp_path):
     _assert_saved_as_it_came(model, tmp_path, tmp_path / "copy")
 
 
-@pytest.mark.parametrize("name", ["gptq", "gptq-desc-act"])
+@pytest.mark.parametrize("name", [slow("gptq"), "gptq-desc-act"])
 def test_from_pretrained_compiles_packed_layers_with_their_siblings(name):
     model, ids = (
         fw.from_pretrained(STORED / name, TRITON, dtype=torch.float32),
@@ -283,7 +284,7 @@ def test_a_description_in_a_side_file_and_transformers_options_count(tmp_path):
     assert (model.config._attn_implementation, model.model.norm.variance_epsilon) == ("eager", 0.5)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("tp", [slow(1), 2])
 def test_explain_plans_packed_layers_without_weights(tp, tmp_path):
     sizes = {
         "hidden_size": 256,

@@ -210,6 +210,7 @@ def test_copies_and_training_keep_working(family):
     assert relative_error(*gradients) < 1e-4
 
 
+@pytest.mark.slow
 def test_rope_that_stays_unfused_has_a_site_and_a_reason():
     report = fw.explain_model(tiny_config("llama4_text", num_hidden_layers=1), {"target": "h100"})
     assert {(site.status, site.reason.code) for site in sites_with(report, "rope")} == {

@@ -58,8 +58,10 @@ def _swap_latent(model: PreTrainedModel, record: Record) -> None:
 
     for path in paths:
         latent.keep_inputs_wide(layers[path])
-    probes = [] if record.weightless else probes_for(model, None)[-1:]
-    fault = compare(model, probes, lambda _: None, swap) if paths and not record.weightless else None
+    fault = None
+    if paths and not record.weightless:  # only a probe that generates has a step of one token
+        probes = [probe for probe in probes_for(model, None) if probe.generates][-1:]
+        fault = compare(model, probes, lambda _: None, swap)
     latent.absorb(model, () if fault else paths)
     for path, reason in reasons.items():
         record.enter("absorb", path, reason or fault)
