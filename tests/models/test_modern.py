@@ -129,6 +129,12 @@ def test_the_cache_holds_what_the_architecture_needs(family, per_token, fixed):
     assert sum(tensor.numel() for tensor in cache.state) == 1000 * per_token + fixed
 
 
+def test_a_cache_is_exported_whole_when_transformers_adds_its_layers_lazily():
+    cache = RunnerCache(cache_layout(tiny_model("qwen3")), DEVICE)
+    cache.allocate(1, 8)
+    assert [layer.keys.shape[2] for layer in cache.export(None, 5).layers] == [5, 5]
+
+
 def test_a_wrong_scan_is_not_used(monkeypatch):
     right = ScanSpec.reference
     monkeypatch.setattr(ScanSpec, "reference", lambda *call: [right(*call)[0], call[-1].clone()])

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel
 
 from fusewright.compat.cache import recurrent_parts, self_attention_part
 from fusewright.compat.dynamo import mark_varying
@@ -61,10 +61,6 @@ def _is_unused(layer: Any) -> bool:
     return getattr(layer, "keys", None) is None and not recurrent_parts(layer)
 
 
-def is_recurrent(layout: CacheLayout) -> bool:
-    return any(recurrent_parts(stock) for _, stock in layout)
-
-
 class RunnerCache(Cache):
     layers: list[Any]
 
@@ -73,7 +69,7 @@ class RunnerCache(Cache):
         self.cursor = Cursor(slots, slots.new_empty(1), slots.new_empty(0, 0))
         for tensor in (slots, self.cursor.extent):
             mark_varying(tensor, [0])
-        self.is_recurrent = is_recurrent(layout)
+        self.is_recurrent = any(recurrent_parts(stock) for _, stock in layout)
         self.batch = self.capacity = 0
         made = {id(stock): kind(stock, self.cursor) for kind, stock in layout}
         self._distinct = list(made.values())
@@ -142,6 +138,7 @@ class RunnerCache(Cache):
     def export(self, config: Any, length: int) -> DynamicCache:
         """A copy of the first `length` tokens, as `generate` would have returned them."""
         cache = DynamicCache(config=config)
+        cache.layers = cache.layers or [DynamicLayer() for _ in self.layers]  # if the config lists none
         for layer, stock in zip(self.layers, cache.layers, strict=False):
             layer.export(stock, length)
         return cache
