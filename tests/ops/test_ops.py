@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import fusewright as fw
+import fusewright.providers.resolve  # registers the ops of each provider
 from fusewright.ops import Quant
 from fusewright.ops.attn.spec import AttentionSpec, RopeAttentionSpec
 from fusewright.ops.experts.spec import MoeSpec
