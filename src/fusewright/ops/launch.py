@@ -6,6 +6,7 @@ from collections import namedtuple
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 
 from fusewright.ops.row.quant import Quant
@@ -66,3 +67,8 @@ def dense_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def waits_for_wgmma(target: Target) -> bool:
+    """Triton leaves wgmma in flight across steps, while ptxas reuses the registers that hold its operand."""
+    return target.arch == "sm_90" and not triton.knobs.runtime.interpret

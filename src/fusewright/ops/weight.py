@@ -12,6 +12,7 @@ from fusewright.ops.shuffle import unshuffled
 
 BLOCK = 128  # the side of a w8a8 weight's block scales
 MX_GROUP, NV_GROUP = 32, 16
+INT_GROUPS = (32, 64, 128, 256, 512, 1024)  # those that the kernels take
 _ROWS_AT_ONCE = 8 * BLOCK  # a weight is dequantized in slices, so that a reference needs little memory
 
 
@@ -178,7 +179,7 @@ class QuantWeight(NamedTuple):
     def odd_groups(self, name: str) -> str | None:
         """Why the kernels cannot take its groups."""
         groups = self.scale.shape[-1] if self.scale is not None and self.format in ("int8", "int4") else 1
-        if groups > 1 and self.size_k // groups not in (32, 64, 128, 256, 512, 1024):
+        if groups > 1 and self.size_k // groups not in INT_GROUPS:
             return f"{name}_scale has groups of {self.size_k // groups}, not a power of two from 32 to 1024"
         return None
 

@@ -72,7 +72,7 @@ def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec
         )
         return replace(spec, format=format), given._replace(gate_up=first, down=second)
     # Tokens are quantized once for all experts, so a static scale must cover them all.
-    static = [getattr(module, f"{name}_activation_scale", None) for name in projections_of(module)]
+    static = [getattr(module, f"{name}_activation_scale", None) for name in names]
     x_scale, hidden_scale = (None if scale is None else scale.amax() for scale in static)
     return replace(spec, format="w8a8"), given._replace(
         x_scale=x_scale,

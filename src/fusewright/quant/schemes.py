@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright.errors import ModelError
-from fusewright.ops.weight import BLOCK, MX_GROUP, NV_GROUP
+from fusewright.ops.weight import BLOCK, INT_GROUPS, MX_GROUP, NV_GROUP
 
-_GROUPS = (32, 64, 128, 256, 512, 1024)
 _ANY = ".*"
 
 
@@ -62,7 +61,7 @@ def _require(holds: Any, option: str, given: Any) -> None:
 
 def _integers(layout: str, bits: int, group: int | None, **options: Any) -> Scheme:
     _require(bits in (4, 8), "bits", bits)
-    _require(group in (None, -1, *_GROUPS), "group_size", group)
+    _require(group in (None, -1, *INT_GROUPS), "group_size", group)
     return Scheme(layout, f"int{bits}", max(group or 0, 0), **options)
 
 

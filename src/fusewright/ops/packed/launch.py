@@ -15,6 +15,7 @@ from fusewright.ops.launch import (
     launch_options,
     on_device,
     power_of_two,
+    waits_for_wgmma,
 )
 from fusewright.ops.packed.kernel import (
     dequantize_kernel,
@@ -69,8 +70,7 @@ def weight_options(weight: QuantWeight, dtype: torch.dtype, target: Target, is_p
         permuted=is_permuted,
         ptx=planes and in_16_bits and whole_zeros and on_nvidia,
         byte_scales=weight.scale.itemsize == 1,
-        # Triton leaves wgmma in flight across steps, while ptxas reuses the registers that hold its weights.
-        waits=on_nvidia and target.arch == "sm_90",
+        waits=waits_for_wgmma(target),
     )
 
 

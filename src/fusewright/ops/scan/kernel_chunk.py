@@ -133,7 +133,7 @@ def carry_kernel(
         result = _dot(_parts(writes, OP), _matrices(squares, 0, OP.score_parts), result)
         writes *= tl.load(scalars + 2 * CHUNK + cols)
         held = _dot(_parts(writes, OP), _parts(key, OP), held * tl.load(scalars + 4 * CHUNK))
-        if OP.waits:  # see `weight_options`
+        if OP.waits:  # see `waits_for_wgmma`
             held = tl.inline_asm_elementwise("", "=r,0", [held], tl.float32, False, 1)
         if skip is not None:
             result += tl.load(skip + head).to(tl.float32) * value

@@ -3,10 +3,17 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from fusewright.ops.launch import constants, contiguous, dense_rows, launch_options, on_device, power_of_two
+from fusewright.ops.launch import (
+    constants,
+    contiguous,
+    dense_rows,
+    launch_options,
+    on_device,
+    power_of_two,
+    waits_for_wgmma,
+)
 from fusewright.ops.scan.kernel import step_kernel
 from fusewright.ops.scan.kernel_chunk import carry_kernel, chunk_kernel
 from fusewright.ops.scan.spec import ScanOperands, ScanSpec
@@ -93,5 +100,5 @@ def _options(spec: ScanSpec, given: ScanOperands, target: Target) -> Any:
         levels=6 if not target.is_gpu or (is_narrow and target.arch == "sm_90" and key_dim <= 128) else 5,
         score_parts=score_parts,
         matrices=score_parts + delta_rule * (1 if exact else 2),
-        waits=target.arch == "sm_90" and not triton.knobs.runtime.interpret,
+        waits=waits_for_wgmma(target),
     )
