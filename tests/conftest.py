@@ -27,9 +27,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def cache_for_wider_fixtures(tmp_path_factory):
+    os.environ["FUSEWRIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
-def fresh_inference_state(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("tuning")))
+def fresh_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def fresh_inference_state(monkeypatch):
     monkeypatch.delenv("FUSEWRIGHT_TRACEBACK", raising=False)
     torch.manual_seed(0)
     torch.compiler.reset()
@@ -45,6 +54,8 @@ def without_cpp(monkeypatch):
         from tests.support.graphs import run_node_by_node
 
         monkeypatch.setattr("fusewright.compat.inductor.compile_graph", run_node_by_node)
+        monkeypatch.setattr("fusewright.compat.inductor.prepare_cpp_compiler", lambda: None)
+        monkeypatch.setattr("fusewright.hf.caller.store_for", lambda _: None)  # it takes Inductor's code only
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ def on(config):
 
 
 def test_levels():
-    assert on(fw.Config(0)) == set()
+    assert on(fw.Config(0)) == {"compile_prefill"}
     assert on(fw.Config(1)) == set(SWITCHES) - {"fuse_allreduce_rms"}
     assert on(fw.Config()) == on(fw.Config(3)) == set(SWITCHES)
 

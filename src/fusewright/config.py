@@ -10,6 +10,7 @@ from fusewright.errors import ConfigError, unknown_name
 from fusewright.target import named_target
 
 BUILT_IN_PROVIDERS = ("aiter", "triton", "reference")
+_CACHE_DTYPES = ("auto", "fp8")
 _A_DAY = 86_400
 
 
@@ -48,6 +49,10 @@ class Config:
     collective_timeout: float = 600.0
     compile_layers_once: bool | None = _switch(1)
     fuse_recurrent: bool | None = _switch(1, "conv|scan")
+    fuse_sampling: bool | None = _switch(1)
+    kv_cache_dtype: str = "auto"
+    compile_prefill: bool | None = _switch(0)
+    compile_cache_mib: int = 2048
 
     def __post_init__(self) -> None:
         if type(self.level) is not int or not 0 <= self.level <= 3:
@@ -55,9 +60,13 @@ class Config:
         for name in SWITCHES:
             if not isinstance(getattr(self, name), bool | None):
                 raise ConfigError(f"{name} must be true, false or null, not {getattr(self, name)!r}")
+        if self.kv_cache_dtype not in _CACHE_DTYPES:
+            raise unknown_name("kv_cache_dtype", self.kv_cache_dtype, _CACHE_DTYPES)
         limit, timeout = self.allreduce_max_bytes, self.collective_timeout
         if limit is not None and (type(limit) is not int or limit < 0):
             raise ConfigError(f"allreduce_max_bytes must be a whole number from 0, or null, not {limit!r}")
+        if type(size := self.compile_cache_mib) is not int or size < 0:
+            raise ConfigError(f"compile_cache_mib must be a whole number from 0, not {size!r}")
         if type(timeout) not in (int, float) or not 0 < timeout <= _A_DAY:
             raise ConfigError(f"collective_timeout must be above 0 and at most {_A_DAY} s, not {timeout!r}")
         object.__setattr__(self, "require", as_tuple("require", self.require))

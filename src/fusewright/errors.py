@@ -24,6 +24,10 @@ class ModelError(RuntimeError):
     """A model that cannot be found, read or fitted into memory."""
 
 
+class MovedName(ModelError):
+    """A feature needs a private name that the installed Transformers does not have."""
+
+
 class BenchmarkError(RuntimeError):
     """A benchmark that cannot run here, or whose contenders disagree."""
 

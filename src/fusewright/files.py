@@ -57,21 +57,27 @@ def set_once(settings: dict[str, Any], name: str, value: Any) -> None:
     settings[name] = value
 
 
-def write_atomically(path: PathLike, content: str | bytes) -> None:
-    """A reader finds the old file or the new one. A link is followed, and permissions are kept."""
+def cache_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FUSEWRIGHT_CACHE_DIR") or f"{cache}/fusewright")
+
+
+def write_atomically(path: PathLike, content: str | bytes, *, private: bool = False) -> None:
+    """A reader finds the old file or the new one. Unless `private`, it follows a link and keeps the mode."""
     data, given = content.encode() if isinstance(content, str) else content, Path(path).expanduser()
-    if given.exists() and not given.is_file():  # a pipe or a device must not be replaced
+    if not private and given.exists() and not given.is_file():  # a pipe or a device must not be replaced
         given.write_bytes(data)
         return
-    final = given.resolve()
+    final = given if private else given.resolve()
     final.parent.mkdir(parents=True, exist_ok=True)
     draft = final.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("xb") as file:
+        draft.touch(0o600 if private else 0o666, exist_ok=False)
+        with draft.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if final.exists():
+        if final.exists() and not private:
             shutil.copymode(final, draft)
         draft.replace(final)
     except OSError as error:

@@ -63,14 +63,16 @@ _NAMED = {
     for target in (
         Target("cpu", "none", "cpu", "float8_e4m3fn", 32, 64 * KIB, 1),
         Target("a100", "nvidia", "sm_80", None, 32, 163 * KIB, 108, multiplies_in_registers=True),
+        Target("l40s", "nvidia", "sm_89", "float8_e4m3fn", 32, 99 * KIB, 142, multiplies_in_registers=True),
         Target("h100", "nvidia", "sm_90", "float8_e4m3fn", 32, 227 * KIB, 132),
         Target("h200", "nvidia", "sm_90", "float8_e4m3fn", 32, 227 * KIB, 132),
         Target("b200", "nvidia", "sm_100", "float8_e4m3fn", 32, 227 * KIB, 148),
+        Target("5090", "nvidia", "sm_120", "float8_e4m3fn", 32, 99 * KIB, 170, multiplies_in_registers=True),
         Target("mi300x", "amd", "gfx942", "float8_e4m3fnuz", 64, 64 * KIB, 304),
         Target("mi355x", "amd", "gfx950", "float8_e4m3fn", 64, 160 * KIB, 256),
     )
 }
-_ALIASES = {"gfx942": "mi300x", "gfx950": "mi355x"}
+_ALIASES = {"gfx942": "mi300x", "gfx950": "mi355x", "sm_89": "l40s", "sm_120": "5090"}
 
 
 def named_target(name: str) -> Target:

@@ -1,11 +1,22 @@
+import io
 import json
+import re
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
 
 import fusewright as fw
+from fusewright.hf.forward import CompiledForward
+from fusewright.hf.swaps import OWN_LOOP
 from fusewright.ops.experts import tuner as moe_tuner
+from fusewright.reporting.site import Code, Reason
+from fusewright.runtime.calls import ShapedForward
+from fusewright.runtime.runner import ModelRunner
+from fusewright.tools.roofline import weight_bytes
+from tests.support.drafts import vary_drafts
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
 from tests.support.models import tiny_config, tiny_model
@@ -31,12 +42,90 @@ def test_run_streams_the_unmodified_model_s_answer(fusewright, folder):
     code, out, err = fusewright("run", folder, "--prompt", "w5 w6", "--max-new-tokens", 7, "--report", stored)
     assert code == 0
     assert out.splitlines()[0] == word_tokenizer().decode(expected)
-    assert "7 tokens in" in out and "tokens per second" in out and "add + rms_norm" in out
-    assert "Loading" in err and "Compiling" in err
-    assert [graph.name for graph in fw.Report.from_dict(json.loads(stored.read_text())).graphs] == [
-        "prefill",
-        "decode",
-    ]
+    speed, *rest = out.splitlines()[2:]
+    assert re.fullmatch(r"7 tokens in [\d.]+ s: the first after \d+ ms, then [\d.]+ tokens per second", speed)
+    assert [line.partition(":")[0] for line in rest] == ["Memory", "Roofline", "Fused"]
+    assert "Loading" in err and "Tracing decode" in err and "Compiling decode" in err
+    graphs = [graph.name for graph in fw.Report.from_dict(json.loads(stored.read_text())).graphs]
+    assert graphs == (["decode"] if DEVICE.type == "cpu" else ["prefill", "decode"])
+
+
+def test_run_names_what_costs_speed_and_prints_the_report_if_asked(fusewright, folder):
+    options = ["--config", "providers=reference", "--config", "fuse_act=false", "--verbose"]
+    with mock.patch("fusewright.hf.swaps._loop_fault", return_value=Reason(Code.UNCHECKED, "no memory")):
+        code, out, _ = fusewright("run", folder, "--prompt", "w5 w6", "--max-new-tokens", 2, *options)
+    slower = [line for line in out.splitlines() if line.startswith("Slower: ")]
+    assert code == 0 and f"Slower: {OWN_LOOP}: no memory; free some memory, and compile again" in slower
+    assert not any("fuse_act" in line for line in slower)
+    assert "\nprefill" in out and "add + rms_norm" in out
+
+
+@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("llama", True), ("mixtral", False)])
+def test_the_roofline_counts_the_weights_that_a_token_reads(family, tied):
+    model = fw.prepare(tiny_model(family, num_hidden_layers=1, tie_word_embeddings=tied))
+    attention, mlp, norms, head = 2 * 64 * (64 + 32), 3 * 64 * 96, 3 * 64, 96 * 64
+    routed = 2 * mlp + 4 * 64 if family == "mixtral" else mlp
+    assert weight_bytes(model) == 2 * (attention + routed + norms + head)
+
+
+@pytest.mark.slow
+def test_a_command_shows_no_other_library_s_imports(folder):
+    command = [sys.executable, "-m", "fusewright", "run", folder, "--prompt", "w5", "--max-new-tokens", "2"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    own = ("Loading", "Compiling", "  Tracing", "  Compiling")
+    assert [line for line in done.stderr.splitlines() if line and not line.startswith(own)] == []
+
+
+TEMPLATES = {
+    "none": None,
+    "turns": "{% for m in messages %}w3 {{ m.content }} w4 {% endfor %}w3",
+    "rewritten": "{% for m in messages %}w3 {{ m.content if m.role == 'user' else 'w9' }} w4 {% endfor %}w3",
+}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_run_without_a_prompt_is_a_chat_that_prefills_only_what_is_new(
+    fusewright, folder, template, monkeypatch
+):
+    tokenizer, stock, prefilled, run = word_tokenizer(), one_layer(), [], ModelRunner.run
+    tokenizer.chat_template = TEMPLATES[template]
+    tokenizer.save_pretrained(folder)
+    monkeypatch.setattr("sys.stdin", io.StringIO("w5 w6 w7 w8\r\n\nw10 w11\n"))
+    monkeypatch.setattr(CompiledForward, "_run", ShapedForward._run)
+    monkeypatch.setattr(
+        ModelRunner,
+        "run",
+        lambda self, inputs: prefilled.append(inputs["input_ids"].shape[1]) or run(self, inputs),
+    )
+    code, out, _ = fusewright("run", folder, "--max-new-tokens", 5, "--dtype", "float32")
+    messages, answers = [], []
+    for text in ("w5 w6 w7 w8", "w10 w11"):
+        messages.append({"role": "user", "content": text})
+        whole = " ".join(message["content"] for message in messages)
+        whole = tokenizer.apply_chat_template(messages, tokenize=False) if tokenizer.chat_template else whole
+        ids = tokenizer(whole, return_tensors="pt").input_ids.to(DEVICE)
+        answers.append(tokenizer.decode(stock.float().generate(ids, max_new_tokens=5)[0, -5:]))
+        messages.append({"role": "assistant", "content": answers[-1]})
+    assert code == 0 and out.splitlines()[:4:3] == answers and out.count("tokens per second") == 2
+    assert prefilled[-5] == {"none": 3, "turns": 7, "rewritten": 7}[template]
+
+
+@pytest.mark.parametrize("draft", ["lookup", "model"])
+def test_run_with_drafts_prints_their_acceptance_rate(fusewright, folder, draft, monkeypatch):
+    vary_drafts(monkeypatch)
+    monkeypatch.setattr(CompiledForward, "_run", ShapedForward._run)
+    expected = one_layer().float().generate(torch.tensor([[5, 6]], device=DEVICE), max_new_tokens=30)[0, 2:]
+    options = ["--max-new-tokens", 30, "--dtype", "float32", "--draft", folder if draft == "model" else draft]
+    code, out, _ = fusewright("run", folder, "--prompt", "w5 w6", *options)
+    assert code == 0 and out.splitlines()[0] == word_tokenizer().decode(expected)
+    rate, drafted = re.search(r"tokens per second; (\d+)% of (\d+) drafted tokens accepted", out).groups()
+    assert int(drafted) > 10 and (int(rate) > 50) == (draft == "model")
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(fusewright, folder):
+    tiny_config(vocab_size=128).save_pretrained(folder / "draft")
+    code, _, err = fusewright("run", folder, "--prompt", "w5", "--draft", folder / "draft")
+    assert code == 1 and "has a vocabulary of 128, but" in err and "Loading" not in err
 
 
 def test_explain_from_a_configuration_alone(fusewright, tmp_path):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import fusewright as fw
 from fusewright.compat import inductor
 from fusewright.compiler.piecewise import cut
-from fusewright.hf.forward import _compiles_piecewise
+from fusewright.hf.caller import _compiles_piecewise
 from tests.support.environment import DEVICE
 from tests.support.marks import slow
 from tests.support.models import FAMILIES, deep_model, generated_logits, in_fp32, left_padded, tokens
@@ -25,7 +25,9 @@ def compiled(without_cpp, monkeypatch):
 def piecewise(function):
     backend = fw.Backend()
     return backend, torch.compile(
-        function, backend=lambda *graph: backend.compile("graph", *graph, {}, piecewise=True), fullgraph=True
+        function,
+        backend=lambda *graph: backend.compile("graph", *graph, {}, piecewise=True).code,
+        fullgraph=True,
     )
 
 

@@ -51,7 +51,16 @@ def max_with_indices(x):
     return (x * scale.reciprocal()).to(FP8), scale
 
 
+def for_deep_gemm(x):
+    groups = x.reshape(-1, x.shape[-1] // 128, 128).float()
+    scales = (groups.abs().amax(-1, keepdim=True) / LIMIT).log2().ceil().exp2().clamp_min(2.0**-33)
+    codes, rows = (groups / scales).clamp(-LIMIT, LIMIT).to(FP8), len(groups)
+    padded = torch.nn.functional.pad(scales.squeeze(-1).t(), (0, -rows % 4))
+    return codes.reshape(x.shape), padded[:, :rows].t()
+
+
 QUANTIZERS = {
+    "aligned powers of two": for_deep_gemm,
     "per token": per_token,
     "limit of 224": lambda x: per_token(x, 224.0, FP8_TYPES[-1]),
     "group of 64": lambda x: per_group(x, 64),

@@ -66,12 +66,15 @@ def test_every_triton_kernel_runs_and_passes(doctor):
     assert (code, found["format"], found["passed"]) == (0, 1, True), with_status(found, "failed")
     one_core = {"join_kernel"} if DEVICE.type == "cpu" else set()  # which has no keys to split
     unused = {"slots_kernel"} | one_core  # that one runs before AITER's experts
+    unused |= set() if TARGETS[0].vendor == "nvidia" else {"mma_kernel", "fragments_kernel"}
     assert launched >= ALL_KERNELS - unused - ({"wide_kernel"} if TARGETS[0].arch != "sm_90" else set())
     assert found["versions"]["torch"] == torch.__version__
     assert [own["name"] for own in found["providers"]] == ["aiter", "triton", "reference"]
     timed = [check for check in found["checks"] if check["status"] == "passed" and check["seconds"]]
     assert len(timed) > 20
-    assert all(0 < check["error"] < 0.1 and check["seconds"] > 0 for check in timed)
+    exact = {check["name"] for check in timed if check["error"] == 0}
+    assert exact == {"sample"}  # its results are tokens
+    assert all(check["error"] < 0.1 and check["seconds"] > 0 for check in timed)
 
 
 def test_the_cases_hold_every_op():

@@ -7,7 +7,7 @@ from fusewright.ops.attn.launch import run_attention, run_latent_attention
 from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec
 from tests.support.environment import DEVICE
 from tests.support.marks import slow
-from tests.support.numerics import assert_close_to_exact, randn
+from tests.support.numerics import FP8_TYPES, assert_close_to_exact, randn
 
 
 def heads(batch=2, tokens=1, length=200, group=5, width=32, v_width=None, dtype=torch.bfloat16):
@@ -44,10 +44,17 @@ def test_the_definition_is_sdpa():
     )
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 17, 65])
+@pytest.mark.parametrize("tokens", [0, 1, 2, 16, 17, 65])
 @pytest.mark.parametrize("size", [8, 1000])
 def test_padding_and_windows(target, tokens, size):
     assert_right(target, *heads(tokens=tokens, group=2), window(2, tokens, 200, 150, size))
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_each_token_of_a_draft_has_its_own_keys(target, splits):
+    mask = window(2, 7, 1200, 1100, 40)
+    mask[0, 0, 3, 5], mask[1, 0, 5, 1150], mask[1, 0, 2] = True, True, False
+    assert_right(target, *heads(tokens=7, length=1200), mask, randn(10), splits=splits)
 
 
 @pytest.mark.parametrize("splits", [1, 3])
@@ -92,7 +99,7 @@ def test_causal_without_a_mask(target, length):
     q, k, v = heads(1, 40 if length < 150 else length, length, group=3)
     assert_right(target, q, k, v, causal=True)
     spec = AttentionSpec(0.2, causal=True)
-    (routed,) = OPS["attention"].launch(spec, target, q, k, v, None, None)
+    (routed,) = OPS["attention"].launch(spec, target, q, k, v, *[None] * 4)
     assert_close_to_exact(routed, spec.reference(q.double(), k, v, None, None)[0], steps=2)
 
 
@@ -130,3 +137,24 @@ def test_latent_attention(target, tokens, count, width, rope_dim):
     (actual,) = run_latent_attention(LatentAttentionSpec(scale), target, *operands)
     exact = AttentionSpec(scale).reference(q.double(), keys, keys[..., :width], mask, None)[0]
     assert_close_to_exact(actual, exact, steps=2)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 20])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16), slow(torch.float32)])
+def test_an_fp8_cache(target, tokens, dtype):
+    q, *cache = heads(tokens=tokens, dtype=dtype)
+    scales = torch.tensor([0.3, 1.1, 2, 0.007], device=DEVICE).view(2, 2, 1, 1)
+    operands = (*(own.to(FP8_TYPES[0]) for own in cache), window(2, tokens, 200, 150, 100), None, *scales)
+    spec = AttentionSpec(0.2)
+    assert_close_to_exact(
+        run_attention(spec, target, q, *operands)[0], spec.reference(q.double(), *operands)[0], steps=2
+    )
+
+
+@pytest.mark.parametrize(("live", "size"), [(4700, 5000), (4200, 70), (30, 5000)])
+@pytest.mark.parametrize(("tokens", "hole"), [(1, None), (5, None), (5, 4170)])
+def test_splits_take_the_blocks_of_a_long_cache_in_turn(target, live, size, tokens, hole):
+    (q, k, v), mask = heads(1, tokens, 4800, width=16), window(1, tokens, 4800, live, size)
+    if hole:  # at the key that this query would weigh most
+        mask[0, 0, 2, hole], k[:, :, hole] = False, 3 * q[:, ::5, 2]
+    assert_right(target, q, k, v, mask, splits=3)

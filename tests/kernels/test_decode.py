@@ -10,7 +10,7 @@ from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
 from fusewright.ops.rotary.spec import RopeCacheSpec
 from fusewright.ops.row.spec import ActAndMul, Norm, RowSpec
 from tests.support.environment import DEVICE
-from tests.support.numerics import assert_close_to_exact, assert_same_rounding, randn
+from tests.support.numerics import FP8_TYPES, assert_close_to_exact, assert_same_rounding, randn
 
 BF16 = torch.bfloat16
 
@@ -46,21 +46,28 @@ def test_norm_then_linear(target, norm, gate, depth, weighted):
 @pytest.mark.parametrize(
     ("position", "first", "last"), [(0, 0, 0), (130, 20, 130), (-1, 0, 199), (50, 0, 120), (150, 0, 99)]
 )
-@pytest.mark.parametrize("extras", [False, True])
-def test_rope_then_attention(target, splits, position, first, last, extras):
+@pytest.mark.parametrize(("extras", "dtype"), [(False, BF16), (True, BF16), (True, FP8_TYPES[-1])])
+def test_rope_then_attention(target, splits, position, first, last, extras, dtype):
     q, k, v = randn(2, 1, 10, 32).transpose(1, 2).split([6, 2, 2], 1)
     weights = (randn(32), randn(32)) if extras else (None, None)
     tables = [randn(1 + extras, 1, 1, 32 // (1 + extras)) / 2 for _ in range(2)]
     keys = torch.arange(200, device=DEVICE).view(1, 1, 1, -1)
     caches = randn(2, 2, 2, 200, 32)
     caches[:, :, :, position] = float("nan")  # what the slot held before must play no part
+    caches = caches.to(dtype)
+    scales = (
+        [None] * 2 if dtype == BF16 else torch.tensor([0.3, 0.004, 2, 0.7], device=DEVICE).view(2, 2, 1, 1)
+    )
     attention = AttentionSpec(0.2, softcap=2.0 if extras else None)
     spec = RopeAttentionSpec(RopeCacheSpec(Norm(1e-6, 0.0, BF16) if extras else None), attention)
     mask, sinks = (keys >= first) & (keys <= last), randn(6) if extras else None
     heads = (q, k, *weights, *tables, v, torch.tensor([position % 200], device=DEVICE))
-    rotated, *written = spec.rope.reference(*heads, *caches)
+    rotated, *written = spec.rope.reference(*heads, *scales, *caches)
 
-    operands = (*heads[:-1], torch.tensor([position], device=DEVICE), mask, sinks, *caches)
+    operands = (*heads[:-1], torch.tensor([position], device=DEVICE), mask, sinks, *scales, *caches)
     (out,) = run_rope_attention(spec, target, *operands, splits=splits)
-    assert_close_to_exact(out, attention.reference(rotated.double(), *written, mask, sinks)[0], steps=2)
-    assert_same_rounding(caches, torch.stack(written))
+    assert_close_to_exact(
+        out, attention.reference(rotated.double(), *written, mask, sinks, *scales)[0], steps=2
+    )
+    assert_same_rounding(caches[0], written[0])
+    assert_same_rounding(caches[1], written[1])

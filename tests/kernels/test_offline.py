@@ -9,24 +9,32 @@ import sys
 import pytest
 import torch
 import triton
+from triton.runtime.jit import KernelInterface
 
 from fusewright.ops.spec import Call
 from fusewright.providers.triton import TritonProvider
 from fusewright.target import describe_gpu, named_target
 from fusewright.tools.doctor.examine import all_examples
 from tests.support.kernels import ALL_KERNELS
+from tests.support.launches import long_prefills
 
-GPUS = ["mi300x", "mi355x", "a100", "h100", "b200"]
-FP8_TYPES = {"mi300x": "f8E4M3FNUZ", "mi355x": "f8E4M3FN", "h100": "f8E4M3FN", "b200": "f8E4M3FN"}
+GPUS = ["mi300x", "mi355x", "a100", "l40s", "h100", "b200", "5090"]
+FP8_TYPES = {gpu: "f8E4M3FN" + "UZ" * (gpu == "mi300x") for gpu in GPUS if gpu != "a100"}
 # The wrong FP8 type compiles too, to 16-bit instructions.
 FP8_MATMULS = {
     "mi300x": "fp8_fp8",
     "mi355x": "f8f6f4",
+    "l40s": r"mma\.sync.*e4m3\.e4m3",
+    "5090": r"mma\.sync.*e4m3\.e4m3",
     "h100": r"wgmma.*e4m3\.e4m3",
     "b200": "tcgen05.*f8f6f4",
 }
 # Bytes that may spill, where the results alone fill most of the registers.
-SPILLS = {"heads of 512": 1024, "heads of 256, |latent": 32, "(delta rule|Mamba-2), prefill": 160}
+SPILLS = {
+    "heads of 512": 1024,
+    "heads of 256, |latent": 32,
+    "(delta rule|Mamba-2), prefill": 160,
+}
 # Each kernel, and the shapes that fill a GPU's registers or shared memory most.
 ESSENTIALS = [
     "row: add and norm",
@@ -36,6 +44,7 @@ ESSENTIALS = [
     "linear: bf16 down",
     "vector: int4",
     "linear: int4",
+    "linear: int4, fp16",
     "dequantize: int4",
     "rope: norm and cache",
     "attention: one sequence",
@@ -50,6 +59,8 @@ ESSENTIALS = [
     "experts: wide",
     "experts: FP8 blocks",
     "slots",
+    "attention: with rope, FP8 cache",
+    "sample",
 ]
 
 
@@ -63,7 +74,8 @@ def compiled(gpu, *cases):
 
 
 def kernels_of(gpu):
-    return ALL_KERNELS - (set() if gpu == "h100" else {"wide_kernel"})
+    on_nvidia = {"mma_kernel", "fragments_kernel"} if named_target(gpu).vendor == "amd" else set()
+    return ALL_KERNELS - on_nvidia - (set() if gpu == "h100" else {"wide_kernel"})
 
 
 def assert_launchable(gpu, case, kernel):
@@ -75,7 +87,7 @@ def assert_launchable(gpu, case, kernel):
 
 def assert_native_fp8(gpu, case, kernel):
     assert kernel["fp8"] == [FP8_TYPES[gpu]], case
-    assert all(re.search(FP8_MATMULS[gpu], name) for name in kernel["matrix"]), case
+    assert "FP8 cache" in case or all(re.search(FP8_MATMULS[gpu], name) for name in kernel["matrix"]), case
     in_software = gpu == "mi355x" and triton.__version__.startswith("3.6")
     if kernel["name"] in ("row_kernel", "all_reduce_kernel") and not in_software:
         assert kernel["fp8_casts"], case
@@ -84,7 +96,7 @@ def assert_native_fp8(gpu, case, kernel):
 @pytest.mark.parametrize(
     ("gpu", "cases"),
     [
-        *(pytest.param(gpu, ESSENTIALS, id=f"{gpu}, essentials") for gpu in ("mi300x", "a100", "h100")),
+        *(pytest.param(gpu, ESSENTIALS, id=f"{gpu}, essentials") for gpu in ("mi300x", "h100")),
         *(pytest.param(gpu, [], id=gpu, marks=pytest.mark.slow) for gpu in GPUS),
     ],
 )
@@ -99,7 +111,8 @@ def test_kernels_compile_and_fit(gpu, cases):
         assert not kernel["races"], f"{case} leaves a wgmma in flight whose operand is in registers"
         if kernel["fp8"]:
             assert_native_fp8(gpu, case, kernel)
-        loads_in_a_loop = kernel["name"] != "chunk_kernel"
+        loads_in_a_loop = kernel["name"] != "chunk_kernel" and not kernel["by_threads"]
+        assert kernel["by_threads"] <= kernel["one_value_a_thread"], case
         if kernel["matrix"] and loads_in_a_loop and named_target(gpu).vendor == "nvidia":
             assert kernel["pipelined"], case
     for case, kernels in found.items():
@@ -136,3 +149,15 @@ def test_a_gpu_s_driver_gives_the_target_that_is_planned_for(gpu):
         describe_gpu(f"Vendor {gpu.upper()}", named.arch, named.wave_size, named.shared_memory, named.cores)
         == named
     )
+
+
+@pytest.mark.parametrize("gpu", ["h100", "mi300x", "a100"])
+def test_a_prefill_of_262144_tokens_overflows_no_grid(gpu, monkeypatch):
+    """CUDA takes 2^31 - 1 programs along the first dimension, and 65,535 along the others."""
+    target, grids = named_target(gpu), []
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: lambda *_, **__: grids.append(grid))
+    for name, launch in long_prefills(target, 2**18).items():
+        grids.clear()
+        launch()
+        assert grids, name
+        assert all(grid[0] < 2**31 and max(grid[1:], default=0) < 2**16 for grid in grids), (name, grids)

@@ -56,7 +56,7 @@ def test_formats(kind, tokens, target):
 
 
 @pytest.mark.parametrize("kind", ["int4 group zero", "nvfp4", "int8 group"])
-@pytest.mark.parametrize("tokens", [1, 20, 70])
+@pytest.mark.parametrize("tokens", [1, 8, 16, 20, 70])
 def test_a_gate(kind, tokens, target):
     assert_right(target, *problem(kind, tokens, [72, 72], 320, gate=ActAndMul()))
 
@@ -97,7 +97,7 @@ def test_many_tokens_take_the_vendor_s_gemm(kind, gate, target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["int4 group", "mxfp4"])
-@pytest.mark.parametrize("tokens", [1, 32, 128, 600])
+@pytest.mark.parametrize("tokens", [1, 4, 13, 32, 128, 600])
 def test_real_sizes(kind, tokens, target):
     scale_dtype = BF16 if kind == "int4 group" else None
     assert_right(target, *problem(kind, tokens, [2880], 17408, scale_dtype=scale_dtype))

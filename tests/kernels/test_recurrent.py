@@ -142,3 +142,21 @@ def test_gated_norm(target, spec, width):
     exact = F.rms_norm((x.double() * before).view(-1, spec.group), [spec.group], eps=spec.eps)
     for (out,) in (spec.reference(x, gate, weight), run_gated_norm(spec, target, x, gate, weight)):
         assert_close_to_exact(out, exact.view(x.shape) * weight * after)
+
+
+@RULES
+@pytest.mark.parametrize(("tokens", "kept"), [(2, 4), (5, 2)])
+def test_a_history_gets_the_state_after_each_token(target, spec, tokens, kept):
+    given = scan_operands(spec, tokens, real=kept)
+    history = randn(5, *given.state.shape, dtype=FP32)
+    history[kept - 1], before = given.state, history.clone()
+    spec.validate(*given[:-1], history)
+    defined = spec.reference(*given[:-1], history)
+    (out,) = run_scan(spec, target, *given[:-1], history)
+    for results in (defined, (out, history)):
+        assert_close_to_exact(results[0], token_by_token(spec, given)[0], steps=2)
+        for count in range(1, tokens + 1):
+            start = [x if x is None else x[:, :count] for x in given[:5]]
+            assert relative_error(results[1][count - 1], token_by_token(spec, [*start, *given[5:]])[1]) < 3e-5
+        assert torch.equal(results[1][tokens:], history[tokens:])
+    assert torch.equal(history[4], before[4]) == (tokens < 5)

@@ -19,6 +19,7 @@ EPILOGUES = {
     "static": {"quant": Quant("static", dtype=FP8), "scale": torch.tensor([0.004], device=DEVICE)},
     "group 64": {"quant": Quant("group", 64, FP8, column_major_scales=True)},
     "group 128 padded": {"quant": Quant("group", 128, FP8), "pad_to": 2304},
+    "group for TMA": {"quant": Quant("group", 128, FP8, column_major_scales=True, aligned_scales=True)},
     "scale bounds": {
         "quant": Quant(
             "token", dtype=FP8, limit=224.0, amax_min=0.5, amax_max=3.0, scale_rounding=torch.bfloat16
@@ -217,3 +218,13 @@ def test_outputs_past_int32():
     x = randn(1, 8192).expand(262_145, 8192)
     out = fw.ops.rms_norm(x, provider="triton").out
     assert torch.equal(out[-1], out[0])
+
+
+@both_providers
+def test_power_of_two_scales_round_up_but_not_past_a_power(provider):
+    limit = torch.finfo(FP8).max
+    largest = torch.tensor([limit / 4, limit / 4 * 1.01, limit / 7, 0.0], device=DEVICE)
+    quant = Quant("group", 32, FP8, column_major_scales=True, aligned_scales=True, power_of_two_scales=True)
+    result = fw.ops.quantize(largest.repeat_interleave(32).repeat(5, 1), quant, provider=provider)
+    assert result.scales.tolist() == [[0.25, 0.5, 0.25, quant.zero_scale]] * 5
+    assert result.scales.stride() == (1, 8)

@@ -13,7 +13,18 @@ from tests.support.models import FAMILIES, tiny_config
 
 FOLDER = Path(__file__).parents[1] / "baselines"
 OPTIONS = {"qwen3_moe": {"target": "mi355x", "quantize": "fp8", "tp": 2}}
-LIKE_OTHERS = ("qwen2", "gemma2", "granite", "granitemoe", "mixtral", "phi3", "gemma3_text")
+LIKE_OTHERS = (
+    "qwen2",
+    "gemma2",
+    "granite",
+    "granitemoe",
+    "mixtral",
+    "phi3",
+    "gemma3_text",
+    "olmo2",
+    "llama",
+    "llama4_text",
+)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,14 @@ def test_a_prepared_model_computes_saves_and_copies_as_before(family, tmp_path):
 
 @pytest.mark.parametrize(
     "family",
-    [slow("mixtral"), slow("qwen3_moe"), slow("granitemoe"), slow("deepseek_v3"), "gpt_oss", "llama4_text"],
+    [
+        slow("mixtral"),
+        slow("qwen3_moe"),
+        slow("granitemoe"),
+        slow("deepseek_v3"),
+        "gpt_oss",
+        slow("llama4_text"),
+    ],
 )
 def test_fp8_experts_stay_packed_and_the_norm_quantizes_for_them(family, tmp_path):
     model = one_layer(family, torch.bfloat16)

@@ -75,6 +75,7 @@ def test_checkpoints_stay_in_fp8(kind, tmp_path):
     DEVICE.type == "cpu" and torch.__version__ < "2.13",
     reason="torchao's own per-row matmul needs a GPU there",
 )
+@pytest.mark.slow
 def test_a_model_that_torchao_quantized():
     pytest.importorskip("torchao")
     model = one_layer()

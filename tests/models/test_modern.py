@@ -14,8 +14,9 @@ from fusewright.models.record import record_of
 from fusewright.ops.attn.spec import LatentAttentionSpec
 from fusewright.ops.dispatch import without_providers
 from fusewright.ops.scan.spec import ScanSpec
-from fusewright.runtime import cache_layers, runner
+from fusewright.runtime import cache_layers, conversation, runner
 from fusewright.runtime.cache import RunnerCache, cache_layout
+from fusewright.runtime.shapes import MAX_DRAFT_STEP
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS, TRITON
 from tests.support.marks import slow
@@ -117,8 +118,8 @@ def test_stock_continues_from_the_cache_that_generate_returns(family):
 @pytest.mark.parametrize(
     ("family", "per_token", "fixed"),
     [
-        ("gpt_oss", 2 * 2 * 16, 4 * 2 * 2 * 16),
-        ("gemma4_text", 2 * 2 * 32, 8 * 2 * 2 * 16),
+        ("gpt_oss", 2 * 2 * 16, (4 + MAX_DRAFT_STEP) * 2 * 2 * 16),
+        ("gemma4_text", 2 * 2 * 32, (8 + MAX_DRAFT_STEP) * 2 * 2 * 16),
         ("deepseek_v3", 2 * 32, 0),
     ],
 )
@@ -132,7 +133,7 @@ def test_the_cache_holds_what_the_architecture_needs(family, per_token, fixed):
 def test_a_cache_is_exported_whole_when_transformers_adds_its_layers_lazily():
     cache = RunnerCache(cache_layout(tiny_model("qwen3")), DEVICE)
     cache.allocate(1, 8)
-    assert [layer.keys.shape[2] for layer in cache.export(None, 5).layers] == [5, 5]
+    assert [layer.keys.shape[2] for layer in conversation.export(cache, None, 5).layers] == [5, 5]
 
 
 def test_a_wrong_scan_is_not_used(monkeypatch):

@@ -192,7 +192,7 @@ def test_a_cast_leaves_the_packed_weights_alone(family):
     ],
 )
 def test_ctrl_c_anywhere_leaves_a_model_that_runs_and_can_be_finished(family, target, points):
-    config = fw.Config(providers=("reference",), target=target)
+    config = fw.Config(providers=("reference",), target=target, compile_cache_mib=0)  # each run is as long
 
     def build():
         return tiny_model(family, torch.float32, num_hidden_layers=1)

@@ -273,7 +273,7 @@ def with_an_image(name):
     return AutoModelForImageTextToText.from_config(config).to(DEVICE).eval(), inputs
 
 
-@pytest.mark.parametrize("name", [slow("llava"), slow("gemma3"), "qwen3_5"])
+@pytest.mark.parametrize("name", [slow("llava"), slow("gemma3"), slow("qwen3_5")])
 def test_an_image_compiles_no_further_graph(name):
     (model, inputs), (stock, _) = with_an_image(name), with_an_image(name)
     text = {key: inputs[key] for key in ("input_ids", "attention_mask")} | {

@@ -67,8 +67,8 @@ CALLS = {
         *(randn(2, 32, 16), None, None, None, None),
     ),
     "rope": lambda: (RopeSpec(), *heads()),
-    "rope_cache": lambda: (RopeCacheSpec(), *heads(), *writes(), *caches()),
-    "attention": lambda: (AttentionSpec(0.25), heads()[0], *caches(), None, None),
+    "rope_cache": lambda: (RopeCacheSpec(), *heads(), *writes(), None, None, *caches()),
+    "attention": lambda: (AttentionSpec(0.25), heads()[0], *caches(), *[None] * 4),
     "paged_attention": lambda: (
         PagedAttentionSpec(0.25),
         *(randn(1, 2, 1, 16) for _ in "qkv"),
@@ -80,8 +80,7 @@ CALLS = {
         RopeAttentionSpec(RopeCacheSpec(), AttentionSpec(0.25)),
         *heads(),
         *writes(),
-        None,
-        None,
+        *[None] * 4,
         *caches(),
     ),
 }

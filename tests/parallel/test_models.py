@@ -78,8 +78,7 @@ def assert_close_to_unsharded(optimized, whole, run):
     ("world", "family"),
     [
         (2, "qwen3_moe"),
-        (2, "llama"),
-        *(slow(2, family) for family in ("qwen3", "deepseek_v3")),
+        *(slow(2, family) for family in ("llama", "qwen3", "deepseek_v3")),
         *(slow(4, family) for family in ("llama", "qwen3", "qwen3_moe", "deepseek_v3")),
     ],
 )
@@ -225,7 +224,7 @@ def test_heads_that_the_ranks_cannot_share():
         check_shardable(tiny_config("llama"), 4)
 
 
-@pytest.mark.parametrize("world", [2])
+@pytest.mark.parametrize("world", [slow(2)])
 @on_ranks()
 def test_packed_checkpoints_are_sharded_as_they_load(world, tmp_path):
     if dist.get_rank() == 0:

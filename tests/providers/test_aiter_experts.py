@@ -55,6 +55,15 @@ def test_formats_and_that_every_provider_reads_shuffled_weights(aiter, poisoned,
     assert aiter.calls == {"fused_moe": 2}
 
 
+@pytest.mark.parametrize("kind", ["float", "fp8 block"])
+def test_more_tokens_than_were_checked_go_in_chunks(aiter, monkeypatch, kind):
+    monkeypatch.setattr("fusewright.providers.aiter.experts.MOST_TOKENS", 2)
+    layer = shuffled_layer(kind)
+    inputs = layer.inputs(5)
+    assert relative_error(run(layer, *inputs), layer.exact(*inputs)) < tolerance(kind)
+    assert aiter.calls == {"fused_moe": 3}
+
+
 @pytest.mark.parametrize("kind", ["float", "fp8 channel"])
 def test_gelu_and_the_router_s_weight_on_the_input(aiter, kind):
     layer = shuffled_layer(kind)

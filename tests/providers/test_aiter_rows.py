@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.ops import Quant
+from tests.support.aiter import StandIn
 from tests.support.graphs import assert_matches_eager, llama_norm, rewrite
 from tests.support.numerics import ones, randn
 
@@ -67,6 +68,14 @@ def test_gemma_s_weight_and_a_wide_row(aiter):
     assert_right(fw.ops.rms_norm, x, randn(16384, dtype=torch.float16), residual=residual, weight_offset=1.0)
 
 
+def test_the_release_that_drops_gemma_s_offset_in_wide_rows_gets_only_narrow_ones(monkeypatch, tmp_path):
+    aiter = StandIn(monkeypatch, tmp_path, version="0.1.17")
+    norm(8192, residual=randn(2, 8192), weight_offset=1.0)
+    with pytest.raises(ValueError, match=r"needs 0\.1\.18"):
+        norm(8196, residual=randn(2, 8196), weight_offset=1.0)
+    assert aiter.calls == {"rmsnorm2d_fwd_with_add": 1}
+
+
 @both_gpus
 @pytest.mark.parametrize(
     ("op", "quant"),
@@ -110,6 +119,8 @@ REFUSALS = {
     "on mi355x AITER has float8_e4m3fn": lambda: norm(quant=Quant(dtype=torch.float8_e4m3fnuz)),
     "limited to 224": lambda: norm(quant=Quant(limit=224.0)),
     "bounded or rounded": lambda: norm(quant=Quant(scale_min=1 / (448 * 512))),
+    "which AITER's are not": lambda: norm(quant=Quant("group", power_of_two_scales=True)),
+    "does not align": lambda: norm(quant=Quant("group", column_major_scales=True, aligned_scales=True)),
     "quantizes per token": lambda: gate(quant=Quant()),
     "no limit": lambda: gate(quant=Quant("group"), limit=7.0),
     "codes are its one result": gate,

@@ -26,6 +26,8 @@ from fusewright.ops.router.spec import RouteSpec
 from fusewright.ops.row.launch import run_row
 from fusewright.ops.row.quant import Quant
 from fusewright.ops.row.spec import ActAndMul, Norm, RowSpec
+from fusewright.ops.sample.launch import run_sample
+from fusewright.ops.sample.spec import SampleSpec
 from fusewright.ops.weight import FORMATS, QuantWeight
 from fusewright.providers.aiter.slots import distinct_slots
 
@@ -36,6 +38,11 @@ def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype)
 
 
+def caches(batch, length, width, dtype):
+    scale = None if dtype == BF16 else empty(8, 1, 1, dtype=torch.float32)
+    return scale, scale, *(empty(batch, 8, length, width, dtype=dtype) for _ in "kv")
+
+
 def row_launches(target, fp8):
     def launch(width, norm=None, gate=None, **options):
         spec, x = RowSpec(BF16, norm, gate, **options), empty(32, width)
@@ -44,10 +51,12 @@ def row_launches(target, fp8):
         return partial(run_row, spec, target, x, other, norm and empty(width), scale, None)
 
     add_norm, token = Norm(1e-6, 0.0, BF16, BF16, BF16), Quant(dtype=fp8)
+    for_tma = dict.fromkeys(["column_major_scales", "aligned_scales", "power_of_two_scales"], True)
     return {
         "row: add and norm": launch(5120, add_norm),
         "row: per token": launch(5120, add_norm, plain=False, quant=token),
         "row: per group": launch(7168, add_norm, plain=False, quant=Quant("group", dtype=fp8)),
+        "row: for TMA": launch(5120, add_norm, plain=False, quant=Quant("group", dtype=fp8, **for_tma)),
         "row: padded": launch(2880, add_norm, padded=True, pad_to=3072),
         "row: padded codes": launch(
             1280, add_norm, quant=Quant("group", dtype=fp8), pad_to=2304, quant_padded=True
@@ -127,6 +136,7 @@ def packed_launches(target):
         "linear: int4": partial(run, 32, *qkv),
         "linear: int4 gate": partial(run, 32, *mlp, zeros=True, scale=half, gate=ActAndMul()),
         "linear: int4, fp16": partial(run, 8, *qkv, zeros=True, dtype=half, scale=half),
+        "linear: int4 gate, four tokens": partial(run, 4, *mlp, zeros=True, gate=ActAndMul()),
         "linear: int4, many tokens": partial(run, 256, *mlp, gate=ActAndMul()),
         "linear: int8": partial(run, 1, *qkv, "int8"),
         "linear: weights in e4m3": partial(run, 128, *qkv, "fp8", 5120),
@@ -136,15 +146,16 @@ def packed_launches(target):
     }
 
 
-def rope_launches(target):
+def rope_launches(target, fp8):
     def launch(spec, width, table_width, *cache):
         q, k, table = empty(2, 40, 1, width), empty(2, 8, 1, width), empty(2, 1, 1, table_width)
         weight = spec.norm and empty(width)
         return partial(run_rope, spec, target, q, k, weight, weight, table, table, *cache)
 
-    cache = empty(2, 8, 1, 128), empty(1, dtype=torch.int64), empty(2, 8, 64, 128), empty(2, 8, 64, 128)
+    spec, write = RopeCacheSpec(Norm(1e-6, 0.0, BF16)), (empty(2, 8, 1, 128), empty(1, dtype=torch.int64))
     return {
-        "rope: norm and cache": launch(RopeCacheSpec(Norm(1e-6, 0.0, BF16)), 128, 128, *cache),
+        "rope: norm and cache": launch(spec, 128, 128, *write, *caches(2, 64, 128, BF16)),
+        "rope: norm and FP8 cache": launch(spec, 128, 128, *write, *caches(2, 64, 128, fp8)),
         "rope: alone": launch(RopeSpec(), 96, 48),
     }
 
@@ -188,6 +199,11 @@ def attention_launches(target):
             for tokens in (1, 500)
         },
         **{f"attention: latent, {heads} heads": latent(heads) for heads in (20, 128)},
+        "attention: a draft": launch(1, 8, 1024),
+        "attention: a draft, long": launch(1, 8, 8192),
+        "attention: many drafts": launch(64, 8, 1024, 64),
+        "attention: heads of 256, a draft": launch(1, 8, 1024, 256),
+        "attention: heads of 512, a draft": launch(1, 8, 1024, 512),
         "attention: padded prefill": launch(2, 500, 1024),
         "attention: causal with sinks": launch(1, 2048, 2048, 64, empty(40), causal=True),
     }
@@ -206,39 +222,43 @@ def recurrent_launches(target):
     }
 
 
-def decode_launches(target):
+def decode_launches(target, fp8):
+    def attend(batch, length, dtype=BF16, heads=16, width=128):
+        spec = RopeAttentionSpec(RopeCacheSpec(Norm(1e-6, 0.0, BF16)), AttentionSpec(0.1))
+        q, k, table = (empty(batch, count, 1, width) for count in (heads, 8, 1))
+        new = (q, k, empty(width), empty(width), table, table, k, empty(1, dtype=torch.int64))
+        mask = empty(batch, 1, 1, length, dtype=torch.bool)
+        return partial(
+            run_rope_attention, spec, target, *new, mask, None, *caches(batch, length, width, dtype)
+        )
+
+    def attend_in_fp8(tokens):
+        *scales, k, v = caches(1, 1024, 128, fp8)
+        q, mask = empty(1, 40, tokens, 128), empty(1, 1, tokens, 1024, dtype=torch.bool)
+        return partial(run_attention, AttentionSpec(0.1), target, q, k, v, mask, None, *scales)
+
+    def sample(vocabulary, draws):
+        given = [empty(2, vocabulary, dtype=dtype) for dtype in (BF16, torch.float32, torch.bool)]
+        operands = (given[0], given[1] if draws else None, given[2], empty(5, dtype=torch.float32))
+        return partial(run_sample, SampleSpec(), target, *operands)
+
     norm, x = Norm(1e-6, 0.0, BF16, BF16, BF16), empty(1, 1024)
     gated = NormLinearSpec(RowSpec(BF16, norm), LinearSpec(BF16, gate=ActAndMul()))
-    step = RopeAttentionSpec(RopeCacheSpec(Norm(1e-6, 0.0, BF16)), AttentionSpec(0.1))
-    q, k, weight, table, cache = (
-        empty(1, 16, 1, 128),
-        empty(1, 8, 1, 128),
-        empty(128),
-        empty(1, 1, 1, 128),
-        empty(1, 8, 1024, 128),
-    )
-    position, mask = empty(1, dtype=torch.int64), empty(1, 1, 1, 1024, dtype=torch.bool)
     return {
         "vector: norm and gate": partial(
             run_norm_linear, gated, target, x, x, x[0], [empty(3072, 1024)] * 2, []
         ),
-        "attention: with rope": partial(
-            run_rope_attention,
-            step,
-            target,
-            q,
-            k,
-            weight,
-            weight,
-            table,
-            table,
-            k,
-            position,
-            mask,
-            None,
-            cache,
-            cache,
-        ),
+        "attention: with rope": attend(1, 1024),
+        "attention: with rope, long": attend(1, 32768),
+        "attention: with rope, FP8 cache": attend(1, 1024, fp8),
+        "attention: with rope, FP8 cache, many sequences": attend(32, 2048, fp8, 40),
+        "attention: with rope, many long sequences": attend(32, 2048, heads=40),
+        "attention: with rope, FP8 cache, narrow": attend(1, 1024, fp8, width=64),
+        "attention: a draft, FP8 cache": attend_in_fp8(8),
+        "attention: padded prefill, FP8 cache": attend_in_fp8(500),
+        "sample": sample(151936, draws=True),
+        "sample: odd vocabulary": sample(50257, draws=True),
+        "sample: greedy": sample(151936, draws=False),
     }
 
 
@@ -290,6 +310,7 @@ def expert_launches(target, fp8):
         "experts: shuffled": launch(32, shuffle=8),
         "experts: int8": launch(32, "w8a8", torch.int8, lambda *_: (1, 1)),
         "experts: int4": launch(32, "int4", torch.uint8, groups(128)),
+        "experts: int4, busy": launch(128, "int4", torch.uint8, groups(128)),
         "experts: mxfp4": launch(32, "mxfp4", torch.uint8, groups(32), **odd),
         "experts: nvfp4": launch(256, "nvfp4", torch.uint8, groups(16)),
         "experts: weights in int8": launch(32, "int8", torch.uint8, groups(128)),
@@ -297,6 +318,46 @@ def expert_launches(target, fp8):
         "vector: one int8 expert": launch(1, "int8", torch.uint8, groups(128), k=1),
         "vector: mxfp4 experts": launch(1, "mxfp4", torch.uint8, groups(32), **odd),
     }
+
+
+def long_prefills(target, tokens):
+    """A launch of each op that a prompt passes through, on tensors without memory."""
+
+    def blank(*shape, dtype=BF16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x, norm = blank(tokens, 2048), Norm(1e-6, 0.0, BF16, BF16, BF16)
+    q, k, table = (blank(1, heads, tokens, 512) for heads in (128, 1, 1))
+    mask, starts = blank(1, 1, tokens, tokens, dtype=torch.bool), blank(2, dtype=torch.int32)
+    packed = [blank(2**18, 1024, dtype=torch.uint8)], [blank(2**18, 16)], [], [], []
+    routing = blank(tokens, 8), blank(tokens, 8, dtype=torch.int64), None, None
+    experts = blank(128, 1536, 2048), *[None] * 4, blank(128, 2048, 768), *[None] * 4
+    pool, pages = blank(tokens, 1, 256), blank(1, tokens // 256, dtype=torch.int32)
+    paged = (*(heads[..., :256] for heads in (q, k, k)), pool, pool, starts, starts, pages, None)
+    calls = {
+        "row": (run_row, RowSpec(BF16, norm), x, x, x[0], None, None),
+        "linear": (run_linear, LinearSpec(BF16), x, None, [blank(2048, 2048)], [], []),
+        "packed": (run_packed_linear, PackedLinearSpec(BF16, "int4"), x, None, *packed),
+        "rope": (run_rope, RopeSpec(), q, k, None, None, table, table),
+        "causal": (run_attention, AttentionSpec(0.1, True), q, k, k, None, None),
+        "masked": (run_attention, AttentionSpec(0.1), q, k, k, mask, None),
+        "paged": (run_paged_attention, PagedAttentionSpec(0.1, page=256), *paged),
+        "route": (run_route, RouteSpec(8), blank(tokens, 128), None),
+        "experts": (run_moe, MoeSpec(BF16, ActAndMul()), x, None, *routing, *experts),
+    }
+    for name, launch in recurrent_launches(target).items():
+        spec, _, first, *others = launch.args
+        if "prefill" in name:
+            longer = partial(with_tokens, first.shape[1], tokens)
+            calls[name] = (launch.func, spec, *map(longer, (first, *others)))
+    return {name: partial(run, spec, target, *given) for name, (run, spec, *given) in calls.items()}
+
+
+def with_tokens(before, after, tensor):
+    if tensor is None:
+        return None
+    sizes = [after if (dim, size) == (1, before) else size for dim, size in enumerate(tensor.shape)]
+    return tensor.new_empty(sizes, device="meta")
 
 
 def uses_fp8(launch):
@@ -316,9 +377,9 @@ def launches(target):
         | all_reduce_launches(target, fp8)
         | linear_launches(target, fp8)
         | packed_launches(target)
-        | rope_launches(target)
+        | rope_launches(target, fp8)
         | attention_launches(target)
-        | decode_launches(target)
+        | decode_launches(target, fp8)
         | expert_launches(target, fp8)
         | recurrent_launches(target)
     )

@@ -63,6 +63,8 @@ def describe(kernel):
         "threads": kernel.metadata.num_warps * kernel.metadata.target.warp_size,
         "tensor_memory": getattr(kernel.metadata, "tmem_size", 0) or 0,
         "repeats_a_cast": bool(re.search(r"e4m3x2\.f32\s+%rs\d+, (%\w+), \1;", assembly)),
+        "by_threads": "mma.sync" in ttgir,  # as inline PTX
+        "one_value_a_thread": ttgir.count("mma.sync") == assembly.count("mma.sync"),
         "pipelined": "cp.async" in assembly,
         "races": bool(
             re.search(r"warp_group_dot .*: tensor<", ttgir) and re.search(r"pendings = [1-9]", ttgir)

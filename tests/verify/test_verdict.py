@@ -116,3 +116,17 @@ def test_bisection_ends_at_the_narrowest_switches(wrong, switches, providers):
 
     fault = find_fault(fw.Config(providers=("triton", "reference")), attempt({})[1], attempt)
     assert (set(fault.switches), fault.providers) == (switches, providers)
+
+
+@pytest.mark.parametrize("gain", [1, pytest.param(1e4, marks=pytest.mark.slow)])
+def test_an_fp8_cache_has_its_own_row_and_fails_if_it_saturates(gain):
+    def load():
+        model = tiny_model("llama", num_hidden_layers=1)
+        model.model.layers[0].self_attn.v_scale = torch.nn.Buffer(
+            torch.tensor([1 / gain], device=model.device)
+        )
+        return model
+
+    result = verify(load, tokens(2, 24), {"kv_cache_dtype": "fp8"})
+    assert result.scores["FP8 cache"].decode_kl > 3 * result.scores["unmodified"].decode_kl
+    assert result.passed if gain == 1 else "leave out kv_cache_dtype" in result.fault.message

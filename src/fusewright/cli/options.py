@@ -1,14 +1,16 @@
 """The options that several commands share."""
 
 import contextlib
+import logging
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
 from fusewright.config import Config
 
@@ -56,12 +58,28 @@ def with_dotted_settings(arguments: Sequence[str]) -> list[str]:
     return rewritten
 
 
+class _Steps(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(record.getMessage())
+
+
 @contextlib.contextmanager
 def stage(name: str) -> Iterator[None]:
     """Say what is going on, with a spinner on a terminal, and then how long it took."""
-    began = time.perf_counter()
+    began, log = time.perf_counter(), logging.getLogger("fusewright")
     if not progress.is_terminal:
         progress.print(f"{name} ...")
-    with progress.status(name):
-        yield
+    with progress.status(Text(name)) as status:
+        show = status.update if progress.is_terminal else progress.print
+        log.addHandler(steps := _Steps(lambda step: show(Text(f"  {step}"))))
+        log.setLevel(logging.INFO)
+        try:
+            yield
+        finally:
+            log.removeHandler(steps)
+            log.setLevel(logging.NOTSET)
     progress.print(f"{name}: {time.perf_counter() - began:.1f} s")

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import types
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
+from torch._dynamo import eval_frame
 from torch._dynamo.convert_frame import compile_lock
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
@@ -109,6 +111,12 @@ def private_caller(label: str) -> Callable[..., Any]:
 
     code = call.__code__.replace(co_name=f"{label}_{next(_serial_numbers)}")
     return types.FunctionType(code, call.__globals__)
+
+
+def would_compile() -> bool:
+    """False where the user has switched Dynamo off, or watches the ops in a dispatch mode."""
+    is_off = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return not (is_off or torch._C._len_torch_dispatch_stack()) and eval_frame._stance.stance != "force_eager"
 
 
 def call_compiled(compiled: Callable[..., Any], *args: Any) -> Any:

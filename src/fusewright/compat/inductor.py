@@ -124,6 +124,20 @@ def cached_apart(facts: object) -> contextlib.AbstractContextManager[Any]:
     return context
 
 
+def prepare_cpp_compiler() -> None:
+    """Inductor probes the CPU and precompiles its header at the first kernel, which can overlap tracing."""
+    source = """#include <torch/csrc/inductor/cpp_prefix.h>
+    extern "C" void kernel() { at::vec::Vectorized<float>(0); }"""
+    with contextlib.suppress(Exception):  # the first real kernel reports it
+        from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+        CppPythonBindingsCodeCache.load_pybinding([], source)
+
+
+def caches_are_on() -> bool:
+    return bool(inductor_config.fx_graph_cache and not inductor_config.force_disable_caches)
+
+
 class _PassHasRun(Exception):
     pass
 

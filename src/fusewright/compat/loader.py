@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming, rename_source_key
-from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
+from fusewright.compat.private import private
+from fusewright.compat.transformers import get_model_conversion_mapping
 from fusewright.errors import ModelError
 
+Concatenate: Any = private("core_model_loading:Concatenate")
+WeightConverter: Any = private("core_model_loading:WeightConverter")
+WeightRenaming: Any = private("core_model_loading:WeightRenaming")
+rename_source_key: Any = private("core_model_loading:rename_source_key")
+load_state_dict: Any = private("modeling_utils:load_state_dict")
 _PATTERN = "fusewright"
 
 

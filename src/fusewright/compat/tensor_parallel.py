@@ -11,8 +11,10 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
-from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
+from fusewright.compat.private import private
+
+ALL_PARALLEL_STYLES: Any = private("distributed.tensor_parallel:ALL_PARALLEL_STYLES")
 _COMPRESSOR = "compressed_tensors.compressors.model_compressors.model_compressor"
 _HAS_EXPERT_MESH = any(field.name == "ep_size" for field in dataclasses.fields(DistributedConfig))
 

@@ -13,20 +13,50 @@ from unittest import mock
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import StaticLayer
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.generation import GenerationConfig, GenerationMixin
-from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
-from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
+from fusewright.compat.private import moved, private
+
+get_model_conversion_mapping: Any = private("conversion_mapping:get_model_conversion_mapping")
+revert_weight_conversion: Any = private("core_model_loading:revert_weight_conversion")
+MEDIA_INPUTS: Any = private("generation.utils:MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL")
+MtpModel: Any = private("modeling_layers:MtpModel")
+MODULES_TO_PATCH_FOR_QUANTIZATION: Any = private("quantizers.base:MODULES_TO_PATCH_FOR_QUANTIZATION")
+FineGrainedFP8HfQuantizer: Any = private("quantizers.quantizer_finegrained_fp8:FineGrainedFP8HfQuantizer")
+maybe_install_capturing_hooks: Any = private("utils.output_capturing:maybe_install_capturing_hooks")
 # Renamed during 5.x.
 CACHE_ARGUMENT = (
     "cache"
     if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
     else "past_key_values"
 )
-MEDIA_INPUTS = frozenset(MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL)
+_BACKENDS = ("sdpa", "flash_attn", "attention_backend")
+_STEPS = (
+    "_prepare_generation_config",
+    "_prefill",
+    "_prepare_position_ids_for_generation",
+    "_supports_logits_to_keep",
+    "_update_model_kwargs_for_generation",
+)
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # as `generate` takes it
+
+
+def given_cache(kwargs: dict[str, Any]) -> Any:
+    return next((kwargs[name] for name in CACHE_ARGUMENTS if kwargs.get(name) is not None), None)
+
+
+def allow_hidden_states(model: PreTrainedModel) -> None:
+    """Transformers would install its hooks in the first call that asks for them, under a lock."""
+    maybe_install_capturing_hooks(model.get_decoder())
+
+
+def load_mtp_head(model: PreTrainedModel) -> Any:
+    """From the checkpoint that the model came from."""
+    if getattr(model.config.get_text_config(), "num_mtp_layers", None) is None:
+        raise ValueError(
+            "use_mtp needs a model with a multi-token head, and its config has no num_mtp_layers"
+        )
+    return MtpModel.from_pretrained(model, device_map={"": model.device}).eval()
 
 
 def configs_of(model: nn.Module) -> list[Any]:
@@ -55,8 +85,9 @@ def implementation_of(config: Any) -> str | None:
 
 def takes_any_attention(model: PreTrainedModel) -> bool:
     """Whether the model's attention goes through the hook, with the options that other backends need."""
-    is_decoder = model._supports_sdpa and model._supports_flash_attn and not model.config.is_encoder_decoder
-    return bool((model._supports_attention_backend or is_decoder) and model._can_set_attn_implementation())
+    sdpa, flash, any_backend = (getattr(model, f"_supports_{kind}", False) for kind in _BACKENDS)
+    is_decoder = sdpa and flash and not model.config.is_encoder_decoder
+    return bool((any_backend or is_decoder) and getattr(model, "_can_set_attn_implementation", bool)())
 
 
 def use_attention(model: PreTrainedModel, name: str | None) -> None:
@@ -149,6 +180,11 @@ class Generation:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
 
+    @staticmethod
+    def unavailable(model: PreTrainedModel) -> str | None:
+        lacking = (f"this Transformers has no {name}" for name in _STEPS if not hasattr(model, name))
+        return next(lacking, moved(MEDIA_INPUTS))
+
     def settings(self, given: Any, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The merged generation configuration, and the arguments that are left for the model."""
         config, _ = self._model._prepare_generation_config(given or GenerationConfig())  # None is slower
@@ -156,6 +192,17 @@ class Generation:
 
     def prefill(self, input_ids: Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
         return self._model._prefill(input_ids, config, model_kwargs, is_first_iteration=True)
+
+    def text_inputs(self, input_ids: Tensor, mask: Tensor) -> dict[str, Any]:
+        """The `model_kwargs` that `generate` would make for a prompt."""
+        kwargs: dict[str, Any] = {"attention_mask": mask}
+        if "position_ids" in inspect.signature(self._model.forward).parameters:
+            kwargs["position_ids"] = self._model._prepare_position_ids_for_generation(input_ids, kwargs)
+        return (
+            kwargs
+            | ({"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {})
+            | {"use_cache": True}
+        )
 
     def advance(self, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         updated: dict[str, Any] = self._model._update_model_kwargs_for_generation(
@@ -167,6 +214,11 @@ class Generation:
         context: contextlib.AbstractContextManager[Any]
         context = getattr(self._model, "_optimize_model_for_decode", contextlib.nullcontext)()
         return context
+
+    @staticmethod
+    def mask_length(config: Any, mask: Tensor | None) -> int | None:
+        """`generate` drops a mask of ones."""
+        return getattr(config, "_mask_length", None) if mask is None else mask.shape[1]
 
     @staticmethod
     def pad_token(config: Any) -> Tensor | None:

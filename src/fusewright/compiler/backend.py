@@ -1,18 +1,31 @@
 """The torch.compile backend."""
 
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
 from fusewright.compat import dynamo, inductor
-from fusewright.compiler.fusion_pass import FusionPass
+from fusewright.compiler.fusion_pass import Findings, FusionPass
 from fusewright.compiler.piecewise import CannotSplit, PiecewiseGraph, Subgraph, cut
 from fusewright.config import ConfigLike
 from fusewright.errors import FusionError, cause_of
 from fusewright.graph.provenance import module_path
 from fusewright.reporting.report import Report, require_found, require_fused
 from fusewright.reporting.site import Code, Reason, Site
+
+_log = logging.getLogger("fusewright")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A graph's code, and what the pass has found in it."""
+
+    code: Callable[..., Any]
+    findings: Sequence[Findings] = ()
+    meets_requirements: bool = True  # if not, the code raises
 
 
 class Backend:
@@ -22,7 +35,7 @@ class Backend:
 
     def __init__(self, config: ConfigLike = None, *, generate_code: bool = True) -> None:
         """Without `generate_code`, graphs are planned and checked afresh, and then run as they were."""
-        self._generate_code = generate_code
+        self.generates_code = generate_code
         self._pass = FusionPass(config, never_run=not generate_code)
         self.config = self._pass.config
         self.journal = self._pass.journal
@@ -40,7 +53,7 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        compiled = self.compile("graph", module, example_inputs, inductor.settings_for(mode, options))
+        compiled = self.compile("graph", module, example_inputs, inductor.settings_for(mode, options)).code
         if self.config.require and dynamo.ends_the_call(module):
             try:
                 require_found(self.journal.sites, self.config.require)
@@ -56,31 +69,38 @@ class Backend:
         settings: dict[str, Any],
         *,
         piecewise: bool = False,
-    ) -> Callable[..., Any]:
+    ) -> Compiled:
         """Compile one graph, and report it under `name`. `piecewise` compiles equal layers once."""
         dynamo.specialize_kernel_constants(module)
         if where := dynamo.graph_break(module):
             self.journal.add_note(Reason(Code.GRAPH_BREAK, f"a graph break may hide sites: {where}"))
-        graph = self._cut(name, module) if piecewise and self._generate_code else None
+        graph = self._cut(name, module) if piecewise and self.generates_code else None
         first_new = len(self.journal.sites)
         self._pass.skip_remarks()
         self._pass.graph_name = name
         try:
             try:
-                compiled = (
-                    self._compile_piecewise(name, graph, example_inputs, settings)
-                    if graph
-                    else self._compile_whole(module, example_inputs, settings)
-                )
+                if graph:
+                    compiled = self._compile_piecewise(name, graph, example_inputs, settings)
+                else:
+                    _log.info("Compiling %s", name)
+                    compiled = Compiled(
+                        self._compile_whole(module, example_inputs, settings), self._pass.take()
+                    )
+                self._pass.enter(name, compiled.findings)
             finally:
-                self._pass.collect(name)
+                self._pass.enter(name, self._pass.take())  # of a graph that has raised
             require_fused(self.journal.sites[first_new:], self.config.require)
         except Exception as error:
             cause = cause_of(error)
             if not isinstance(cause, FusionError):
                 raise
-            return _raising(str(cause))
+            return Compiled(_raising(str(cause)), meets_requirements=False)
         return compiled
+
+    def replay(self, name: str, compiled: Compiled) -> None:
+        """Report a graph that another process has compiled."""
+        self._pass.enter(name, [replace(findings, cached=True) for findings in compiled.findings])
 
     def _cut(self, name: str, module: GraphModule) -> PiecewiseGraph | None:
         try:
@@ -94,26 +114,24 @@ class Backend:
     def _compile_whole(
         self, module: GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any]
     ) -> Callable[..., Any]:
-        compile_graph = inductor.compile_graph if self._generate_code else inductor.run_pass_only
+        compile_graph = inductor.compile_graph if self.generates_code else inductor.run_pass_only
         # A cached graph brings its sites along, and Inductor's own key holds no module's name.
         with inductor.cached_apart(sorted({module_path([node]) or "" for node in module.graph.nodes})):
             return compile_graph(module, example_inputs, self._pass, settings)
 
     def _compile_piecewise(
         self, name: str, graph: PiecewiseGraph, example_inputs: Sequence[Any], settings: dict[str, Any]
-    ) -> Callable[..., Any]:
+    ) -> Compiled:
         compiled: dict[Subgraph, Callable[..., Any]] = {}
-        found: dict[Subgraph, list[Site]] = {}
-        sites, cached = list[Site](), True
+        found: dict[Subgraph, Findings] = {}
+        sites, count = list[Site](), len(set(graph.originals.values()))
         for subgraph, original in graph.originals.items():
             if original not in compiled:
+                _log.info("Compiling %s, subgraph %d of %d", name, len(compiled) + 1, count)
                 compiled[original] = self._compile_whole(*graph.extract(original, example_inputs), settings)
-                taken = list(self._pass.take())
-                found[original] = [site for own, _ in taken for site in own]
-                cached &= all(was_cached for _, was_cached in taken)
-            sites += subgraph.sites_like(original, found[original])
-        self.journal.add_graph(name, sites, cached=cached)
-        return graph.joined(compiled)
+                found[original] = Findings.merged(self._pass.take())
+            sites += subgraph.sites_like(original, found[original].sites)
+        return Compiled(graph.joined(compiled), [replace(Findings.merged(list(found.values())), sites=sites)])
 
     def reset(self) -> None:
         inductor.reset_cuda_graphs()

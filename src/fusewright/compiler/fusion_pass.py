@@ -1,9 +1,9 @@
 """The pass as Inductor sees it, and the report that outlives a compile-cache hit."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 from uuid import uuid4
 
 from torch.fx import Graph
@@ -23,6 +23,26 @@ from fusewright.reporting.journal import Journal
 from fusewright.reporting.report import Report, require_fused
 from fusewright.reporting.site import Code, Reason, Site
 from fusewright.target import default_device, detect_target
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Of one graph."""
+
+    sites: list[Site]
+    groups: list[str]  # the process groups of its fused all-reduces
+    target: str | None
+    cached: bool
+
+    @classmethod
+    def merged(cls, parts: list[Self]) -> Self:
+        targets = [part.target for part in parts if part.target]
+        return cls(
+            [site for part in parts for site in part.sites],
+            [group for part in parts for group in part.groups],
+            max(targets, key=lambda name: name != "cpu", default=None),
+            all(part.cached for part in parts),
+        )
 
 
 class FusionPass(CustomGraphPass):
@@ -76,27 +96,27 @@ class FusionPass(CustomGraphPass):
     @property
     def report(self) -> Report:
         """Every graph compiled with this configuration since the pass was made, cache hits included."""
-        self.collect("graph")
+        self.enter("graph", self.take())
         return self.collected_report()
 
     def skip_remarks(self) -> None:
         """Leave out whatever others have compiled so far with an equal configuration."""
         self._remarks = CacheRemarks()
 
-    def collect(self, name: str) -> None:
-        """Move the graphs compiled or replayed since the last call into the journal, under `name`."""
-        for sites, cached in self.take():
-            self.journal.add_graph(name, sites, cached=cached)
-
-    def take(self) -> Iterator[tuple[list[Site], bool]]:
-        """The sites of each graph since the last call, and whether it came from the compile cache."""
-        for text in self._remarks.take(self.uuid()):
-            remark = json.loads(text)
-            self.groups.update(remark["groups"])
-            if self._target in (None, "cpu"):
-                self._target = remark["target"]
+    def take(self) -> list[Findings]:
+        """Of each graph that was compiled, or replayed from Inductor's cache, since the last call."""
+        taken = []
+        for remark in map(json.loads, self._remarks.take(self.uuid())):
             cached, self._graphs_seen = self._graphs_seen == 0, max(self._graphs_seen - 1, 0)
-            yield list(map(Site.from_dict, remark["sites"])), cached
+            sites = list(map(Site.from_dict, remark["sites"]))
+            taken.append(Findings(sites, remark["groups"], remark["target"], cached))
+        return taken
+
+    def enter(self, name: str, graphs: Iterable[Findings]) -> None:
+        for graph in graphs:
+            self.groups.update(graph.groups)
+            self._target = graph.target if self._target in (None, "cpu") else self._target
+            self.journal.add_graph(name, graph.sites, cached=graph.cached)
 
     def collected_report(self) -> Report:
         target = self.config.target or self._target or detect_target(default_device()).name

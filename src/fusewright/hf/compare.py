@@ -25,7 +25,7 @@ from fusewright.reporting.site import Code, Reason
 
 _TOLERANCE = {2: 2**-5, 4: 2**-8, 8: 2**-8}  # of each token's values, by the bytes of the narrowest float
 _SHORT, _LONG = 7, 131  # tokens; some models compress their keys only from 128 on
-PREFIX = 4
+PREFIX, _WITH_DRAFTS = 4, 27
 _WINDOWS, _SMALL_WINDOW = ("sliding_window", "attention_chunk_size"), 4
 
 
@@ -74,6 +74,16 @@ def prefix_probes(model: Any) -> list[Probe]:
         positions[:, PREFIX:] += int(limit) - _SHORT
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "position_ids": positions}
     return [Probe("the start of a prompt alone", (), inputs)]
+
+
+def draft_probes(model: Any) -> list[Probe]:
+    """Calls of five tokens, of two, and of one. Together they are longer than a narrowed window's ring."""
+    if (tokens := probe_tokens(model, 2, _WITH_DRAFTS)) is None:
+        return []
+    mask = torch.ones_like(tokens)
+    mask[1, 0] = 0
+    inputs = {"input_ids": tokens, "attention_mask": mask, "prefill_chunk_size": 5} | generate_options(4)
+    return [Probe("drafts that are rolled back", (), inputs, generates=True)]
 
 
 def compare(

@@ -2,22 +2,23 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
 from transformers import Cache, PreTrainedModel
 
 from fusewright.compat import capture, dynamo
 from fusewright.compat.batching import is_engine_call
-from fusewright.compat.dispatch import tree_leaves
 from fusewright.compat.distributed import can_be_captured
 from fusewright.compat.transformers import attention_implementation, static_length
 from fusewright.compiler.backend import Backend
 from fusewright.config import Config
+from fusewright.hf.caller import Caller, CallGraph, is_one_gpu
+from fusewright.hf.sampling import SampleSelector
 from fusewright.hf.swaps import check_again
 from fusewright.models.modules import foreign_code, is_users_hook
 from fusewright.models.record import Record, record_of
@@ -31,19 +32,13 @@ from fusewright.runtime.calls import ShapedForward, Variant, cache_of, tokens_of
 from fusewright.runtime.cuda_graphs import Launch, StepGraphs
 from fusewright.runtime.outline import Outline, Outlined
 from fusewright.runtime.shapes import StepShape
+from fusewright.runtime.workspace import Workspace
 
-_INDUCTOR_SETTINGS = {
-    # torchao turns this on for the process, and Inductor then dissolves one-token matmuls before our pass.
-    "coordinate_descent_tuning": False,
-    # Padding a matmul of odd width, such as a router, is decided by the token count, and so recompiles.
-    "shape_padding": False,
-}
-# The few small kernels that are left, such as a `StaticCache`'s counters, then share launches.
-_ON_A_GPU = {"aggressive_fusion": True, "combo_kernels": True}
 _MOST_OUTLINES = 4  # whose compiled code is kept, as for a hook that comes and goes
 _UNTRACEABLE_HOOK = Reason(
     Code.SLOW_PATH, "a call ran uncompiled, since a hook has a mutable default argument; use a closure"
 )
+_EAGER_PREFILL = Reason(Code.DISABLED, "prefill runs uncompiled, since compile_prefill is off")
 _GAVE_UP = Reason(
     Code.SLOW_PATH, "torch.compile ran a call uncompiled; TORCH_LOGS=recompiles,graph_breaks says why"
 )
@@ -55,7 +50,7 @@ class CompiledForward(ShapedForward):
     ) -> None:
         super().__init__(model, replaced)
         self.backend = Backend(config, generate_code=generate_code)
-        self._generates_code = generate_code
+        self.sample_selector = SampleSelector(config, self.backend.journal)
         self._outline = Outline(model, require_scaled)
         self._checked: Hashable = None  # the layers and the attention that the swaps were checked with
         self._callers: list[tuple[Outlined, dict[Variant, Callable[..., Any]]]] = []  # the latest last
@@ -66,7 +61,7 @@ class CompiledForward(ShapedForward):
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copied or pickled model compiles anew."""
-        return self._model, self.replaced, self.backend.config, self._generates_code
+        return self._model, self.replaced, self.backend.config, self.backend.generates_code
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         CompiledForward.__init__(self, *state)
@@ -116,6 +111,9 @@ class CompiledForward(ShapedForward):
     def new_graphs(self, device: torch.device) -> StepGraphs:
         return StepGraphs(device, self.note_slow_path, self._communicators)
 
+    def new_workspace(self, device: torch.device) -> Workspace:
+        return Workspace(device, self.new_graphs(device) if capture.can_capture(device) else None)
+
     def foreign_code(self) -> str | None:
         return foreign_code(self._outline.code())
 
@@ -159,6 +157,9 @@ class CompiledForward(ShapedForward):
             outline = self.refresh() if may_have_changed else self._latest
         if variant.phase == "prefill" and (record := record_of(self._model)) and "scans" in record.verdicts:
             return function(*args, **kwargs)
+        if variant.phase == "prefill" and not self.backend.config.enabled("compile_prefill"):
+            self.backend.journal.add_note(_EAGER_PREFILL)
+            return function(*args, **kwargs)
         if any(map(dynamo.loses_side_effects, self._outline.hooks())):
             self.backend.journal.add_note(_UNTRACEABLE_HOOK)
             return function(*args, **kwargs)
@@ -168,14 +169,16 @@ class CompiledForward(ShapedForward):
         others = [entry for entry in self._callers if entry[1] is not callers]
         self._callers = [*others[1 - _MOST_OUTLINES :], (outline, callers)]
         if variant not in callers:
-            callers[variant] = self._new_caller(variant.phase)
+            callers[variant] = Caller(
+                self._model, variant, self.backend, partial(self._launching, variant.phase)
+            )
         self._launch = launch
         try:
-            was_compiled, result = dynamo.call_compiled(callers[variant], function, args, kwargs)
+            was_compiled, result = callers[variant](function, args, kwargs)
         finally:
             self._launch = None
         # Decode must not wait for the GPU, so there a lost rank gives NaN now and the error a step later.
-        self.check_ranks(wait=not variant.phase.endswith("decode"))
+        self.check_ranks(wait=not variant.phase.endswith(("decode", "verify")))
         if not was_compiled:
             self.backend.journal.add_note(_GAVE_UP)
         require_found(self.backend.journal.sites, self.backend.config.require)
@@ -188,30 +191,23 @@ class CompiledForward(ShapedForward):
     def _communicators(self) -> tuple[Communicator, ...]:
         return tuple(communicators(self.backend.groups)) if self.backend.groups else ()
 
-    def _new_caller(self, phase: str) -> Callable[..., Any]:
-        def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            devices = _devices(module)
-            on_gpu = len(devices) == 1 and next(iter(devices)).type == "cuda"
-            settings = _INDUCTOR_SETTINGS | (_ON_A_GPU if on_gpu else {})
-            piecewise = _compiles_piecewise(self.backend.config, inputs)
-            code = self.backend.compile(phase, module, inputs, settings, piecewise=piecewise)
-            if not self._generates_code or phase not in ("prefill", "decode"):
-                return code
-            if why := self._why_not_captured(devices, dynamo.is_whole_call(module, caller)):
-                if self._launch:
-                    self.note_slow_path(f"{phase} runs without CUDA graphs: {why}")
-                return code
-            if phase == "decode" and on_gpu and not (self._launch or capture.is_capturing()):
-                self.note_slow_path("decode runs without CUDA graphs: it needs a StaticCache and no_grad")
-            return lambda *args: self._launch(code, args) if self._launch else code(*args)
+    def _launching(self, phase: str, graph: CallGraph) -> Callable[..., Any]:
+        """The graph's code, through the running step's launch if it can be captured."""
+        code = graph.compiled.code
+        if not self.backend.generates_code or phase not in ("prefill", "decode", "verify"):
+            return code
+        if why := self._why_not_captured(graph):
+            if self._launch:
+                self.note_slow_path(f"{phase} runs without CUDA graphs: {why}")
+            return code
+        if phase == "decode" and is_one_gpu(graph.devices) and not (self._launch or capture.is_capturing()):
+            self.note_slow_path("decode runs without CUDA graphs: it needs a StaticCache and no_grad")
+        return lambda *args: self._launch(code, args) if self._launch else code(*args)
 
-        caller = dynamo.private_caller(phase)
-        return torch.compile(caller, backend=compile_graph)
-
-    def _why_not_captured(self, devices: set[torch.device], is_whole: bool) -> str | None:
-        if not is_whole:
+    def _why_not_captured(self, graph: CallGraph) -> str | None:
+        if not graph.is_whole:
             return "a graph break splits the step"
-        if len(devices) != 1:
+        if len(graph.devices) != 1:
             return "it also works on the host, or on a second GPU"
         if not all(map(can_be_captured, self.backend.groups | set(summing_groups(self._model)))):
             return "its collectives run on the host; use the nccl backend"
@@ -221,14 +217,3 @@ class CompiledForward(ShapedForward):
 def placement(device: torch.device) -> Hashable:
     """Buffers serve one stream, whose queued work may still use them, and one kind of tensor."""
     return capture.stream_id(device), torch.is_inference_mode_enabled()
-
-
-def _devices(module: GraphModule) -> set[torch.device]:
-    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    return {value.device for value in values if isinstance(value, torch.Tensor)}
-
-
-def _compiles_piecewise(config: Config, inputs: Sequence[Any]) -> bool:
-    """Where all is left to Inductor, as on a CPU, calling the subgraphs makes decode 3% slower."""
-    has_kernels = config.providers or any(isinstance(item, torch.Tensor) and item.is_cuda for item in inputs)
-    return config.enabled("compile_layers_once") and bool(has_kernels or config.compile_layers_once)

@@ -114,6 +114,9 @@ class PackedQuantizer(HfQuantizer):
                 module.use_type(FP8)
             for name, weight in module.named_parameters(recurse=False):
                 weight.requires_grad_(weight.requires_grad and "bias" in name)
+                if not weight.is_meta:  # in a process group, the loader has left the buffers on the host
+                    for key, buffer in module.named_buffers(recurse=False):
+                        setattr(module, key, buffer.to(weight.device))
         if self._expanded:
             message = f"quantized routers or embeddings were dequantized ({growth(self._expanded)})"
             warnings.warn(message, FusionWarning, stacklevel=1)

@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from fusewright.compat.transformers import attention_implementation, configs_of, use_attention
+from fusewright.compat.transformers import Generation, attention_implementation, configs_of, use_attention
 from fusewright.hf import latent, recurrent
-from fusewright.hf.compare import PREFIX, Probe, compare, has_windows, prefix_probes, probes_for
+from fusewright.hf.compare import PREFIX, Probe, draft_probes, has_windows, prefix_probes, probes_for
+from fusewright.hf.verdicts import verdict
 from fusewright.models.modules import all_or_nothing
 from fusewright.models.probe import can_generate, generate_options
 from fusewright.models.record import Record
@@ -17,11 +18,12 @@ from fusewright.ops.region import switched_off
 from fusewright.quant.layouts import expands_on_first_call
 from fusewright.reporting.site import Code, Reason
 from fusewright.runtime import attention
-from fusewright.runtime.cache import UnsupportedCache, cache_layout
+from fusewright.runtime.cache import RunnerCache, UnsupportedCache, cache_layout
 from fusewright.runtime.calls import ShapedForward
 from fusewright.runtime.generate import generate_with
 from fusewright.runtime.runner import ModelRunner
 from fusewright.runtime.shapes import first_capacity
+from fusewright.runtime.speculation.rehearsal import RehearsingRunner
 
 OWN_LOOP = "generate() uses Transformers' loop and cache, without CUDA graphs (slower)"
 _WHOLE_PROMPTS = "prefill runs in one step, without CUDA graphs (slower)"
@@ -61,7 +63,7 @@ def _swap_latent(model: PreTrainedModel, record: Record) -> None:
     fault = None
     if paths and not record.weightless:  # only a probe that generates has a step of one token
         probes = [probe for probe in probes_for(model, None) if probe.generates][-1:]
-        fault = compare(model, probes, lambda _: None, swap)
+        fault = verdict(("latent", paths), model, probes, lambda _: None, swap)
     latent.absorb(model, () if fault else paths)
     for path, reason in reasons.items():
         record.enter("absorb", path, reason or fault)
@@ -82,7 +84,8 @@ def swap_recurrent(model: PreTrainedModel, record: Record) -> None:
     elif expands_on_first_call(model):
         fault = _PACKED
     elif not record.weightless:
-        fault = compare(model, probes_for(model, record.example_inputs), recurrent.use_own_code, swap)
+        probes = probes_for(model, record.example_inputs)
+        fault = verdict("recurrent", model, probes, recurrent.use_own_code, swap)
     with all_or_nothing(model):
         recurrent.use_own_code(model)
         for (path, part), reason in ({} if fault else recurrent.use_ops(model)).items():
@@ -99,7 +102,7 @@ def check_loop(model: PreTrainedModel, record: Record) -> None:
     """Our loop on a static cache, against Transformers' loop on the model's own cache."""
     if not can_generate(model):
         return
-    for swap in ("prefill", "windows", "scans"):
+    for swap in ("prefill", "windows", "scans", "drafts", "whole windows"):
         record.verdicts.pop(swap, None)
     fault = _unsupported_kind(model)
     if not (fault or record.weightless):
@@ -109,9 +112,29 @@ def check_loop(model: PreTrainedModel, record: Record) -> None:
     record.set_verdict("generate", fault, OWN_LOOP)
 
 
+def check_drafts(model: PreTrainedModel, record: Record, rings: bool) -> None:
+    """Steps of several tokens, of which only some are kept, against the model's steps of just those."""
+    fault = record.verdicts.get("scans") or record.verdicts.get("prefill")
+    fault = fault or _runner_fault(
+        model, draft_probes(model), splits=True, rings=rings, kind=RehearsingRunner
+    )
+    record.set_verdict("drafts", fault, "generate() decodes without drafts")
+
+
+def check_whole_windows(model: PreTrainedModel, record: Record) -> None:
+    """For a user's cache that keeps all tokens in its sliding layers too."""
+    probes, splits = [probe for probe in probes_for(model, None) if probe.generates], can_split(record)
+    fault = _runner_fault(model, probes, splits=splits, rings=False)
+    record.set_verdict("whole windows", fault, f"on a cache without windows, {OWN_LOOP}")
+
+
+def can_split(record: Record) -> bool:
+    return record.verdicts.keys().isdisjoint(("prefill", "scans"))
+
+
 def check_again(model: PreTrainedModel, record: Record) -> None:
     """For a model that has other layers, or another attention, than when it was checked."""
-    waits = (verdict := record.verdicts.get("attention")) and verdict.code == Code.UNCHECKED
+    waits = (fault := record.verdicts.get("attention")) and fault.code == Code.UNCHECKED
     if attention_implementation(model) == attention.NAME or waits:
         swap_attention(model, record)
     swap_recurrent(model, record)
@@ -159,7 +182,8 @@ def _attention_fault(model: PreTrainedModel, record: Record, probes: Sequence[Pr
         _shape_calls(clone)
         return lambda probe: probe.run(clone)
 
-    return _PACKED if expands_on_first_call(model) else compare(model, probes, restore, swap)
+    about = ("attention", _stock_attention(model, record))
+    return _PACKED if expands_on_first_call(model) else verdict(about, model, probes, restore, swap)
 
 
 def _shape_calls(clone: Any) -> None:
@@ -167,6 +191,8 @@ def _shape_calls(clone: Any) -> None:
 
 
 def _unsupported_kind(model: PreTrainedModel) -> Reason | None:
+    if why := Generation.unavailable(model):
+        return Reason(Code.UNSUPPORTED, why)
     if model.config.is_encoder_decoder:
         return Reason(Code.UNSUPPORTED, "the model has an encoder")
     if missing := {"attention_mask", "input_ids"} - set(inspect.signature(model.forward).parameters):
@@ -196,12 +222,19 @@ def _loop_fault(model: PreTrainedModel, record: Record, probes: Sequence[Probe])
 
 
 def _runner_fault(
-    model: PreTrainedModel, probes: Sequence[Probe], *, splits: bool, rings: bool
+    model: PreTrainedModel,
+    probes: Sequence[Probe],
+    *,
+    splits: bool,
+    rings: bool,
+    kind: type[ModelRunner] = ModelRunner,
 ) -> Reason | None:
     """The last probe's cache is larger than any window, and that of the others has to grow."""
 
     def swap(clone: Any) -> Callable[[Probe], Any]:
         layout = cache_layout(clone, whole=False, rings=rings)
+        if kind is RehearsingRunner and not RunnerCache(layout, clone.device).can_roll_back:
+            raise UnsupportedCache("its cache compresses groups of tokens, and cannot be rolled back")
         _shape_calls(clone)
 
         def run(probe: Probe) -> Any:
@@ -211,13 +244,13 @@ def _runner_fault(
 
             if not probe.generates:
                 return clone(**{name: item[:, :PREFIX] for name, item in probe.kwargs.items()})
-            runner = ModelRunner(clone, layout, None, chunks=splits, pads=splits, capacity_for=capacity)
+            runner = kind(clone, layout, None, chunks=splits, pads=splits, capacity_for=capacity)
             return generate_with(clone.generate, dict(probe.kwargs), runner)
 
         return run
 
     try:
-        return compare(model, probes, lambda _: None, swap)
+        return verdict((kind, splits, rings), model, probes, lambda _: None, swap)
     except UnsupportedCache as error:
         return Reason(Code.UNSUPPORTED, str(error))
 

@@ -12,6 +12,7 @@ from fusewright.ops.rotary.op import ROPE, ROPE_CACHE, rope
 from fusewright.ops.router.op import ROUTER, route
 from fusewright.ops.row.op import ROW, RowOutputs, geglu, quantize, rms_norm, swiglu
 from fusewright.ops.row.quant import Quant
+from fusewright.ops.sample.op import SAMPLE
 from fusewright.ops.scan.op import RECURRENCE
 
 __all__ = [
@@ -49,5 +50,6 @@ _ALL = (
     CAUSAL_CONV,
     RECURRENCE,
     GATED_NORM,
+    SAMPLE,
 )
 OPS = {op.spec.op: op for op in _ALL}

@@ -35,7 +35,12 @@ def dynamic_scale(amax, QUANT: tl.constexpr):
         amax = tl.maximum(amax, QUANT.amax_min)
     if QUANT.amax_max is not None:
         amax = tl.minimum(amax, QUANT.amax_max)
-    scale = rounded(amax / QUANT.limit, QUANT.scale_rounding)
+    if QUANT.power_of_two_scales:  # an approximate quotient could pass a power that it only meets
+        scale = rounded(tl.div_rn(amax, QUANT.limit), QUANT.scale_rounding)
+        bits = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+        scale = tl.where(scale == scale, bits.to(tl.float32, bitcast=True), scale)
+    else:
+        scale = rounded(amax / QUANT.limit, QUANT.scale_rounding)
     if QUANT.scale_min > 0:
         scale = tl.maximum(scale, QUANT.scale_min)
     return tl.where(scale == 0, QUANT.zero_scale, scale)

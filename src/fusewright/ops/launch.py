@@ -14,6 +14,8 @@ from fusewright.ops.row.spec import ActAndMul, Norm
 from fusewright.target import Target
 
 TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+# Launch options that keep a kernel's assertions, for those that torch's own op has.
+ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
 
 
 @functools.cache
@@ -69,6 +71,16 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+def takes_ptx(target: Target) -> bool:
+    return target.vendor == "nvidia" and not triton.knobs.runtime.interpret
+
+
 def waits_for_wgmma(target: Target) -> bool:
     """Triton leaves wgmma in flight across steps, while ptxas reuses the registers that hold its operand."""
-    return target.arch == "sm_90" and not triton.knobs.runtime.interpret
+    return target.arch == "sm_90" and takes_ptx(target)
+
+
+def rows_start_at(multiple: int, tensor: torch.Tensor) -> bool:
+    """Whether every row is contiguous, and starts at a multiple of so many bytes."""
+    starts = (tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:-1]))
+    return tensor.stride(-1) == 1 and not any(start % multiple for start in starts)

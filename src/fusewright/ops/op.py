@@ -25,7 +25,8 @@ Matcher = Callable[[Node], Plan | None]
 class Op:
     spec: type[Spec]
     launcher: str  # in `launch.py`, of `(spec, target, *operands)`; by name, since that imports Triton
-    inputs: Callable[[Region], Iterator[CheckCase]]  # on which a region's replacement is checked
+    # On which a region's replacement is checked. An op that no graph holds is checked by its caller.
+    inputs: Callable[[Region], Iterator[CheckCase]] | None
     examples: Callable[[Examples], dict[str, Example]] | None = None  # for `doctor`, one for each kernel
     unsupported: Callable[..., str | None] | None = None  # why the launcher cannot take its arguments
     # For one graph, by round. Each round sees every node, and what the earlier ones have replaced.
@@ -54,3 +55,7 @@ def missing_fp8_cast(name: str, dtype: torch.dtype, target: Target) -> str | Non
         return None
     usable = " or ".join(target.fp8_casts) or "no FP8 type"
     return f"{name} is {dtype_name(dtype)}, but {target.name} has {usable}"
+
+
+def unsupported_cache(target: Target, k_cache: Tensor, v_cache: Tensor) -> str | None:
+    return strided_cache(k_cache, v_cache) or missing_fp8_cast("the cache", k_cache.dtype, target)

@@ -31,6 +31,7 @@ class Code(StrEnum):
     ASSUMED = "assumed"
     SLOW_PATH = "slow_path"
     OWN_ALL_REDUCE = "own_all_reduce"
+    NOT_STORED = "not_stored"
 
 
 _REMEDIES: dict[str, str] = {

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from fusewright.compat.cache import recurrent_parts, self_attention_part
 from fusewright.compat.dynamo import mark_varying
@@ -12,8 +13,19 @@ from fusewright.compat.transformers import CACHE_ARGUMENT, max_positions
 from fusewright.errors import first_line
 from fusewright.models.probe import probe_tokens, probing, replica
 from fusewright.models.record import record_of
-from fusewright.runtime.cache_layers import KINDS, RINGS, CacheLayer, Cursor, KVLayer, WindowLayer
+from fusewright.runtime.cache_layers import CacheLayer, Cursor, EmptyLayer, IndexedLayer, KVLayer, WindowLayer
+from fusewright.runtime.cache_recurrent import RecurrentLayer, hybrid
 from fusewright.runtime.shapes import MAX_CAUSAL_TOKENS
+
+RINGS = (WindowLayer, hybrid(WindowLayer, DynamicSlidingWindowLayer))
+KINDS: tuple[type[CacheLayer], ...] = (
+    *RINGS,
+    KVLayer,
+    IndexedLayer,
+    RecurrentLayer,
+    hybrid(KVLayer, DynamicLayer),
+    EmptyLayer,
+)
 
 
 class UnsupportedCache(Exception):
@@ -66,7 +78,7 @@ class RunnerCache(Cache):
 
     def __init__(self, layout: CacheLayout, device: torch.device) -> None:
         slots = torch.empty(MAX_CAUSAL_TOKENS, dtype=torch.int64, device=device)
-        self.cursor = Cursor(slots, slots.new_empty(1), slots.new_empty(0, 0))
+        self.cursor = Cursor(slots, slots.new_ones(1), slots.new_empty(0, 0))
         for tensor in (slots, self.cursor.extent):
             mark_varying(tensor, [0])
         self.is_recurrent = any(recurrent_parts(stock) for _, stock in layout)
@@ -74,6 +86,9 @@ class RunnerCache(Cache):
         made = {id(stock): kind(stock, self.cursor) for kind, stock in layout}
         self._distinct = list(made.values())
         self.needs_mask = any(layer.needs_mask for layer in self._distinct)
+        self.can_roll_back = all(layer.can_roll_back for layer in self._distinct)
+        self._recurrent = [layer for layer in self._distinct if isinstance(layer, RecurrentLayer)]
+        self.histories = [tensor for layer in self._recurrent for tensor in layer.histories]
         self._kinds = list({(type(layer), len(layer.state)): layer for layer in self._distinct}.values())
         super().__init__(layers=[made[id(stock)] for _, stock in layout])
 
@@ -95,7 +110,17 @@ class RunnerCache(Cache):
     def reset(self) -> None:
         """A masked slot is still multiplied by zero, so it must not hold NaN."""
         self.cursor.length, self.cursor.in_step = 0, False
+        self.set_verifying(False)
         self.clear()
+
+    def recurrent_states(self) -> list[Tensor]:
+        """One for each of `histories`, with the shape of its slots."""
+        return [tensor for layer in self._recurrent for tensor in layer.as_in_histories()]
+
+    def set_verifying(self, verifying: bool) -> None:
+        self.cursor.verifying = verifying
+        for layer in self._recurrent:
+            layer.follow_cursor()
 
     @property
     def state(self) -> list[Tensor]:
@@ -134,11 +159,3 @@ class RunnerCache(Cache):
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         full = next((own for own in self.layers if isinstance(own, KVLayer) and not own.is_sliding), None)
         return (self.cursor.extent.shape[0] if full is None else full.keys.shape[2]), 0
-
-    def export(self, config: Any, length: int) -> DynamicCache:
-        """A copy of the first `length` tokens, as `generate` would have returned them."""
-        cache = DynamicCache(config=config)
-        cache.layers = cache.layers or [DynamicLayer() for _ in self.layers]  # if the config lists none
-        for layer, stock in zip(self.layers, cache.layers, strict=False):
-            layer.export(stock, length)
-        return cache

@@ -1,4 +1,4 @@
-"""The state of one layer in the runner's cache. A new kind is one `CacheLayer`, listed in `KINDS`."""
+"""The state of one layer in the runner's cache. A new kind is one `CacheLayer`, listed in `cache.KINDS`."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -9,18 +9,16 @@ from torch import Tensor
 from transformers.cache_utils import (
     DynamicLayer,
     DynamicSlidingWindowLayer,
-    LinearAttentionLayer,
     StaticLayer,
 )
 
 from fusewright.compat.cache import (
     DynamicCompressedLayer,
     StaticCompressedLayer,
-    count_tokens,
     is_dummy,
-    recurrent_parts,
 )
 from fusewright.compat.dynamo import mark_varying
+from fusewright.runtime.shapes import MAX_DRAFT_STEP
 
 
 @dataclass
@@ -28,10 +26,11 @@ class Cursor:
     """Where all layers are in their sequences."""
 
     slots: Tensor  # one for each token of the running step
-    real: Tensor  # [1]: how many of them are not padding, in a step of several
+    real: Tensor  # [1]: how many of them are not padding; while `verifying`, how many of the last step's stay
     extent: Tensor  # [capacity, 0]
     length: int = 0  # the tokens before it
     in_step: bool = False
+    verifying: bool = False  # steps may be rolled back
 
     def seen(self) -> Any:
         """In a step it is a tensor, so that one graph serves every position."""
@@ -49,6 +48,7 @@ class CacheLayer(ABC):
     """One layer's state. Its tensors are resized in place, so graphs of several shapes can share them."""
 
     needs_mask = False  # only the attention mask keeps a step's padding out of its state
+    can_roll_back = True
 
     @staticmethod
     @abstractmethod
@@ -72,6 +72,10 @@ class CacheLayer(ABC):
     def export(self, stock: Any, length: int) -> None:
         """Copy the state after `length` tokens into this empty layer of Transformers' cache."""
 
+    @abstractmethod
+    def take_over(self, stock: Any, length: int) -> None:
+        """The reverse of `export`, into a layer that has been reset."""
+
     def can_repeat(self, query_len: int) -> bool:
         """Whether running a step twice leaves what running it once does, and `export` can leave it out."""
         return True
@@ -89,7 +93,7 @@ class KVLayer(StaticLayer, CacheLayer):
 
     @staticmethod
     def replaces(stock: Any) -> bool:
-        return type(stock) in (DynamicLayer, DynamicSlidingWindowLayer) and _has_keys(stock)
+        return type(stock) in (DynamicLayer, DynamicSlidingWindowLayer) and has_keys(stock)
 
     def __init__(self, stock: Any, cursor: Cursor) -> None:
         StaticLayer.__init__(self, 0)
@@ -113,6 +117,12 @@ class KVLayer(StaticLayer, CacheLayer):
     def export(self, stock: Any, length: int) -> None:
         stock.update(self.keys[:, :, :length], self.values[:, :, :length])
 
+    def take_over(self, stock: Any, length: int) -> None:
+        """A sliding layer of Transformers' holds only its last tokens."""
+        count = stock.keys.shape[2]
+        for held, given in ((self.keys, stock.keys), (self.values, stock.values)):
+            copy_given(held[:, :, length - count : length], given)
+
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return self._write(self.cursor.slots, keys, values)
 
@@ -131,23 +141,26 @@ class KVLayer(StaticLayer, CacheLayer):
 
 
 class WindowLayer(KVLayer):
-    """A sliding window as a ring: position `p` has slot `p % size`. It needs our mask hook."""
+    """A sliding window as a ring: position `p` has slot `p % size`. It needs our mask hook.
+
+    It has room for a draft beside its window, so what a draft overwrites no token needs again.
+    """
 
     is_sliding = True
 
     @staticmethod
     def replaces(stock: Any) -> bool:
-        return type(stock) is DynamicSlidingWindowLayer and _has_keys(stock)
+        return type(stock) is DynamicSlidingWindowLayer and has_keys(stock)
 
     def __init__(self, stock: Any, cursor: Cursor) -> None:
         KVLayer.__init__(self, stock, cursor)
         self.sliding_window = stock.sliding_window
 
     def allocate(self, batch: int, capacity: int) -> None:
-        KVLayer.allocate(self, batch, min(capacity, self.sliding_window))
+        KVLayer.allocate(self, batch, min(capacity, self.sliding_window + MAX_DRAFT_STEP))
 
     def can_repeat(self, query_len: int) -> bool:
-        return query_len == 1
+        return query_len == 1 or self.cursor.verifying
 
     def export(self, stock: Any, length: int) -> None:
         slots = (
@@ -157,18 +170,24 @@ class WindowLayer(KVLayer):
         stock.update(self.keys[:, :, slots], self.values[:, :, slots])
         stock.cumulative_length = length
 
+    def take_over(self, stock: Any, length: int) -> None:
+        size, count = self.max_cache_len, stock.keys.shape[2]
+        for held, given in ((self.keys, stock.keys), (self.values, stock.values)):
+            copy_given(held[:, :, :count], given)
+            held.copy_(held.roll((length - count) % size, 2))
+
     def ring(self) -> Ring:
         """For the keys that `update` will return."""
         slots, size = self.cursor.slots, self.keys.shape[2]
-        if slots.shape[0] == 1:
-            return Ring(self.cursor.seen(), _in_slots(slots, size))
+        if slots.shape[0] == 1 or self.cursor.verifying:
+            return Ring(self.cursor.seen(), _in_slots(slots[-1:], size))
         return Ring(self.cursor.seen(), slots[:1] + torch.arange(-size, slots.shape[0], device=slots.device))
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Several tokens would overwrite keys that the first of them needs, so they attend to a copy."""
+        """A prompt's tokens would overwrite keys that the first of them needs, so they attend to a copy."""
         start, size = self.cursor.slots[:1].to(self.device), self.keys.shape[2]
-        if keys.shape[2] == 1:
-            return self._write(start % size, keys, values)
+        if keys.shape[2] == 1 or self.cursor.verifying:
+            return self._write(self.cursor.slots % size, keys, values)
         in_order = (start + torch.arange(size, device=self.device)) % size
         kept = _in_slots(start + self.cursor.real.to(self.device) - 1, size) - start + size
         joined = []
@@ -183,7 +202,7 @@ class IndexedLayer(KVLayer, StaticCompressedLayer):
 
     @staticmethod
     def replaces(stock: Any) -> bool:
-        return type(stock) is DynamicCompressedLayer and _has_keys(stock)
+        return type(stock) is DynamicCompressedLayer and has_keys(stock)
 
     def __init__(self, stock: Any, cursor: Cursor) -> None:
         KVLayer.__init__(self, stock, cursor)
@@ -194,6 +213,7 @@ class IndexedLayer(KVLayer, StaticCompressedLayer):
             name: t.new_empty(0, *t.shape[1:]) for name, t in stock.compression_tails.items()
         }
         self.record_past, self.needs_mask = False, bool(self.compression_tails)
+        self.can_roll_back = not self.compression_tails
         for tensors, dims in ((self.compressed_states, (0, 1)), (self.compression_tails, (0,))):
             for tensor in tensors.values():
                 mark_varying(tensor, dims)
@@ -218,6 +238,13 @@ class IndexedLayer(KVLayer, StaticCompressedLayer):
         for name, tensor in self.compressed_states.items():
             stock.compressed_states[name] = tensor[:, : self._groups(name, length)].clone()
 
+    def take_over(self, stock: Any, length: int) -> None:
+        KVLayer.take_over(self, stock, length)
+        for name, tail in self.compression_tails.items():
+            copy_given(tail, stock.compression_tails[name])
+        for name, tensor in self.compressed_states.items():
+            copy_given(tensor[:, : self._groups(name, length)], stock.compressed_states[name])
+
     def _groups(self, name: str, tokens: int) -> int:
         return (
             -(-tokens // self.compression_tails[name].shape[1]) if name in self.compression_tails else tokens
@@ -229,98 +256,19 @@ def _in_slots(newest: Tensor, size: int) -> Tensor:
     return newest - (newest + size - torch.arange(size, device=newest.device)) % size
 
 
-def _has_keys(stock: Any) -> bool:
+def copy_given(held: Tensor, given: Tensor | None) -> None:
+    if given is None or given.shape != held.shape:
+        found = "nothing" if given is None else list(given.shape)
+        raise ValueError(f"it holds {found} where this model and batch need {list(held.shape)}")
+    held.copy_(given)
+
+
+def has_keys(stock: Any) -> bool:
     return bool(
         getattr(stock, "is_initialized", False)
         and stock.keys is not None
         and stock.keys.dim() == stock.values.dim() == 4
     )
-
-
-class RecurrentLayer(LinearAttentionLayer, CacheLayer):
-    """The last inputs of short convolutions, and recurrent states. Zeros stand for a sequence's start."""
-
-    @staticmethod
-    def replaces(stock: Any) -> bool:
-        return type(stock) is LinearAttentionLayer
-
-    def __init__(self, stock: Any, cursor: Cursor) -> None:
-        LinearAttentionLayer.__init__(self, stock.number_of_states)
-        self.cursor, self.conv_kernel_size = cursor, dict(stock.conv_kernel_size)
-        self.has_previous_state = dict.fromkeys(stock.has_previous_state, True)
-        self.conv_states, self.recurrent_states = (
-            {index: None if t is None else t.new_empty(0, *t.shape[1:]) for index, t in states.items()}
-            for states in (stock.conv_states, stock.recurrent_states)
-        )
-        self.is_conv_states_initialized = dict(stock.is_conv_states_initialized)
-        self.is_recurrent_states_initialized = dict(stock.is_recurrent_states_initialized)
-        for tensor in recurrent_parts(self):
-            mark_varying(tensor, [0])
-
-    @property
-    def state(self) -> tuple[Tensor, ...]:
-        return recurrent_parts(self)
-
-    def allocate(self, batch: int, capacity: int) -> None:
-        for tensor in recurrent_parts(self):
-            tensor.resize_(batch, *tensor.shape[1:])
-
-    def can_repeat(self, query_len: int) -> bool:
-        return not recurrent_parts(self)
-
-    def export(self, stock: Any, length: int) -> None:
-        for index in range(self.number_of_states):
-            if (inputs := self.conv_states[index]) is not None:
-                stock.update_conv_state(inputs, index)
-            if (state := self.recurrent_states[index]) is not None:
-                stock.update_recurrent_state(state, index)
-        count_tokens(stock, length)
-
-    def update_conv_state(self, conv_states: Tensor, state_idx: int = 0, **kwargs: Any) -> Tensor:
-        """Returns the inputs that were held and then the new ones, with each token's channels adjacent."""
-        held: Any = self.conv_states[state_idx]
-        joined = torch.cat([held.mT.to(conv_states.dtype), conv_states.mT], 1)
-        real = 1 if conv_states.shape[2] == 1 else self.cursor.real.to(held.device)
-        held.copy_(joined.index_select(1, real + torch.arange(held.shape[2], device=held.device)).mT)
-        return joined.mT
-
-    def increase_count(self, state_idx: int) -> None:
-        """The cursor counts."""
-
-    def get_seq_length(self) -> Any:
-        return self.cursor.seen()
-
-
-def _hybrid(attention: Any, stock_kind: type) -> type[CacheLayer]:
-    class HybridLayer(RecurrentLayer, attention):
-        """Both kinds of state in one layer."""
-
-        @staticmethod
-        def replaces(stock: Any) -> bool:
-            return (
-                isinstance(stock, LinearAttentionLayer) and isinstance(stock, stock_kind) and _has_keys(stock)
-            )
-
-        def __init__(self, stock: Any, cursor: Cursor) -> None:
-            RecurrentLayer.__init__(self, stock, cursor)
-            attention.__init__(self, stock, cursor)
-
-        @property
-        def state(self) -> tuple[Tensor, ...]:
-            return *recurrent_parts(self), self.keys, self.values
-
-        def allocate(self, batch: int, capacity: int) -> None:
-            RecurrentLayer.allocate(self, batch, capacity)
-            attention.allocate(self, batch, capacity)
-
-        def can_repeat(self, query_len: int) -> bool:
-            return RecurrentLayer.can_repeat(self, query_len) and attention.can_repeat(self, query_len)
-
-        def export(self, stock: Any, length: int) -> None:
-            RecurrentLayer.export(self, stock, length)
-            attention.export(self, stock, length)
-
-    return HybridLayer
 
 
 class EmptyLayer(CacheLayer):
@@ -346,19 +294,11 @@ class EmptyLayer(CacheLayer):
     def export(self, stock: Any, length: int) -> None:
         pass
 
+    def take_over(self, stock: Any, length: int) -> None:
+        pass
+
     def update(self, keys: None, values: None, *args: Any, **kwargs: Any) -> tuple[None, None]:
         return keys, values
 
     def get_max_length(self) -> int:
         return -1
-
-
-RINGS = (WindowLayer, _hybrid(WindowLayer, DynamicSlidingWindowLayer))
-KINDS: tuple[type[CacheLayer], ...] = (
-    *RINGS,
-    KVLayer,
-    IndexedLayer,
-    RecurrentLayer,
-    _hybrid(KVLayer, DynamicLayer),
-    EmptyLayer,
-)

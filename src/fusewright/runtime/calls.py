@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel, StaticLayer
+from transformers.modeling_outputs import CausalLMOutput
 
 from fusewright.compat.cache import recurrent_parts
 from fusewright.compat.capture import is_capturing
@@ -19,9 +20,11 @@ from fusewright.compat.dynamo import mark_varying
 from fusewright.compat.transformers import attention_implementation, static_length
 from fusewright.models.record import record_of
 from fusewright.runtime import attention
+from fusewright.runtime.cache import RunnerCache
 from fusewright.runtime.cuda_graphs import Launch
 
 _TOKEN_INPUTS = ("input_ids", "inputs_embeds", "position_ids", "attention_mask", "labels", "token_type_ids")
+HIDDEN_LAYERS = "fusewright_hidden_layers"  # with it, a step's `hidden_states` are these, side by side
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,8 @@ class ShapedForward:
         causal = count > 1 and isinstance(mask, Tensor) and mask.stride(-1) == 0
         modes = (torch.is_grad_enabled(), autocast_dtype(tokens.device))
         traits = (batch == 1, causal, type(cache), modes, frozenset(inputs))
-        variant = Variant("decode" if count == 1 else "prefill", traits)
+        verifies = isinstance(cache, RunnerCache) and cache.cursor.verifying
+        variant = Variant("decode" if count == 1 else "verify" if verifies else "prefill", traits)
         return self._run(
             variant, call_with_tied_sizes, (self.__uncompiled__, inputs), {}, launch, may_have_changed
         )
@@ -185,12 +189,24 @@ def call_with_tied_sizes(forward: Callable[..., Any], kwargs: dict[str, Any]) ->
         x for cache in caches for layer in getattr(cache, "layers", ()) for x in recurrent_parts(layer)
     ]
     by_sequence = [x for name, x in given.items() if name != "position_ids" or x.dim() == 2]
-    _tie([tensor.shape[0] for tensor in (*by_sequence, *stored, *recurrent)])
+    histories = [
+        x
+        for cache in caches
+        if isinstance(cache, RunnerCache) and cache.cursor.verifying
+        for x in cache.histories
+    ]
+    batches = [tensor.shape[0] for tensor in (*by_sequence, *stored, *(() if histories else recurrent))]
+    _tie(batches + [history.shape[1] for history in histories])
+    _tie([history.shape[0] for history in histories])
     for slides in (False, True):  # a window and the capacity are equal only until the cache outgrows it
         own = [layer for layer in layers if layer.is_initialized and layer.is_sliding == slides]
         lengths = [tensor.shape[2] for layer in own for tensor in (layer.keys, layer.values)]
         _tie(lengths if slides else lengths + mask_length)
-    return forward(**kwargs)
+    if HIDDEN_LAYERS not in kwargs:
+        return forward(**kwargs)
+    output = forward(**{name: item for name, item in kwargs.items() if name != HIDDEN_LAYERS})
+    hidden: Any = torch.cat([output.hidden_states[index] for index in kwargs[HIDDEN_LAYERS]], -1)
+    return CausalLMOutput(logits=output.logits, hidden_states=hidden)
 
 
 def _tie(sizes: list[int]) -> list[int]:

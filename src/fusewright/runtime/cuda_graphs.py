@@ -19,6 +19,7 @@ from fusewright.runtime.shapes import StepShape
 
 MAX_GRAPHS = 128  # a batch of one has about 80 shapes up to 16,384 tokens
 _MAX_MISSES = 16
+_OUTPUTS = ("logits", "hidden_states")
 
 Code = Callable[..., Sequence[Any]]
 Launch = Callable[[Code, Sequence[Any]], Sequence[Any]]  # runs a step's compiled code on its arguments
@@ -55,6 +56,7 @@ class _Verified(NamedTuple):
 
     capture: _Capture
     output: Any
+    fields: list[str]  # of `output`, one for each of the capture's
     memory: list[Any] | None
 
 
@@ -66,7 +68,7 @@ class StepGraphs:
     ) -> None:
         """`peers` gives the communicators, whose memory a capture uses without it being an argument."""
         self._on_fallback, self._peers = on_fallback, peers
-        self._steps: OrderedDict[StepShape, _Step] = OrderedDict()
+        self._steps: OrderedDict[Hashable, _Step] = OrderedDict()
         self._verified: dict[StepShape, _Verified] = {}
         self._pool, self._pool_tokens = capture.GraphPool(device), 0
         self._misses = 0
@@ -93,7 +95,9 @@ class StepGraphs:
         """
         step = self._with_inputs(shape, inputs)
         if (verified := self._verified.get(shape)) and verified.capture is step.capture:
-            return dataclasses.replace(verified.output, logits=verified.capture.replay()[0])
+            return dataclasses.replace(
+                verified.output, **dict(zip(verified.fields, verified.capture.replay(), strict=True))
+            )
         # A rank that alone ran a step twice would pair its collectives with the others' next.
         memory = step.capture.pin() if pure and undo and step.capture and not dist.is_initialized() else None
         early = step.capture.replay() if memory and step.capture else None
@@ -109,11 +113,24 @@ class StepGraphs:
             early = None
             if undo():
                 output = call(tree_unflatten(step.buffers, step.signature[0]), launch)
-        if pure and step.capture and len(results) == 1 and results[0] is getattr(output, "logits", None):
-            self._verified[shape] = _Verified(
-                step.capture, output, memory if results is early else step.capture.pin()
-            )
+        fields = [name for result in results for name in _OUTPUTS if result is getattr(output, name, None)]
+        if pure and step.capture and 0 < len(fields) == len(results):
+            memory = memory if results is early else step.capture.pin()
+            self._verified[shape] = _Verified(step.capture, output, fields, memory)
         return output
+
+    def call(self, code: Code, *args: Any) -> Sequence[Any]:
+        """For torch code that reaches all its tensors through `args`, which stay in place between calls."""
+        key = (code, *[(arg.shape, arg.stride()) if isinstance(arg, Tensor) else arg for arg in args])
+        if key not in self._steps:
+            self._steps[key] = _Step(None, [])
+        return self._launch(StepShape(0, 0, 0), self._latest(key), code, args, None)
+
+    def _latest(self, key: Hashable) -> _Step:
+        self._steps.move_to_end(key)
+        if len(self._steps) > MAX_GRAPHS:
+            self._steps.popitem(last=False)
+        return self._steps[key]
 
     def _with_inputs(self, shape: StepShape, inputs: dict[str, Any]) -> _Step:
         leaves, structure = tree_flatten(inputs)
@@ -123,10 +140,7 @@ class StepGraphs:
             buffers = [x.new_empty(x.shape) if isinstance(x, Tensor) else x for x in leaves]
             self._misses += shape in self._steps
             self._steps[shape] = _Step(signature, buffers)
-        self._steps.move_to_end(shape)
-        if len(self._steps) > MAX_GRAPHS:
-            self._steps.popitem(last=False)
-        for buffer, leaf in zip(self._steps[shape].buffers, leaves, strict=True):
+        for buffer, leaf in zip(self._latest(shape).buffers, leaves, strict=True):
             if isinstance(leaf, Tensor):
                 buffer.copy_(leaf)
         return self._steps[shape]
@@ -169,7 +183,8 @@ class StepGraphs:
                 return _Capture(launch, outputs, list(map(weakref.ref, storages)), addresses)
             why = "a step returns a view of its input"  # a copy would miss later writes
         self._failed_at = tokens
-        self._on_fallback(f"steps of {tokens} or more tokens run without CUDA graphs: {why}")
+        what = f"steps of {tokens} or more tokens" if tokens else "drafting and sampling"
+        self._on_fallback(f"{what} run without CUDA graphs: {why}")
         return None
 
 

@@ -9,7 +9,7 @@ _LAYOUT = (_TOKEN_TYPES, "image_grid_thw", "video_grid_thw", "second_per_grid_ts
 
 
 def has_media(inputs: dict[str, Any]) -> bool:
-    given = (inputs[name] for name in MEDIA_INPUTS.intersection(inputs))
+    given = (inputs[name] for name in MEDIA_INPUTS if name in inputs)
     return any(any(item.values()) if isinstance(item, dict) else item is not None for item in given)
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from fusewright.compat.transformers import CACHE_ARGUMENT, max_positions
 from fusewright.models.modules import foreign_code
 from fusewright.runtime.cache import CacheLayout, RunnerCache
-from fusewright.runtime.calls import can_skip_mask, tokens_of
+from fusewright.runtime.calls import HIDDEN_LAYERS, can_skip_mask, tokens_of
 from fusewright.runtime.cuda_graphs import Launch, StepGraphs
 from fusewright.runtime.media import has_media, without_media_layout
 from fusewright.runtime.recurrent import REAL_TOKENS
@@ -21,6 +21,7 @@ from fusewright.runtime.shapes import (
     MAX_STEP_TOKENS,
     StepShape,
     chunk_size,
+    conversation_capacity,
     first_capacity,
     grown_capacity,
     query_bucket,
@@ -49,13 +50,19 @@ class ModelRunner:
         self.cache, self.graphs = RunnerCache(layout, model.device), graphs
         self._model, self._chunks, self._pads, self._capacity_for = model, chunks, pads, capacity_for
         self._unmasked = torch.ones((), dtype=torch.bool, device=model.device)
+        self.hidden_layers: tuple[int, ...] = ()  # whose states each step also returns
+        self.hidden_states: list[Tensor] = []  # of the steps whose position the host knows
+        self.is_placed = False  # the caller has put each step's slots into the cursor
 
     @contextlib.contextmanager
-    def serving(self, batch: int, prompt_len: int, max_length: int, callbacks: list[Any]) -> Iterator[None]:
+    def serving(
+        self, batch: int, prompt_len: int, max_length: int, callbacks: list[Any], *, continues: bool = False
+    ) -> Iterator[None]:
         """Inside, a call of the model on `self.cache` comes to `run`. Only `callbacks` run between them."""
         self._expire()
+        capacity_for = conversation_capacity if continues else self._capacity_for
         # First, so that the GPU clears the cache while the host does the rest.
-        self.cache.allocate(batch, self._capacity_for(batch, prompt_len, max_length - prompt_len))
+        self.cache.allocate(batch, capacity_for(batch, prompt_len, max_length - prompt_len))
         self._forward, self._max_length = self._model.forward, max_length
         self._max_positions = max_positions(self._model)
         in_model = self._forward.foreign_code()
@@ -71,12 +78,17 @@ class ModelRunner:
             yield
         finally:
             self._forward.runners.pop(id(self.cache), None)
+            self.hidden_layers, self.hidden_states, self.is_placed = (), [], False
             self._expire()
 
     def run(self, inputs: dict[str, Any]) -> Any:
         """One call of the model's `forward`, as one step or several."""
         inputs = {name: item for name, item in inputs.items() if name != CACHE_ARGUMENT}
         batch, count = tokens_of(inputs).shape[:2]
+        if self.hidden_layers:
+            inputs["output_hidden_states"] = True
+        if self.is_placed:
+            return self._placed_step(inputs, count)
         if has_media(inputs):
             self._forward.note_slow_path(_MEDIA_RUN_EAGERLY)
             with self._forward.uncompiled():
@@ -91,7 +103,7 @@ class ModelRunner:
             graphed = batch * real <= MAX_STEP_TOKENS
             query_len = self._query_len(real) if graphed else real
             chunk = {
-                name: _extended(inputs[name][..., start : start + real], query_len) for name in _PER_TOKEN
+                name: extended(inputs[name][..., start : start + real], query_len) for name in _PER_TOKEN
             }
             chunk["attention_mask"] = mask[:, : cached + start + real]
             if query_len > 1:
@@ -120,9 +132,7 @@ class ModelRunner:
     def _step(self, inputs: dict[str, Any], real: int, query_len: int, *, graphed: bool) -> Any:
         """Padding follows the `real` tokens, which do not attend to it. It enters no layer's state."""
         cache, start, mask = self.cache, self.cache.cursor.length, inputs.get("attention_mask")
-        if start + query_len > cache.capacity:
-            self._expire()
-            cache.grow(grown_capacity(cache.capacity, start + query_len, self._max_length))
+        self.reserve(start + query_len)
         causal = (
             start == 0 and query_len > 1 and not cache.needs_mask and can_skip_mask(self._model, mask, real)
         )
@@ -130,7 +140,7 @@ class ModelRunner:
             inputs = inputs | {"attention_mask": None}
         elif isinstance(mask, Tensor) and mask.dim() == 2:
             inputs = inputs | {"attention_mask": self._lengthened(mask, query_len)}
-        shape = StepShape(cache.batch, query_len, cache.capacity, causal)
+        shape = StepShape(cache.batch, query_len, cache.capacity, causal, False, self.hidden_layers)
         step = functools.partial(self._guarded_step, shape)
         cache.begin_step(query_len, real)
         if graphed and self.graphs:
@@ -143,6 +153,26 @@ class ModelRunner:
         else:
             output = step(inputs)
         cache.end_step(real)
+        if self.hidden_layers:
+            self.hidden_states.append(output.hidden_states[:, :real])
+        return output
+
+    def reserve(self, slots: int) -> None:
+        if slots > self.cache.capacity:
+            self._expire()
+            self.cache.grow(grown_capacity(self.cache.capacity, slots, self._max_length))
+
+    def _placed_step(self, inputs: dict[str, Any], query_len: int) -> Any:
+        cache, cursor = self.cache, self.cache.cursor
+        shape = StepShape(cache.batch, query_len, cache.capacity, False, cursor.verifying, self.hidden_layers)
+        step = functools.partial(self._guarded_step, shape)
+        cursor.in_step = True
+        if self.graphs:
+            undo = functools.partial(self._undo, query_len) if cache.can_repeat(query_len) else None
+            output = self.graphs.run(shape, inputs, step, pure=self._foreign is None, undo=undo)
+        else:
+            output = step(inputs)
+        cursor.in_step = False
         return output
 
     def _lengthened(self, mask: Tensor, query_len: int) -> Tensor:
@@ -162,8 +192,10 @@ class ModelRunner:
     def _guarded_step(self, shape: StepShape, inputs: dict[str, Any], launch: Launch | None = None) -> Any:
         if shape.causal:
             inputs = inputs | {"attention_mask": self._unmasked.expand(shape.batch, shape.query_len)}
-        if self.cache.is_recurrent and self._pads and shape.query_len > 1:
+        if self.cache.is_recurrent and (self._pads or shape.verifies) and shape.query_len > 1:
             inputs = inputs | {REAL_TOKENS: self.cache.cursor.real}
+        if shape.hidden_layers:
+            inputs = inputs | {HIDDEN_LAYERS: shape.hidden_layers}
         return self._forward.step(
             inputs | {CACHE_ARGUMENT: self.cache}, launch, may_have_changed=self._foreign is not None
         )
@@ -173,7 +205,7 @@ class ModelRunner:
             self.graphs.expire()
 
 
-def _extended(tensor: Tensor, length: int) -> Tensor:
+def extended(tensor: Tensor, length: int) -> Tensor:
     """By its last entry. The pad token's row may be zero, which some FP8 layers turn into NaN."""
     if (missing := length - tensor.shape[-1]) == 0:
         return tensor

@@ -6,17 +6,20 @@ from typing import NamedTuple
 MAX_STEP_TOKENS = 2**14
 # But a prompt without padding starts with up to so many, since attention is much faster without a mask.
 MAX_CAUSAL_TOKENS = 2**16
+MAX_DRAFT_STEP = 16  # a token and its draft
 _CAPACITY_STEP = 256
 _FIRST_NEW_TOKENS = 512  # allocated for at first, since `max_length` is often far above the need
 
 
 class StepShape(NamedTuple):
-    """What a CUDA graph is captured for. Decode and prefill differ only in `query_len`."""
+    """What a CUDA graph is captured for. Decode, verifying a draft and prefill differ in `query_len`."""
 
     batch: int
     query_len: int
     capacity: int
     causal: bool = False  # the step starts its sequences and none is padded, so attention needs no mask
+    verifies: bool = False
+    hidden_layers: tuple[int, ...] = ()  # whose states it also returns
 
 
 def query_bucket(tokens: int) -> int:
@@ -34,6 +37,12 @@ def first_capacity(batch: int, prompt_len: int, new_tokens: int) -> int:
     if batch == 1:
         return _round_up(bucket + new_tokens, _CAPACITY_STEP)
     return _round_up(max(bucket + 1, prompt_len + new_tokens), _CAPACITY_STEP // 4)
+
+
+def conversation_capacity(batch: int, length: int, new_tokens: int) -> int:
+    """Two sizes to each doubling, so that many turns share their graphs. A batch's is tight."""
+    needed = first_capacity(batch, length, new_tokens)
+    return needed if batch > 1 else _round_up(needed, 1 << max((needed - 1).bit_length() - 2, 10))
 
 
 def grown_capacity(capacity: int, needed: int, max_length: int) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -96,6 +96,22 @@ def verify(
             floor = scores[f"unfused {label}"] = score(
                 _quantized(load, settings, quantize, sample), exact, sample
             )
+    fault = None
+    if quantize and not _within(floor, _explained_by(step, noise)):
+        fault = Fault(
+            f"{label} itself costs this model more than its coarser steps explain; leave out --quantize"
+        )
+    if settings.kv_cache_dtype == "fp8":
+        with stage("Running an FP8 cache without fusions"):
+            cached = score(_on_fp8_cache(load, settings, quantize, sample), exact, sample)
+        most = tuple(
+            map(sum, zip(_explained_by(_QUANTIZED["fp8"][1], noise), _limits(_MARGIN, floor), strict=True))
+        )
+        if not (fault or _within(cached, most)):
+            fault = Fault(
+                "an FP8 cache costs this model more than its coarser steps explain; leave out kv_cache_dtype"
+            )
+        floor = scores["FP8 cache"] = cached
     limits = _limits(_MARGIN, noise, floor)
 
     def optimized(own: Config) -> tuple[Tensor, Report]:
@@ -111,12 +127,7 @@ def verify(
     with stage("Compiling and running the optimized model"):
         predictions, found = optimized(settings)
     scores["optimised"], direct = (score(predictions, other, sample) for other in (exact, unmodified))
-    fault = None
-    if quantize and not _within(floor, _limits((step / torch.finfo(torch.bfloat16).eps) ** 2, noise)):
-        fault = Fault(
-            f"{label} itself costs this model more than its coarser steps explain; leave out --quantize"
-        )
-    elif not _within(scores["optimised"], limits):
+    if not (fault or _within(scores["optimised"], limits)):
         fault = find_fault(settings, found, attempt)
     tokens = (len(windows) * sample.prompt, len(windows) * sample.steps)
     return Verification(scores, direct, limits, tokens, found, fault)
@@ -143,10 +154,21 @@ def _quantized(load: Callable[[], Any], config: Config, quantize: str, sample: S
         return predict(model, sample)
 
 
+def _on_fp8_cache(load: Callable[[], Any], config: Config, quantize: str | None, sample: Sample) -> Tensor:
+    gc.collect()
+    model = optimize(load(), replace(config, require=()), quantize)
+    with model.forward.uncompiled(), without_providers():
+        return predict_by_generating(model, sample)
+
+
+def _explained_by(step: float, noise: Score) -> tuple[float, float]:
+    return _limits((step / torch.finfo(torch.bfloat16).eps) ** 2, noise)
+
+
 def _limits(margin: float, *noises: Score) -> tuple[float, float]:
     return margin * max(s.prefill_kl for s in noises), margin * max(s.decode_kl for s in noises)
 
 
-def _within(own: Score, limits: tuple[float, float]) -> bool:
+def _within(own: Score, limits: Sequence[float]) -> bool:
     """NaN is not."""
     return own.prefill_kl <= limits[0] and own.decode_kl <= limits[1]

@@ -38,8 +38,9 @@ class Checker:
         return self._faults[key]
 
     def _first_fault(self, region: Region, original: Graph, new: Graph, provider: Provider) -> Reason | None:
-        criteria = Criteria.of(region)
-        for case in OPS[region.spec.op].inputs(region):
+        criteria, inputs = Criteria.of(region), OPS[region.spec.op].inputs
+        assert inputs is not None
+        for case in inputs(region):
             if fault := fault_in(new, original, case, criteria):
                 if self._dump:
                     script = write_script(self._dump, provider, original, new, case, criteria)

@@ -65,11 +65,50 @@ def excuse_idle_scales(names: Sequence[str], actual: list[Tensor], original: lis
         if (got.shape, scales.shape, scales.dtype) != (source.shape, wanted.shape, wanted.dtype):
             return scales
         idle = ((got == 0) & (source == 0)).reshape(scales.numel(), -1).all(1).view(scales.shape)
-        return scales.clone().copy_(wanted.where(idle & (scales > 0) & scales.isfinite(), scales))
+        return _in_layout_of(scales, wanted.where(idle & (scales > 0) & scales.isfinite(), scales))
 
     return [
         excused(a, o) if name == "scales" else a for name, a, o in zip(names, actual, original, strict=True)
     ]
+
+
+def excuse_boundary_scales(
+    names: Sequence[str], actual: list[Tensor], original: list[Tensor]
+) -> list[Tensor]:
+    """A scale that is rounded up to a power of two doubles with the last bit of a group's largest value.
+
+    Where one side's largest code is the limit and the other has twice its scale, `actual` is rescaled.
+    """
+    if not {"codes", "scales"} <= set(names):
+        return actual
+    (codes, scales), (their_codes, their_scales) = (
+        (outputs[names.index("codes")], outputs[names.index("scales")]) for outputs in (actual, original)
+    )
+    if (codes.shape, scales.shape) != (
+        their_codes.shape,
+        their_scales.shape,
+    ) or not codes.is_floating_point():
+        return actual
+    got, source = (own.float().reshape(scales.numel(), -1) for own in (codes, their_codes))
+    ratio, limit = (scales / their_scales).reshape(-1, 1), torch.finfo(codes.dtype).max
+    finer = torch.where(ratio > 1, source, got).abs().amax(1, keepdim=True)
+    is_power = torch.frexp(their_scales.float()).mantissa.reshape(-1, 1) == 0.5
+    flipped = is_power & ((ratio == 2) | (ratio == 0.5)) & (finer == limit)
+    if not flipped.any():
+        return actual
+    rescaled = (got * ratio).where(flipped, got).view(codes.shape)
+
+    def excused(name: str, own: Tensor, theirs: Tensor) -> Tensor:
+        if name == "scales":
+            return theirs.where(flipped.view(own.shape), own)
+        return rescaled.view(own.shape) if name == "codes" else own
+
+    return [_in_layout_of(own, excused(n, own, o)) for n, own, o in zip(names, actual, original, strict=True)]
+
+
+def _in_layout_of(own: Tensor, values: Tensor) -> Tensor:
+    """Unlike `clone`, this keeps the gaps between aligned columns."""
+    return values if values is own else own.new_empty_strided(own.shape, own.stride()).copy_(values)
 
 
 def compare_padding(name: str, actual: Tensor, original: Tensor, rows: int, width: int) -> None:

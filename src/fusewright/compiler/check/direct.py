@@ -43,7 +43,7 @@ def fault_in(op: TorchOp, spec: Spec, operands: tuple[Any, ...], expected: Expec
     kept = len(operands) - spec.mutated
     updated = [operand.clone() for operand in operands[kept:]]
     floats = {tensor.dtype for tensor in expected.defined} | {getattr(getattr(spec, "row", spec), "dtype", 0)}
-    noise = max(FP32_NOISE, *(torch.finfo(dtype).eps for dtype in FLOAT_DTYPES if dtype in floats))
+    noise = max([FP32_NOISE, *(torch.finfo(dtype).eps for dtype in FLOAT_DTYPES if dtype in floats)])
     try:
         with PoisonedMemory():
             actual = [*tree_leaves(op(*operands[:kept], *updated, spec.encode())), *updated]

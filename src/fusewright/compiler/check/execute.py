@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from fusewright.compat.dispatch import FUNCTIONALIZED, mutated_arguments, tree_leaves, tree_map
 from fusewright.compat.distributed import is_all_reduce, is_wait, named_group
 from fusewright.compiler.check.exact import exact_product, widened
+from fusewright.graph.alignment import aligned, aligns_rows
 from fusewright.graph.nodes import RESHAPES, aten, is_all_reduce_op, is_op, is_our_op, is_view, operand
 from fusewright.graph.subgraph import same_strides
 from fusewright.ops.all_reduce.spec import AllReduceSpec, synthetic_sum
@@ -37,6 +39,11 @@ def execute(
         if node.op == "output":
             return list(args[0])
         if node.op != "call_function":
+            continue
+        if rows and aligns_rows(node):  # its sizes are those of the traced row count
+            source = values[operand(operand(node))]
+            count = source.shape[1]
+            values[node] = F.pad(source.contiguous(), (0, aligned(count) - count))[:, :count]
             continue
         if exact and (result := exact_product(node, values)) is not None:
             values[node] = result

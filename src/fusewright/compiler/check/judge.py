@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from fusewright.compiler.check.compare import FP32_NOISE, compare, compare_padding, excuse_idle_scales
+from fusewright.compiler.check.compare import (
+    FP32_NOISE,
+    compare,
+    compare_padding,
+    excuse_boundary_scales,
+    excuse_idle_scales,
+)
 from fusewright.compiler.check.execute import WrongResult, execute
 from fusewright.compiler.check.poison import PoisonedMemory
 from fusewright.dtypes import FLOAT_DTYPES
@@ -63,7 +69,8 @@ def _judge(
         actual = execute(replacement, case.inputs, case.rows, rehearsal=case.rehearsal)
     if not all(map(torch.equal, map(_watched_bytes, tensors), before)):
         raise WrongResult("it changes an input")
-    actual = excuse_idle_scales(list(criteria.names), actual, original)
+    for excuse in (excuse_idle_scales, excuse_boundary_scales):
+        actual = excuse(criteria.names, actual, original)
     results = zip(criteria.names, criteria.any_strides, actual, original, exact, strict=True)
     for name, any_strides, got, source, truth in results:
         if not (any_strides or got.shape != source.shape or same_strides(got, source)):

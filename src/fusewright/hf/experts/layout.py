@@ -15,6 +15,7 @@ from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.inputs import Noise
 from fusewright.ops.shuffle import BAND, shuffle_step, shuffled, unshuffled
 from fusewright.ops.spec import Call
+from fusewright.providers.aiter.experts import MOST_TOKENS
 from fusewright.providers.base import Provider
 from fusewright.providers.resolve import providers_for
 from fusewright.quant.expert_lists import share
@@ -23,7 +24,7 @@ from fusewright.reporting.site import Code, Reason
 from fusewright.target import Target
 
 # AITER chooses its kernels by the power of two above the token count, and by the number of experts.
-_MOST_TOKENS = {"cuda": 2048, "cpu": 8}
+_MOST_TOKENS = {"cuda": MOST_TOKENS, "cpu": 8}
 _NO_MEMORY = Reason(Code.UNCHECKED, "there was too little memory for a shuffled copy and its check")
 
 

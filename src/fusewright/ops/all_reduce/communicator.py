@@ -93,6 +93,9 @@ class Communicator:
 
     def check(self, *, wait: bool = True) -> None:
         """Raise `CollectiveError` if a kernel has given up on a rank. `wait` lets the GPU finish first."""
+        for route in self._routes.values():
+            if route.comm:
+                route.comm.watch()
         if wait and self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream(self.device).synchronize()
         if any(route.comm and route.comm.was_kept_waiting for route in self._routes.values()):

@@ -32,6 +32,9 @@ class PeerComm(ABC):
         """Each kernel that `run` may choose, so that all are tested."""
         return (self.run,)
 
+    def watch(self) -> None:  # noqa: B027
+        """Called before the host may wait for the GPU, for kernels that cannot give up by themselves."""
+
     @property
     def was_kept_waiting(self) -> bool:
         """Whether a kernel has given up on a peer, as far as is known without waiting for the GPU."""

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fusewright.graph.nodes import value
-from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
+from fusewright.graph.nodes import shape, static_size, value
+from fusewright.ops.attn.spec import FEW_TOKENS, AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
 from fusewright.ops.inputs import (
+    BF16,
     CheckCase,
     Example,
     Examples,
@@ -21,7 +22,15 @@ from fusewright.ops.inputs import (
     traced_shape,
 )
 from fusewright.ops.region import Region
-from fusewright.ops.rotary.inputs import BATCH, TOKENS, example_heads, rope_data, rope_example
+from fusewright.ops.rotary.inputs import (
+    BATCH,
+    TOKENS,
+    example_caches,
+    example_heads,
+    rope_data,
+    rope_example,
+    scale_data,
+)
 from fusewright.ops.rotary.spec import RopeCacheSpec
 from fusewright.ops.row.inputs import NORM
 
@@ -34,20 +43,24 @@ def _lengths(cache: Node) -> list[int]:
 
 def attention_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, AttentionSpec)
-    q, k, v, mask, sinks = region.operands
+    q, k, v, mask, sinks, *scales = region.operands
     # Scores that reach the cap drown a sink, so they get a test case of their own.
-    capped = [(_lengths(k)[0], region.spec.softcap / 2)] if region.spec.softcap else []
-    for seed, (length, score_spread) in enumerate([(length, 2.0) for length in _lengths(k)] + capped):
-        noise, sizes = Noise(seed), capped_shape(q, {0: BATCH, 2: TOKENS})
+    cases = [(length, TOKENS, 2.0) for length in _lengths(k)]
+    cases += [(cases[0][0], TOKENS, region.spec.softcap / 2)] if region.spec.softcap else []
+    if mask is not None and static_size(shape(q)[2]) is None:
+        cases.append((_lengths(k)[-1], FEW_TOKENS - 3, 2.0))
+    for seed, (length, tokens, score_spread) in enumerate(cases):
+        noise, sizes = Noise(seed), capped_shape(q, {0: BATCH, 2: tokens})
         data = {node: noise.normal(capped_shape(node, {0: BATCH, 2: length})) for node in (k, v)}
         data[q] = noise.normal(sizes) * score_spread / (region.spec.scale * math.sqrt(sizes[3]))
-        yield CheckCase.of(region, laid_out(data | score_data(mask, sinks, noise, length)), seed)
+        data |= score_data(mask, sinks, noise, length, tokens) | scale_data(noise, *scales)
+        yield CheckCase.of(region, laid_out(data), seed)
 
 
 def rope_attention_inputs(region: Region) -> Iterator[CheckCase]:
     """Scores stay small, or the rounding of `q` would drown any fault."""
     assert isinstance(region.spec, RopeAttentionSpec)
-    q, k, _, _, cos, sin, _, positions, mask, sinks, k_cache, _ = region.operands
+    q, k, _, _, cos, sin, _, positions, mask, sinks, _, _, k_cache, _ = region.operands
     gentle = (2 * region.spec.attention.scale * math.sqrt(traced_shape(q)[3])) ** -0.5
     for seed, length in enumerate(_lengths(k_cache)):
         noise = Noise(seed)
@@ -74,10 +87,12 @@ def latent_inputs(region: Region) -> Iterator[CheckCase]:
         yield CheckCase.of(region, laid_out(data | score_data(mask, None, noise, length)), seed)
 
 
-def score_data(mask: Node | None, sinks: Node | None, noise: Noise, length: int) -> dict[Node, Tensor]:
+def score_data(
+    mask: Node | None, sinks: Node | None, noise: Noise, length: int, tokens: int = TOKENS
+) -> dict[Node, Tensor]:
     data = {} if sinks is None else {sinks: noise.normal(traced_shape(sinks)) + 5}
     if mask is not None:
-        seen = _mask(noise, capped_shape(mask, {0: BATCH, 2: TOKENS, 3: length}))
+        seen = _mask(noise, capped_shape(mask, {0: BATCH, 2: tokens, 3: length}))
         data[mask] = seen if value(mask).dtype == torch.bool else torch.where(seen, 0.0, -1e4)
     return data
 
@@ -95,9 +110,12 @@ def examples(make: Examples) -> dict[str, Example]:
     few = make.tokens
     return {
         "attention, decode": partial(_attention, make, 1),
-        "attention, masked prefill": partial(_attention, make, few),
+        "attention, a draft": partial(_attention, make, 5),
+        "attention, masked prefill": partial(_attention, make, max(few, FEW_TOKENS + 1)),
         "attention, causal with sinks": partial(_attention, make, 2 * few + 1, causal=True),
-        "rope + attention": partial(_rope_attention, make),
+        "rope + attention": partial(_rope_attention, make, BF16),
+        "attention, a draft on an FP8 cache": partial(_attention, make, 5, dtype=make.fp8),
+        "rope + attention on an FP8 cache": partial(_rope_attention, make, make.fp8),
     }
 
 
@@ -113,14 +131,16 @@ def _example_mask(make: Examples) -> Tensor:
     return (torch.arange(make.keys, device=make.device) <= make.keys - 9).expand(2, 1, 1, -1)
 
 
-def _attention(make: Examples, tokens: int, causal: bool = False) -> SpecAndOperands:
+def _attention(
+    make: Examples, tokens: int, causal: bool = False, dtype: torch.dtype = BF16
+) -> SpecAndOperands:
     q, keys = example_heads(make, tokens, 4), tokens if causal else make.keys
     mask, sinks = (None, make.normal(q.shape[1])) if causal else (_example_mask(make), None)
-    k, v = (example_heads(make, keys) for _ in range(2))
-    return AttentionSpec(128**-0.5, causal), (q, k, v, mask, sinks)
+    *scales, k, v = example_caches(make, keys, dtype)
+    return AttentionSpec(128**-0.5, causal), (q, k, v, mask, sinks, *scales)
 
 
-def _rope_attention(make: Examples) -> SpecAndOperands:
-    _, (*heads, k_cache, v_cache) = rope_example(make, RopeCacheSpec(NORM), 1)
+def _rope_attention(make: Examples, dtype: torch.dtype) -> SpecAndOperands:
+    _, operands = rope_example(make, RopeCacheSpec(NORM), 1, dtype)
     spec = RopeAttentionSpec(RopeCacheSpec(NORM), AttentionSpec(128**-0.5))
-    return spec, (*heads, _example_mask(make), None, k_cache, v_cache)
+    return spec, (*operands[:-4], _example_mask(make), None, *operands[-4:])

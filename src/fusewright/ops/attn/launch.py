@@ -8,18 +8,28 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.attn.kernel import attention_kernel, join_kernel, ranges_kernel
-from fusewright.ops.attn.launch_config import AttentionConfig, choose_config, join_warps, split_count
+from fusewright.ops.attn.launch_config import (
+    AttentionConfig,
+    choose_config,
+    decode_split_count,
+    for_decode,
+    join_warps,
+    split_count,
+)
 from fusewright.ops.attn.library import has_attention, library_attention
-from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
+from fusewright.ops.attn.spec import FEW_TOKENS, AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
 from fusewright.ops.launch import (
+    ASSERTING,
     contiguous,
     dense_rows,
     launch_options,
     norm_options,
     on_device,
     power_of_two,
+    rows_start_at,
+    takes_ptx,
 )
-from fusewright.ops.rotary.launch import ASSERTING, head_options
+from fusewright.ops.rotary.launch import head_options
 from fusewright.target import Target
 
 
@@ -30,24 +40,30 @@ class AttentionOptions(NamedTuple):
     span: int
     v_head_dim: int
     v_span: int
-    one_token: bool
+    few_tokens: int  # the most that a sequence has, if the launch is tiled as for decode; else 0
     scale: float
     causal: bool
     softcap: float | None
     rope_dim: int = 0
     rope_span: int = 0
+    in_pairs: bool = False  # FP8 values are read two at a time
+    ptx: bool = False
 
     @classmethod
-    def of(cls, spec: AttentionSpec, q: Tensor, v: Tensor, one_token: bool) -> "AttentionOptions":
+    def of(cls, spec: AttentionSpec, q: Tensor, v: Tensor, few_tokens: int) -> "AttentionOptions":
         (_, heads, _, head_dim), (_, kv_heads, _, v_head_dim) = q.shape, v.shape
         span, v_span = (max(power_of_two(size), 16) for size in (head_dim, v_head_dim))
         sizes = (kv_heads, heads // kv_heads, head_dim, span, v_head_dim, v_span)
-        return cls(*sizes, one_token, spec.scale, spec.causal, spec.softcap)
+        return cls(*sizes, few_tokens, spec.scale, spec.causal, spec.softcap)
+
+    def key_bytes(self, itemsize: int) -> int:
+        return (self.span + (self.rope_span or self.v_span)) * itemsize
 
     def config(self, masked: bool, itemsize: int, sequences: int, target: Target) -> AttentionConfig:
-        key_bytes = (self.span + (self.rope_span or self.v_span)) * itemsize
+        key_bytes = self.key_bytes(itemsize)
+        rows = self.group * min(self.few_tokens, 4 if target.multiplies_in_registers else 8)
         crowded = sequences * self.kv_heads > target.cores
-        return choose_config(self.group, self.one_token, masked, key_bytes, self.v_span, crowded, target)
+        return choose_config(rows, self.few_tokens > 0, masked, key_bytes, self.v_span, crowded, target)
 
 
 @contextlib.contextmanager
@@ -71,27 +87,38 @@ def run_attention(
     spec: AttentionSpec, target: Target, *operands: Any, splits: int | None = None, **step: Any
 ) -> list[Tensor]:
     """The mask is boolean, and the same for every head. `step` is for the two launchers below."""
-    q, k, v, mask, sinks = operands
+    q, k, v, mask, sinks, *scales = operands
+    step |= dict(zip(("k_scale", "v_scale"), map(contiguous, scales), strict=False))
     is_latent = "q_rope" in step
     (out,) = spec.allocate(q, k, k if is_latent else v)
     if out.numel() == 0:
         return [out]
     batch, tokens, length = len(q), q.shape[2], v.shape[2]
-    op = AttentionOptions.of(spec, q, k if is_latent else v, tokens == 1)
+    few_tokens = 1 if tokens == 1 else FEW_TOKENS if tokens <= FEW_TOKENS and mask is not None else 0
+    op = AttentionOptions.of(spec, q, k if is_latent else v, few_tokens)
     if is_latent:
         op = op._replace(rope_dim=v.shape[3], rope_span=max(power_of_two(v.shape[3]), 16))
+    if (v.itemsize, q.itemsize) == (1, 2) and few_tokens and op.v_head_dim == op.v_span >= 32:
+        op = op._replace(in_pairs=rows_start_at(16, v), ptx=takes_ptx(target))
     config = op.config(mask is not None, q.itemsize, batch, target)
     blocks = -(-tokens * op.group // config.rows)
-    splits = splits or split_count(batch * op.kv_heads * blocks, length, target)
+    programs = batch * op.kv_heads * blocks
+    if few_tokens:
+        config = for_decode(
+            config, programs > target.cores, length, op.key_bytes(q.itemsize), k.itemsize == 1, target
+        )
+        splits = splits or decode_split_count(programs, length, config, target)
+    splits = splits or split_count(programs, length, target)
     mask_strides, ranges = (0, 0), None
     if mask is not None:
         mask = dense_rows(mask.expand(-1, -1, -1, length)).expand(batch, 1, tokens, length).view(torch.uint8)
         mask_strides = (mask.stride(0) if batch > 1 else 0, mask.stride(2) if tokens > 1 else 0)
     heads = [dense_rows(tensor) for tensor in (q, k, v)]
     layout = (*(tensor.stride()[:3] for tensor in heads), *mask_strides, tokens, length)
-    grid, options = (batch * op.kv_heads, blocks, splits), launch_options(target, config.warps, config.stages)
+    grid = (programs, 1, splits)
+    options = launch_options(target, config.warps, config.stages)
     with joining_splits(out, splits, op, target) as results:
-        if mask is not None and tokens > 1:
+        if mask is not None and not few_tokens:
             ranges = q.new_empty([batch, tokens, 3], dtype=torch.int32)
             scanning = (*mask_strides, length, config.scan, config.overlap)
             ranges_kernel[tokens, batch](mask, ranges, *scanning, **launch_options(target, 1))
@@ -105,7 +132,7 @@ def run_rope_attention(
     spec: RopeAttentionSpec, target: Target, *operands: Any, splits: int | None = None
 ) -> list[Tensor]:
     """`head_dim` is a power of two, from 16."""
-    q, k, q_weight, k_weight, cos, sin, v, position, mask, sinks, k_cache, v_cache = operands
+    q, k, q_weight, k_weight, cos, sin, v, position, mask, sinks, *scales, k_cache, v_cache = operands
     new = tuple(dense_rows(tensor).expand(len(q), -1, -1, -1) for tensor in (k, v, cos, sin))
     step = {
         "new": new,
@@ -116,7 +143,7 @@ def run_rope_attention(
         "HEAD": head_options(spec.rope, q, cos),
         "NORM": norm_options(spec.rope.norm, q_weight is not None),
     }
-    cached = (q, k_cache, v_cache, mask, sinks)
+    cached = (q, k_cache, v_cache, mask, sinks, *scales)
     return run_attention(spec.attention, target, *cached, splits=splits, **step, **ASSERTING)
 
 
@@ -129,7 +156,7 @@ def run_latent_attention(spec: LatentAttentionSpec, target: Target, *operands: A
 
 def launch_attention(spec: AttentionSpec, target: Target, *operands: Any) -> list[Tensor]:
     """SDPA is faster on plain causal prefill, but cuDNN takes 50 ms to plan for each new length."""
-    q, k, v, _, sinks = operands
+    q, k, v, _, sinks = operands[:5]
     tokens, head_dim = q.shape[2:]
     fused = (
         q.itemsize == 2 and head_dim == v.shape[3] and head_dim % 8 == 0 and head_dim <= 256

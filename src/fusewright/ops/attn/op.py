@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fusewright.ops.attn import inputs
 from fusewright.ops.attn.library import ATTENTION, LATENT_ATTENTION
+from fusewright.ops.attn.match import rounds
 from fusewright.ops.attn.spec import AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
 from fusewright.ops.dispatch import ProviderLike
-from fusewright.ops.op import Op, strided_cache
+from fusewright.ops.op import Op, missing_fp8_cast, unsupported_cache
 from fusewright.target import Target
 
 
@@ -31,7 +32,7 @@ def attention(
     keys `0..i`. `softcap` bounds the scores with tanh, and `sinks` holds one valueless score for each head.
     """
     spec = AttentionSpec(q.shape[-1] ** -0.5 if scale is None else scale, causal, softcap)
-    return ATTENTION(spec, (q, k, v, mask, sinks), provider)[0]
+    return ATTENTION(spec, (q, k, v, mask, sinks, None, None), provider)[0]
 
 
 def unsupported_attention(q: Tensor, v: Tensor, mask: Tensor | None, widest: int = 512) -> str | None:
@@ -43,10 +44,10 @@ def unsupported_attention(q: Tensor, v: Tensor, mask: Tensor | None, widest: int
 
 
 def _unsupported_with_rope(spec: RopeAttentionSpec, target: Target, q: Tensor, *operands: Any) -> str | None:
-    *_, mask, _, k_cache, v_cache = operands
+    *_, mask, _, _, _, k_cache, v_cache = operands
     if q.shape[3] not in (16, 32, 64, 128, 256, 512):
         return "head_dim is not a power of two"
-    return strided_cache(k_cache, v_cache) or unsupported_attention(q, v_cache, mask)
+    return unsupported_cache(target, k_cache, v_cache) or unsupported_attention(q, v_cache, mask)
 
 
 ATTN = Op(
@@ -54,7 +55,10 @@ ATTN = Op(
     "launch_attention",
     inputs.attention_inputs,
     inputs.examples,
-    lambda spec, target, q, k, v, mask, sinks: unsupported_attention(q, v, mask),
+    lambda spec, target, q, k, v, mask, *_: (
+        unsupported_attention(q, v, mask) or missing_fp8_cast("k", k.dtype, target)
+    ),
+    matchers=rounds,
     traced=ATTENTION,
 )
 ROPE_ATTN = Op(

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.dtypes import FLOAT_DTYPES
-from fusewright.ops.rotary.spec import RopeCacheSpec
+from fusewright.dtypes import FLOAT_DTYPES, FP8_DTYPES
+from fusewright.ops.rotary.fp8_cache import dequantized, validate_scales
+from fusewright.ops.rotary.spec import CACHE_OPERANDS, RopeCacheSpec
 from fusewright.ops.spec import Spec, on_one_device, working_dtype
+
+FEW_TOKENS = 16  # up to so many of each sequence, as in a draft, are tiled like decode
 
 
 @dataclass(frozen=True)
@@ -19,18 +22,23 @@ class AttentionSpec(Spec):
     `q`, `k` and `v` are `[batch, heads, tokens, head_dim]`, with fewer heads in `k` and `v`, and the output
     is `[batch, tokens, heads, head_dim]`. A mask is boolean, or is added to the scores. `causal` stands for
     the mask in which query `i` sees keys `0..i`. A head's sink is one more score, with no value.
+    `k` and `v` in FP8 come with their scales.
     """
 
     op = "attention"
-    operands = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks"
+    operands = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? k_scale, Tensor? v_scale"
 
     scale: float
     causal: bool = False
     softcap: float | None = None
 
-    def validate(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None) -> None:
+    def validate(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None, *scales: Any
+    ) -> None:
         on_one_device(q=[q], k=[k], v=[v], mask=[mask], sinks=[sinks])
-        if q.dtype not in FLOAT_DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
+        if scales and k.dtype in FP8_DTYPES:
+            validate_scales(q.dtype, k, v, *scales)
+        elif q.dtype not in FLOAT_DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
             raise ValueError(
                 f"q, k and v need one floating dtype, but are {q.dtype}, {k.dtype} and {v.dtype}"
             )
@@ -68,8 +76,16 @@ class AttentionSpec(Spec):
         return torch.exp(scores - total.masked_fill(total == -math.inf, 0.0))
 
     def reference(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        sinks: Tensor | None,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
     ) -> list[Tensor]:
+        k, v = dequantized(k, k_scale, q.dtype), dequantized(v, v_scale, q.dtype)
         weights = self.probabilities(q, k, mask, sinks)
         return [_by_group(weights, v.to(weights.dtype)).to(q.dtype).transpose(1, 2).contiguous()]
 
@@ -120,7 +136,9 @@ class RopeAttentionSpec(Spec):
     """`rope`, with its cache write, and then `attention` over that cache, for one token of each sequence."""
 
     op = "rope_attention"
-    operands = RopeCacheSpec.operands.replace("Tensor(a!)", "Tensor? mask, Tensor? sinks, Tensor(a!)")
+    operands = RopeCacheSpec.operands.replace(
+        CACHE_OPERANDS, f"Tensor? mask, Tensor? sinks, {CACHE_OPERANDS}"
+    )
     mutated = 2
 
     rope: RopeCacheSpec
@@ -135,9 +153,9 @@ class RopeAttentionSpec(Spec):
         return (*self.rope.parts, *self.attention.parts)
 
     def validate(self, *operands: Any) -> None:
-        *heads, mask, sinks, k_cache, v_cache = operands
-        self.rope.validate(*heads, k_cache, v_cache)
-        self.attention.validate(heads[0], k_cache, v_cache, mask, sinks)
+        heads, (mask, sinks), caches = operands[:8], operands[8:10], operands[10:]
+        self.rope.validate(*heads, *caches)
+        self.attention.validate(heads[0], *caches[2:], mask, sinks, *caches[:2])
         if heads[0].shape[2] != 1 or self.attention.causal:
             raise ValueError(f"q must hold one token of each sequence, but has shape {list(heads[0].shape)}")
 
@@ -145,6 +163,6 @@ class RopeAttentionSpec(Spec):
         return self.attention.allocate(operands[0], *operands[-2:])
 
     def reference(self, *operands: Any) -> list[Tensor]:
-        *heads, mask, sinks, k_cache, v_cache = operands
-        q, *caches = self.rope.reference(*heads, k_cache, v_cache)
-        return [*self.attention.reference(q, caches[0], caches[1], mask, sinks), *caches]
+        heads, (mask, sinks), caches = operands[:8], operands[8:10], operands[10:]
+        q, k, v = self.rope.reference(*heads, *caches)
+        return [*self.attention.reference(q, k, v, mask, sinks, *caches[:2]), k, v]

@@ -6,6 +6,22 @@ import triton.language as tl
 from fusewright.ops.kernel import await_inputs, prefetch_vector
 
 
+@triton.jit
+def _convolve(x, x_stride, weight, bias, state, state_stride, out, tokens, channels, live, OP: tl.constexpr):
+    total, exists = tl.zeros(live.shape, tl.float32), channels < OP.channels
+    if bias is not None:
+        total += tl.load(bias + channels, exists).to(tl.float32)
+    for back in tl.static_range(tl.constexpr(OP.taps)):
+        own = tokens - back
+        values = tl.load(x + own * x_stride, live & (own >= 0), other=0.0).to(tl.float32)
+        if back > 0 and state is not None:
+            values += tl.load(state + (OP.length + own) * state_stride, live & (own < 0), other=0.0)
+        total += values * tl.load(weight + channels * OP.taps + (OP.taps - 1 - back), exists).to(tl.float32)
+    if OP.silu:
+        total *= tl.sigmoid(total)
+    tl.store(out, total.to(out.dtype.element_ty), live)
+
+
 @triton.jit(do_not_specialize=["token_count"])
 def conv_kernel(x, weight, bias, state, out, x_strides, state_strides, token_count, OP: tl.constexpr):
     blocks = tl.cdiv(token_count, OP.tokens)
@@ -23,20 +39,11 @@ def conv_kernel(x, weight, bias, state, out, x_strides, state_strides, token_cou
     state += channels * state_strides[1]
     await_inputs(OP.overlap, IS_BRIEF=True)
 
-    total = tl.zeros(live.shape, tl.float32)
-    if bias is not None:
-        total += tl.load(bias + channels, exists).to(tl.float32)
-    for back in tl.static_range(tl.constexpr(OP.taps)):
-        own = tokens - back
-        values = tl.load(x + own * x_strides[1], live & (own >= 0), other=0.0).to(tl.float32)
-        if back > 0:
-            if OP.tokens == 1 or block == 0:
-                values += tl.load(state + (OP.length + own) * state_strides[2], live & (own < 0), other=0.0)
-        total += values * tl.load(weight + channels * OP.taps + (OP.taps - 1 - back), exists).to(tl.float32)
-    if OP.silu:
-        total *= tl.sigmoid(total)
     out += (batch * token_count + tokens) * OP.channels + channels
-    tl.store(out, total.to(out.dtype.element_ty), live)
+    if OP.tokens == 1 or block == 0:
+        _convolve(x, x_strides[1], weight, bias, state, state_strides[2], out, tokens, channels, live, OP)
+    else:  # apart, since the state's layout would slow every block
+        _convolve(x, x_strides[1], weight, bias, None, 0, out, tokens, channels, live, OP)
 
     if OP.tokens == 1 or block == 0:
         slots = tl.arange(0, OP.span)[:, None]

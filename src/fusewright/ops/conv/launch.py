@@ -15,7 +15,7 @@ def run_conv(spec: ConvSpec, target: Target, x: Tensor, *operands: Any) -> list[
     if out.numel() == 0:
         return [out]
     (batch, count, channels), taps, length = x.shape, weight.shape[1], state.shape[2]
-    tokens = 1 if count == 1 else max(32, power_of_two(taps))
+    tokens = 1 if count == 1 else max(16, power_of_two(taps))
     sizes = {"channels": channels, "taps": taps, "length": length, "span": power_of_two(length)}
     op = constants(**sizes, tokens=tokens, block=128, silu=spec.silu, overlap=target.overlaps_launches)
     x, grid = dense_rows(x), (batch * -(-count // tokens), -(-channels // op.block))

@@ -8,12 +8,14 @@ the second projection, which may therefore read it, and start fetching its weigh
 import triton
 import triton.language as tl
 
+from fusewright.ops.experts.launch_config import MMA_PAIRS
 from fusewright.ops.kernel import await_inputs, gated, prefetch_rows, rounded
+from fusewright.ops.packed.kernel_mma import mma_product, thread_row
 from fusewright.ops.packed.kernel_unpack import halves, packed_product, stacked_rows, unpermuted
 from fusewright.ops.router.kernel import local_experts
 from fusewright.ops.shuffle import BAND
 
-_BAND = tl.constexpr(BAND)
+_BAND, _MMA_PAIRS = tl.constexpr(BAND), tl.constexpr(MMA_PAIRS)
 COUNTS = ["id_count", "expert_count"]
 
 
@@ -70,6 +72,35 @@ def packed_sums(
         x, live, weight + rows * OP.row_stride, scale + groups, zero, splits * STEPS, STEPS, W, CONFIG
     )
     return total if global_scale is None else total * tl.load(global_scale + rows)
+
+
+@triton.jit
+def _packed_rows(tile, indices, OP: tl.constexpr, W: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr):
+    """The weight's row for these rows of a tile."""
+    half, channels = (0, indices) if ACT is None else stacked_rows(indices, CONFIG.block_n)
+    channels = tl.minimum(tile * CONFIG.block_n + channels, OP.size_n - 1)
+    if W.permuted and ACT is not None:  # as the second projection reads them
+        channels = unpermuted(channels)
+    return channels.to(OP.index_type) * OP.row_step + half * OP.up_offset
+
+
+@triton.jit
+def _mma_sums(
+    x, x_stride, weight, scale, zero, order, block, tile,
+    OP: tl.constexpr, W: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
+):  # fmt: skip
+    """A slot without a pair reads the block's first."""
+    rows = ()
+    for first in tl.static_range(0, CONFIG.block_n * (1 if ACT is None else 2), 8):
+        own = _packed_rows(tile, first + thread_row(CONFIG), OP, W, ACT, CONFIG)
+        groups = own // W.rows_per_scale * W.groups
+        row = (weight + own * OP.row_stride, scale + groups)
+        rows = rows + (row if zero is None else row + (zero + groups,),)
+    pairs = block if order is None else tl.load(order + block * CONFIG.tokens + thread_row(CONFIG))
+    if order is not None:
+        pairs = tl.where(pairs >= 0, pairs, tl.load(order + block * CONFIG.tokens))
+    x += (pairs if ACT is None else pairs // OP.k).to(tl.int64) * x_stride
+    return mma_product(x, rows, False, W, CONFIG)
 
 
 @triton.jit
@@ -153,13 +184,14 @@ def gemm_kernel(
             up = _finished(up, gain, scale, bias, up_rows, OP)
     else:
         if ACT is not None:
-            half, channels = stacked_rows(CONFIG.block_n)
-            channels = tl.minimum(tile * CONFIG.block_n + channels, OP.size_n - 1)
-            channels = unpermuted(channels) if W.permuted else channels  # as the second projection reads them
-            rows = channels.to(OP.index_type) * OP.row_step + half * OP.up_offset
-        x += tl.reshape(sources, (CONFIG.tokens, 1)) * x_stride
-        exists = tl.reshape(live, (CONFIG.tokens, 1))
-        total = packed_sums(x, exists, weight, scale, zero, global_scale, rows, 0, 1, OP, W, CONFIG)
+            rows = _packed_rows(tile, tl.arange(0, 2 * CONFIG.block_n)[:, None], OP, W, ACT, CONFIG)
+        if CONFIG.tokens == _MMA_PAIRS:
+            total = _mma_sums(x, x_stride, weight, scale, zero, order, block, tile, OP, W, ACT, CONFIG)
+            total = total if global_scale is None else total * tl.load(global_scale + rows)
+        else:
+            x += tl.reshape(sources, (CONFIG.tokens, 1)) * x_stride
+            exists = tl.reshape(live, (CONFIG.tokens, 1))
+            total = packed_sums(x, exists, weight, scale, zero, global_scale, rows, 0, 1, OP, W, CONFIG)
         total = _finished(total, gain, scale, bias, rows, OP)
         if ACT is not None:
             total, up = halves(total)

@@ -12,6 +12,7 @@ from fusewright.ops.experts.kernel import gemm_kernel, sum_kernel
 from fusewright.ops.experts.kernel_gemv import gemv_kernel
 from fusewright.ops.experts.kernel_wide import wide_kernel
 from fusewright.ops.experts.launch_config import (
+    MMA_PAIRS,
     MoeConfig,
     Problem,
     ProjectionConfig,
@@ -30,8 +31,9 @@ from fusewright.ops.launch import (
     on_device,
     power_of_two,
     quant_options,
+    rows_start_at,
 )
-from fusewright.ops.packed.launch import as_bytes, has_planes, permuted, weight_options
+from fusewright.ops.packed.launch import as_bytes, has_planes, permuted, suits_mma, weight_options
 from fusewright.ops.packed.launch_config import PERMUTES_FROM
 from fusewright.ops.router.kernel import group_kernel
 from fusewright.ops.row.launch import run_row
@@ -53,6 +55,14 @@ def problem_of(spec: MoeSpec, given: MoeOperands) -> Problem:
     sizes = (power_of_two(tokens), given.ids.shape[1], len(given.gate_up.weight), hidden, inner)
     bits = (given.gate_up.bits, 8 if spec.format == "w8a8" else 8 * spec.dtype.itemsize)
     return Problem(*sizes, spec.format, *bits, group(given.gate_up, hidden), group(given.down, inner))
+
+
+def default_config(spec: MoeSpec, target: Target, given: MoeOperands) -> MoeConfig:
+    by_mma = spec.format in WEIGHT_ONLY and all(
+        suits_mma(weight_options(own, spec.dtype, target), own.weight, given.x)
+        for own in (given.gate_up, given.down)
+    )
+    return choose_config(problem_of(spec, given), target, by_mma)
 
 
 def run_moe(
@@ -82,19 +92,16 @@ def _scale_strides(scale: Tensor | None) -> tuple[int, ...]:
     return (0, 0) if scale is None or scale.numel() == 1 else scale.stride()
 
 
-def _rows_start_at(multiple: int, weight: Tensor) -> bool:
-    """Whether every row is contiguous, and starts at a multiple of so many bytes."""
-    starts = (weight.data_ptr(), weight.stride(0) * weight.itemsize, weight.stride(1) * weight.itemsize)
-    return weight.stride(2) == 1 and not any(start % multiple for start in starts)
-
-
 class _Launch:
     def __init__(
         self, spec: MoeSpec, target: Target, given: MoeOperands, moe_config: MoeConfig | None
     ) -> None:
         self._spec, self._target, self._given = spec, target, given
         self._problem = problem = problem_of(spec, given)
-        self._config = moe_config or stored_config(problem, target) or choose_config(problem, target)
+        default, stored = default_config(spec, target, given), stored_config(problem, target)
+        if stored and stored.tokens == MMA_PAIRS != default.tokens:  # tuned on tensors that suit it
+            stored = None
+        self._config = moe_config or stored or default
         in_planes = spec.format in WEIGHT_ONLY and has_planes(given.gate_up) and has_planes(given.down)
         self._permutes = in_planes and self._config.tokens >= PERMUTES_FROM
         table = contiguous(given.expert_map)
@@ -185,7 +192,7 @@ class _Launch:
         is_plain = (
             not (spec.shuffle or spec.interleaved) and spec.gate.projections == 2 and weight.is_contiguous()
         )
-        fits = is_plain and _rows_start_at(16, weight) and weight.shape[2] % config.block_k == 0
+        fits = is_plain and rows_start_at(16, weight) and weight.shape[2] % config.block_k == 0
         is_large = self._config.tokens >= 64 and config.block_n <= 256
         return fits and is_large and goes_wide(self._problem, self._target)
 
@@ -243,7 +250,7 @@ def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool) -> Any
 
 def _prefetch(weight: Tensor) -> int:
     """The first third of each row, since more would be evicted unused."""
-    if not _rows_start_at(16, weight):
+    if not rows_start_at(16, weight):
         return 0
     pieces = weight.shape[2] * weight.itemsize // 512
     return min(-(-pieces // 3), 4) * 512 // weight.itemsize

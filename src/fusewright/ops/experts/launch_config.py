@@ -10,6 +10,8 @@ from fusewright.ops.packed.launch_config import gemm_tile, widest_tile
 from fusewright.ops.weight import WEIGHT_ONLY
 from fusewright.target import Target
 
+MMA_PAIRS = 8
+
 
 class ProjectionConfig(NamedTuple):
     block_n: int
@@ -19,7 +21,7 @@ class ProjectionConfig(NamedTuple):
 
 
 class MoeConfig(NamedTuple):
-    tokens: int  # pairs in a block; 1 is the GEMV kernel
+    tokens: int  # pairs in a block; 1 is the GEMV kernel, and `MMA_PAIRS` is `mma_product`
     gate_up: ProjectionConfig
     down: ProjectionConfig
 
@@ -52,9 +54,11 @@ class Problem(NamedTuple):
 
 
 @functools.cache
-def choose_config(problem: Problem, target: Target) -> MoeConfig:
+def choose_config(problem: Problem, target: Target, suits_mma: bool = False) -> MoeConfig:
     per_expert = problem.tokens * problem.k / problem.experts
-    if problem.suits_gemv and not (problem.is_packed and target.vendor == "amd"):
+    if suits_mma and per_expert <= MMA_PAIRS // 2 and problem.tokens > 1:
+        tokens = MMA_PAIRS
+    elif problem.suits_gemv and not (problem.is_packed and target.vendor == "amd"):
         tokens = 1
     elif goes_wide(problem, target):
         tokens = 128
@@ -104,6 +108,8 @@ def _packed_config(tokens: int, gated: bool, problem: Problem, target: Target) -
         lanes, block_k = 2 if gated else power_of_two(problem.k), 256 if problem.weight_bits == 4 else 64
         splits = 2 if (problem.hidden if gated else problem.inner) >= 8 * block_k else 1
         return ProjectionConfig(16, block_k, 3, min(lanes * splits, 8))
+    if tokens == MMA_PAIRS:
+        return ProjectionConfig(32 // (1 + gated), 256, 2, 2)
     rows, block_k, stages, warps = gemm_tile(tokens, problem.weight_bits, problem.input_bits // 8, target)
     if tokens >= 64 and target.arch == "sm_90":
         rows, warps = 128, tokens // 16
@@ -127,6 +133,8 @@ def _gemm_config(tokens: int, gated: bool, problem: Problem, target: Target) -> 
 
 def fitted(moe_config: MoeConfig, problem: Problem, target: Target) -> MoeConfig:
     """The nearest launch config that the scales allow and that fits shared memory."""
+    if moe_config.tokens == MMA_PAIRS:
+        return moe_config
 
     def fit(config: ProjectionConfig, weights: int, size_k: int, group: int) -> ProjectionConfig:
         step, least = min(config.block_k, max(power_of_two(size_k), 64)), 32

@@ -10,11 +10,10 @@ from triton.errors import TritonError
 
 from fusewright import timing
 from fusewright.dtypes import relative_error
-from fusewright.ops.experts.launch import problem_of, run_moe
+from fusewright.ops.experts.launch import default_config, problem_of, run_moe
 from fusewright.ops.experts.launch_config import (
     MoeConfig,
     Problem,
-    choose_config,
     fitted,
     neighbors,
     with_tokens,
@@ -75,7 +74,7 @@ def tune(
     def run(moe_config: MoeConfig, own: Sequence[MoeOperands]) -> list[Tensor]:
         return [run_moe(spec, target, *call.flat(), moe_config=moe_config)[0] for call in own]
 
-    best = default = choose_config(problem, target)
+    best = default = default_config(spec, target, calls[0])
     (expected,) = run(default, calls[:1])
 
     @functools.cache

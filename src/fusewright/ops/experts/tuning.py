@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import triton
 from filelock import FileLock
 
 from fusewright.errors import FusionWarning, first_line
-from fusewright.files import write_atomically
+from fusewright.files import cache_folder, write_atomically
 from fusewright.ops.experts.launch_config import MoeConfig, Problem, ProjectionConfig, fitted
 from fusewright.ops.launch import power_of_two
 from fusewright.target import Target
@@ -25,8 +24,7 @@ class _OtherFormat(ValueError):
 
 
 def tuning_file() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("FUSEWRIGHT_CACHE_DIR") or f"{cache}/fusewright", "tuning.json")
+    return cache_folder() / "tuning.json"
 
 
 def stored_config(problem: Problem, target: Target) -> MoeConfig | None:

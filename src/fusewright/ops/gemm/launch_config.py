@@ -1,4 +1,7 @@
-"""Launch heuristics of the GEMM for few tokens, from sweeps of whole layers on an H100 and an H200."""
+"""Launch heuristics of the GEMM for few tokens, from sweeps of whole layers on an H100 and an H200.
+
+K is never split among programs, which gains nothing from 1 to 64 tokens.
+"""
 
 import functools
 from typing import NamedTuple

@@ -27,7 +27,7 @@ from fusewright.ops.region import Region
 from fusewright.ops.row.spec import ActAndMul
 from fusewright.ops.weight import FORMATS, QuantWeight
 
-_TOKEN_COUNTS = (5, 24, 40, 140, 2050)  # one for each size of tile, and for the vendor's GEMM
+_TOKEN_COUNTS = (3, 5, 12, 24, 40, 140, 2050)  # one for each size of tile, and for the vendor's GEMM
 _ROWS_AT_ONCE = 1024
 _TYPICAL_VALUE = {"int4": 5.0, "mxfp4": 3.0, "nvfp4": 3.0}
 
@@ -112,6 +112,8 @@ def examples(make: Examples) -> dict[str, Example]:
     return {
         "linear, int4, one token": partial(example, 1, "int4", 128),
         "linear + swiglu, int4 with zero points": partial(example, few, "int4", 32, True, ActAndMul()),
+        "linear, int4, four tokens": partial(example, 4, "int4", 128),
+        "linear, int4, seven tokens": partial(example, 7, "int4", 64),
         "linear, int4, many tokens": partial(example, 2050 if few > 3 else 260, "int4", 128),
         "linear, int8": partial(example, few, "int8", 128),
         "linear, NVFP4": partial(example, few, "nvfp4", 16),

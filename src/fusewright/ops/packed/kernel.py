@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.kernel import await_inputs, gated, rounded
+from fusewright.ops.packed.kernel_mma import mma_product, thread_row
 from fusewright.ops.packed.kernel_unpack import (
     by_plane,
     dequantized,
@@ -29,21 +30,23 @@ def _own(tensors, which):
 
 
 @triton.jit
-def _rows(SIZES_N: tl.constexpr, ACT: tl.constexpr, BLOCK_N: tl.constexpr):
+def _rows(SIZES_N: tl.constexpr, ACT: tl.constexpr, BLOCK_N: tl.constexpr, rows=None):
     """Each row's weight and channel. Then the program's columns of the output, and which of them exist."""
     first, size_n, offset = (
         tl.program_id(0) * BLOCK_N,
         tl.full((), SIZES_N[0], tl.int32),
         tl.zeros((), tl.int32),
     )
+    if rows is None:
+        rows = tl.arange(0, BLOCK_N if ACT is None else 2 * BLOCK_N)[:, None]
     if ACT is None:
-        which, channels = tl.zeros((), tl.int32), tl.arange(0, BLOCK_N)[:, None]
+        which, channels = tl.zeros((), tl.int32), rows
         for i in tl.static_range(1, len(SIZES_N)):
             if first >= size_n:
                 first -= tl.cdiv(size_n, BLOCK_N) * BLOCK_N
                 which, offset, size_n = which + 1, offset + size_n, tl.full((), SIZES_N[i], tl.int32)
     else:
-        which, channels = stacked_rows(BLOCK_N)
+        which, channels = stacked_rows(rows, BLOCK_N)
     wanted = first + tl.arange(0, BLOCK_N)[:, None]
     return which, tl.minimum(first + channels, size_n - 1).to(tl.int64), offset + wanted, wanted < size_n
 
@@ -80,6 +83,27 @@ def packed_kernel(
     total = _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, ACT)
     out += (split * token_count + tokens[None, :]) * OUT_N + columns
     tl.store(out, total, exists & (tokens[None, :] < token_count))
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def mma_kernel(
+    x, weights, scales, zeros, biases, global_scales, out, token_count, x_stride,
+    SIZES_N: tl.constexpr, OUT_N: tl.constexpr, W: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
+):  # fmt: skip
+    """`packed_kernel` for one tile of four or eight tokens."""
+    rows = ()
+    for first in tl.static_range(0, CONFIG.block_n * (1 if ACT is None else 2), 8):
+        own, channel, _, _ = _rows(SIZES_N, ACT, CONFIG.block_n, first + thread_row(CONFIG))
+        groups = channel // W.rows_per_scale * W.groups
+        row = (_own(weights, own) + channel * (W.size_k // 2), _own(scales, own) + groups)
+        rows = rows + (row if zeros is None else row + (_own(zeros, own) + groups,),)
+    if not W.permuted:
+        x += tl.minimum(thread_row(CONFIG) % CONFIG.tokens, token_count - 1).to(tl.int64) * x_stride
+    total = mma_product(x, rows, True, W, CONFIG)
+    which, channels, columns, exists = _rows(SIZES_N, ACT, CONFIG.block_n)
+    total = _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, ACT)
+    tokens = tl.arange(0, CONFIG.tokens)[None, :]
+    tl.store(out + tokens * OUT_N + columns, total, exists & (tokens < token_count))
 
 
 @triton.jit(do_not_specialize=["count"])

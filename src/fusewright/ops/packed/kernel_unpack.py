@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 
 # An e2m1 value's bits, placed in a bf16, are 2^-126 of it. The scale and the sum each make up a part.
-_SCALE_LIFT, _SUM_LIFT = tl.constexpr(2.0**64), tl.constexpr(2.0**62)
+_SCALE_LIFT, SUM_LIFT = tl.constexpr(2.0**64), tl.constexpr(2.0**62)
 
 
 @triton.constexpr_function
-def _ptx(format, is_bf16, has_remainder):
+def unpacking_ptx(format, is_bf16, has_remainder):
     """From two words in $4, their scales in $5, offsets in $6 and what the scales lost in rounding in $7."""
     fma, one, magic = ("bf16x2", 0x3F803F80, 0x43004300) if is_bf16 else ("f16x2", 0x3C003C00, 0x64006400)
     code = f".reg .b32 t, u, one; mov.b32 one, {one};"
@@ -30,7 +30,7 @@ def _ptx(format, is_bf16, has_remainder):
 
 
 @triton.constexpr_function
-def _four(dtype):
+def four(dtype):
     return [dtype] * 4
 
 
@@ -111,26 +111,32 @@ def dequantized(weight, scale, zero, step, W: tl.constexpr, BLOCK_K: tl.constexp
 
 
 @triton.jit
+def factors_of(stored_scales, zeros, DTYPE: tl.constexpr, W: tl.constexpr):
+    """The operands of `unpacking_ptx` after the words."""
+    scales = _scales(stored_scales, W)
+    if W.format != "int4":
+        factors = ((scales * _SCALE_LIFT).to(DTYPE),)
+    else:
+        offsets = (-(128.0 if tl.bfloat16 == DTYPE else 1024.0) - zeros).to(DTYPE)
+        if stored_scales.dtype == DTYPE:
+            factors = (stored_scales, offsets)
+        else:
+            factors = (scales.to(DTYPE), offsets, (scales - scales.to(DTYPE).to(tl.float32)).to(DTYPE))
+    return factors
+
+
+@triton.jit
 def _planes(words, stored_scales, zeros, DTYPE: tl.constexpr, W: tl.constexpr):
     SIZE: tl.constexpr = words.shape[-1]
-    scales = _scales(stored_scales, W)
     if W.ptx:
-        INEXACT: tl.constexpr = W.format == "int4" and stored_scales.dtype != DTYPE
-        high = (scales if W.format == "int4" else scales * _SCALE_LIFT).to(DTYPE)
-        if W.format == "int4" and not INEXACT:
-            high = stored_scales
-        operands = (words, _spread(high, SIZE))
-        if W.format == "int4":
-            operands = operands + (
-                _spread((-(128.0 if tl.bfloat16 == DTYPE else 1024.0) - zeros).to(DTYPE), SIZE),
-            )
-        if INEXACT:
-            operands = operands + (_spread((scales - high.to(tl.float32)).to(DTYPE), SIZE),)
-        CODE: tl.constexpr = _ptx(W.format, tl.bfloat16 == DTYPE, INEXACT)
+        operands, factors = (words,), factors_of(stored_scales, zeros, DTYPE, W)
+        for index in tl.static_range(len(factors)):
+            operands = operands + (_spread(factors[index], SIZE),)
+        CODE: tl.constexpr = unpacking_ptx(W.format, tl.bfloat16 == DTYPE, len(factors) == 3)
         SLOTS: tl.constexpr = "=r,=r,=r,=r" + ",r" * len(operands)
-        planes = tl.inline_asm_elementwise(CODE, SLOTS, operands, _four(DTYPE), True, 2)
+        planes = tl.inline_asm_elementwise(CODE, SLOTS, operands, four(DTYPE), True, 2)
     else:
-        planes = ()
+        planes, scales = (), _scales(stored_scales, W)
         for plane in tl.static_range(4):
             values = _decoded(words >> 4 * plane & 15, _spread(zeros, SIZE), W) * _spread(scales, SIZE)
             planes = planes + (values.to(DTYPE),)
@@ -207,14 +213,13 @@ def packed_product(x, live, weight, scale, zero, first, count, W: tl.constexpr, 
             total = _dot(dequantized(weight, scale, zero, step, W, BLOCK_K).to(values.dtype), values, total)
         if W.waits:  # any use of the sums makes Triton wait for them
             total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, False, 1)
-    return total * _SUM_LIFT if W.ptx and W.format != "int4" else total
+    return total * SUM_LIFT if W.ptx and W.format != "int4" else total
 
 
 @triton.jit
-def stacked_rows(BLOCK_N: tl.constexpr):
+def stacked_rows(rows, BLOCK_N: tl.constexpr):
     """Each row's half and channel, in a tile where one thread gets a channel's gate and its up."""
     RUN: tl.constexpr = min(BLOCK_N, 8)
-    rows = tl.arange(0, 2 * BLOCK_N)[:, None]
     return rows // RUN % 2, rows // (2 * RUN) * RUN + rows % RUN
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 
 from fusewright.ops.launch import (
@@ -15,20 +14,25 @@ from fusewright.ops.launch import (
     launch_options,
     on_device,
     power_of_two,
+    rows_start_at,
+    takes_ptx,
     waits_for_wgmma,
 )
 from fusewright.ops.packed.kernel import (
     dequantize_kernel,
     int4_gemv_kernel,
+    mma_kernel,
     packed_kernel,
     permute_kernel,
     reduce_kernel,
 )
+from fusewright.ops.packed.kernel_mma import fragments_kernel
 from fusewright.ops.packed.launch_config import (
     PERMUTES_FROM,
     PackedConfig,
     gemm_config,
     gemv_config,
+    mma_config,
     unpacks_first,
 )
 from fusewright.ops.packed.spec import PackedLinearSpec
@@ -55,7 +59,6 @@ def weight_options(weight: QuantWeight, dtype: torch.dtype, target: Target, is_p
     assert weight.scale is not None
     groups, zero_point, planes = weight.scale.shape[-1], weight.zero_point, has_planes(weight)
     in_16_bits = dtype == torch.bfloat16 or (dtype == torch.float16 and weight.format == "int4")
-    on_nvidia = target.vendor == "nvidia" and not triton.knobs.runtime.interpret
     whole_zeros = zero_point is None or not zero_point.is_floating_point()
     return constants(
         format=weight.format,
@@ -68,10 +71,16 @@ def weight_options(weight: QuantWeight, dtype: torch.dtype, target: Target, is_p
         sign=128 * (weight.weight.dtype == torch.int8),
         planes=planes,
         permuted=is_permuted,
-        ptx=planes and in_16_bits and whole_zeros and on_nvidia,
+        ptx=planes and in_16_bits and whole_zeros and takes_ptx(target),
         byte_scales=weight.scale.itemsize == 1,
         waits=waits_for_wgmma(target),
     )
+
+
+def suits_mma(options: Any, *tensors: Tensor) -> bool:
+    """Whether `mma_product` can read these inputs and weights, 16 bytes at a time."""
+    has_runs = options.group == 16 or options.group % 32 == 0
+    return bool(options.ptx and has_runs and all(rows_start_at(16, tensor) for tensor in tensors))
 
 
 def permuted(x: Tensor, target: Target) -> Tensor:
@@ -102,7 +111,10 @@ def run_packed_linear(
     with on_device(x):
         if unpacks_first(len(rows), target) and sum(sizes_n) * size_k * x.itemsize <= _MOST_SCRATCH:
             return [_by_library(spec, target, rows, tensors, options).view(out.shape)]
-        if len(rows) == 1 and spec.format == "int4" and options.group % 32 == 0 and is_aligned:
+        config = mma_config(len(rows), sum(sizes_n), size_k, spec.format, bool(spec.gate), target)
+        if config and suits_mma(options, rows, *lists[0]):
+            _by_mma(spec, target, rows, tensors, options, config, out)
+        elif len(rows) == 1 and spec.format == "int4" and options.group % 32 == 0 and is_aligned:
             config = gemv_config(sum(sizes_n), size_k, bool(spec.gate), target)
             grid = (_programs(sizes_n, config, spec),)
             int4_gemv_kernel[grid](
@@ -136,6 +148,27 @@ def _by_gemm(
     if config.splits > 1:
         sizes = (out.numel(), config.splits, _REDUCED, config.overlap)
         reduce_kernel[(-(-out.numel() // _REDUCED),)](results, out, *sizes, **launch_options(target, 4))
+
+
+def _by_mma(
+    spec: PackedLinearSpec,
+    target: Target,
+    x: Tensor,
+    tensors: Any,
+    options: Any,
+    config: PackedConfig,
+    out: Tensor,
+) -> None:
+    sizes_n, (count, size_k), stride = tuple(map(len, tensors[0])), x.shape, x.stride(0)
+    if config.tokens == 8:
+        fragments, options = x.new_empty(-(-size_k // 128), 1024), options._replace(permuted=True)
+        fragments_kernel[(len(fragments),)](
+            x, fragments, count, stride, size_k, config.overlap, **launch_options(target, 4)
+        )
+        x = fragments
+    constant = (sizes_n, out.shape[-1], options, act_and_mul_options(spec.gate), config)
+    launch = launch_options(target, config.warps)
+    mma_kernel[(_programs(sizes_n, config, spec),)](x, *tensors, out, count, stride, *constant, **launch)
 
 
 def _by_library(spec: PackedLinearSpec, target: Target, x: Tensor, tensors: Any, options: Any) -> Tensor:

@@ -12,7 +12,7 @@ class PackedConfig(NamedTuple):
     tokens: int  # 1 is the GEMV
     block_n: int
     block_k: int
-    stages: int  # for the GEMV, the steps that are fetched before its input is ready
+    stages: int  # for the GEMV and `mma_product`, the steps that are fetched before the input is ready
     warps: int
     overlap: bool
     splits: int = 1
@@ -65,3 +65,14 @@ def gemv_config(size_n: int, size_k: int, gated: bool, target: Target) -> Packed
     else:
         rows, early, warps = (8, 3, 2) if size_n <= 6144 and size_k > 4 * step else (4, 3, 1)
     return PackedConfig(1, rows // (1 + gated), step * warps, early, warps, target.overlaps_launches)
+
+
+@functools.cache
+def mma_config(
+    tokens: int, size_n: int, size_k: int, format: str, gated: bool, target: Target
+) -> PackedConfig | None:
+    """`None` where another kernel is faster. A fourth stage pays unless it causes a second wave."""
+    if tokens > 8 or (tokens == 1 and format == "int4"):
+        return None
+    stages = 3 if tokens <= 4 and (size_k > 8192 or 48 * target.cores < size_n <= 64 * target.cores) else 4
+    return PackedConfig(4 if tokens <= 4 else 8, 16 // (1 + gated), 512, stages, 4, target.overlaps_launches)

@@ -21,7 +21,7 @@ def run_paged_attention(
     if out.numel() == 0:
         return [out]
     tokens, sequences = q.shape[2], len(cu_seqlens_q) - 1
-    op = AttentionOptions.of(spec.dense, q, v, spec.one_token)
+    op = AttentionOptions.of(spec.dense, q, v, int(spec.one_token))
     config, cache_config = paged_configs(op.config(False, q.itemsize, sequences, target), spec, target)
     longest = min(pages.shape[-1] * spec.page, spec.window or 2**31)
     splits = splits or (split_count(tokens * op.kv_heads, longest, target) if spec.one_token else 1)

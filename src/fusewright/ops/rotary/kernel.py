@@ -75,11 +75,22 @@ def cache_slot(position, length):
     return tl.minimum(tl.maximum(slot, 0), length - 1)
 
 
+@triton.jit
+def for_cache(x, scales, heads, cache):
+    """A NaN stays a NaN."""
+    if scales is not None:
+        LIMIT: tl.constexpr = 448.0 if cache.dtype.element_ty == tl.float8e4nv else 240.0
+        x = tl.clamp(
+            x.to(tl.float32) / tl.load(scales + heads), -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL
+        )
+    return x.to(cache.dtype.element_ty)
+
+
 @triton.jit(do_not_specialize=["token_count", "length", "position_step"])
 def rope_kernel(
     q, k, v, q_out, k_out, v_out, cos, sin,
     q_strides, k_strides, v_strides, q_out_strides, k_out_strides, v_out_strides, cos_strides, sin_strides,
-    q_weight, k_weight, positions, position_step, token_count, length,
+    q_weight, k_weight, k_scale, v_scale, positions, position_step, token_count, length,
     OP: tl.constexpr, HEAD: tl.constexpr, NORM: tl.constexpr,
 ):  # fmt: skip
     batch = tl.program_id(0).to(tl.int64) // token_count
@@ -100,8 +111,10 @@ def rope_kernel(
         keys = read_heads(at(k, k_strides, batch, k_heads, token), k_heads < OP.k_heads, k_weight, HEAD)
         if positions is not None:
             values = tl.load(at(v, v_strides, batch, k_heads, token) + cols, live)
+            values = for_cache(values, v_scale, tl.minimum(k_heads, OP.k_heads - 1), v_out)
             slot = cache_slot(tl.load(positions + token * position_step), length)
             tl.store(at(v_out, v_out_strides, batch, k_heads, slot) + cols, values, live)
-        tl.store(
-            at(k_out, k_out_strides, batch, k_heads, slot) + cols, rotate(keys, tables, HEAD, NORM), live
+        new_keys = for_cache(
+            rotate(keys, tables, HEAD, NORM), k_scale, tl.minimum(k_heads, OP.k_heads - 1), k_out
         )
+        tl.store(at(k_out, k_out_strides, batch, k_heads, slot) + cols, new_keys, live)

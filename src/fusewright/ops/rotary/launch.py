@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fusewright.ops.launch import (
+    ASSERTING,
     constants,
     contiguous,
     dense_rows,
@@ -18,9 +19,6 @@ from fusewright.ops.rotary.spec import RopeSpec
 from fusewright.target import Target
 
 _HEADS_PER_PROGRAM = 8
-
-# These keep the assertion on positions, as torch's own cache write has one.
-ASSERTING: dict[str, Any] = {"debug": True, "sanitize_overflow": False}
 
 
 def head_options(spec: RopeSpec, q: Tensor, cos: Tensor) -> Any:
@@ -40,10 +38,13 @@ def run_rope(spec: RopeSpec, target: Target, q: Tensor, k: Tensor, *operands: An
     )
     if q.numel() == 0:
         return outputs
-    v, positions, k_out, v_out = cache_operands or (k, None, outputs[-1], outputs[-1])
+    v, positions, *scales, k_out, v_out = cache_operands or (k, None, None, None, outputs[-1], outputs[-1])
     tables = [dense_rows(table).expand(batch, -1, -1, -1) for table in (cos, sin)]
     tensors = (dense_rows(q), dense_rows(k), dense_rows(v), outputs[0], k_out, v_out, *tables)
-    strides, weights = [tensor.stride()[:3] for tensor in tensors], map(contiguous, (q_weight, k_weight))
+    strides, weights = (
+        [tensor.stride()[:3] for tensor in tensors],
+        map(contiguous, (q_weight, k_weight, *scales)),
+    )
     write = (positions, 0 if positions is None else positions.stride(0), tokens, k_out.shape[2])
     op = constants(q_heads=q_heads, k_heads=k_heads, block=block, overlap=target.overlaps_launches)
     head, norm = head_options(spec, q, cos), norm_options(spec.norm, q_weight is not None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -19,9 +20,11 @@ from fusewright.graph.nodes import (
     value,
 )
 from fusewright.ops.attn.library import ATTENTION, LATENT_ATTENTION
+from fusewright.ops.attn.match import attention_call
 from fusewright.ops.attn.spec import RopeAttentionSpec
 from fusewright.ops.paged_attn.op import PAGED_ATTENTION
 from fusewright.ops.region import Plan, Region, cycle_through, switched_off, used_outside
+from fusewright.ops.rotary.fp8_cache import recognize_dequantized, recognize_quantized
 from fusewright.ops.rotary.pattern import (
     CacheWrite,
     HeadNorm,
@@ -57,7 +60,9 @@ def _plan(config: Config, attention: Node) -> Plan | None:
     q, k = ropes[0], _sharing_tables(ropes[-1], ropes[0])
     if len(ropes) > 2 or replace(k, x=q.x, out=q.out) != q:
         return Plan((q.out,), ("rope",), declined=_UNEQUAL)
-    k_write, v_write = (recognize_cache_write(operand(attention, place)) for place in (1, 2))
+    k_write, v_write = (
+        recognize_cache_write(recognize_dequantized(operand(attention, place)).x) for place in (1, 2)
+    )
     is_direct = q.out is operand(attention) and k_write and k_write.values is k.out
     if not config.enabled("fuse_rope"):
         return Plan((q.out,), ("rope",), declined=switched_off("fuse_rope"))
@@ -83,7 +88,7 @@ def _ropes_before(attention: Node) -> tuple[list[RopeMatch], list[Node]]:
     ropes, seen = [], dict[Node, None]()
     pending = attention.all_input_nodes[::-1]
     while pending:
-        if (node := pending.pop()) in seen or not _may_follow_rope(node):
+        if (node := recognize_quantized(pending.pop()).x) in seen or not _may_follow_rope(node):
             continue
         seen[node] = None
         if rope := recognize_rope(node):
@@ -110,12 +115,12 @@ def _sharing_tables(rope: RopeMatch, other: RopeMatch) -> RopeMatch:
 
 def _with_attention(rope: Region, q: Node, attention: Node) -> Iterator[Region]:
     assert isinstance(rope.spec, RopeCacheSpec)
-    spec, (*_, mask, sinks) = ATTENTION.as_call(*attention.args)
-    if same_size(shape(q)[2], 1) and only_user(q) is attention:
+    spec, (*_, mask, sinks, k_scale, v_scale) = attention_call(attention)
+    if same_size(shape(q)[2], 1) and only_user(q) is attention and (k_scale, v_scale) == rope.operands[-4:-2]:
         yield replace(
             rope,
             spec=RopeAttentionSpec(rope.spec, spec),
-            operands=(*rope.operands[:-2], mask, sinks, *rope.operands[-2:]),
+            operands=(*rope.operands[:-4], mask, sinks, *rope.operands[-4:]),
             results={attention: "out"} | {node: name for node, name in rope.results.items() if node is not q},
             refusal=rope.refusal or cycle_through(list(filter(None, (mask, sinks))), rope.results),
             absorbed={attention: ("rope", "attention")},
@@ -141,7 +146,7 @@ def _regions(
     weights = tuple(norm.match.weight for norm in norms) if norms else (None, None)
     norm = norms[0].match.norm if norms else None
 
-    def region(spec: RopeSpec, more: tuple[Node, ...], results: dict[Node, str]) -> Region:
+    def region(spec: RopeSpec, more: tuple[Any, ...], results: dict[Node, str]) -> Region:
         operands = (*heads, *weights, q.cos, q.sin, *more)
         given = [node for node in operands if node is not None]
         refusal = used_outside(given, results)[1] or cycle_through(more[:2], [q.out])
@@ -154,7 +159,7 @@ def _regions(
         results = {q.out: "q", keys.out: "k_cache", values.out: "v_cache"}
         yield region(
             RopeCacheSpec(norm, q.pairs, q.rotary_dim),
-            (values.values, keys.positions, keys.cache, values.cache),
+            (values.values, keys.positions, keys.scale, values.scale, keys.cache, values.cache),
             results,
         )
     yield region(

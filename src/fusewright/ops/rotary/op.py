@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fusewright.ops.dispatch import ProviderLike, dispatch
-from fusewright.ops.op import Op, strided_cache
+from fusewright.ops.op import Op, unsupported_cache
 from fusewright.ops.rotary import inputs
 from fusewright.ops.rotary.match import rounds
 from fusewright.ops.rotary.spec import RopeCacheSpec, RopeSpec
@@ -31,10 +31,15 @@ def rope(
     if write is None:
         q, k = dispatch(RopeSpec(norm), operands, provider)
         return q, k
-    return dispatch(RopeCacheSpec(norm), (*operands, *write), provider)[0], write[2]
+    return dispatch(RopeCacheSpec(norm), (*operands, *write[:2], None, None, *write[2:]), provider)[0], write[
+        2
+    ]
 
 
 ROPE = Op(RopeSpec, "run_rope", inputs.rope_inputs, inputs.examples, matchers=rounds)
 ROPE_CACHE = Op(
-    RopeCacheSpec, "run_rope", inputs.rope_inputs, unsupported=lambda *call: strided_cache(*call[-2:])
+    RopeCacheSpec,
+    "run_rope",
+    inputs.rope_inputs,
+    unsupported=lambda _, target, *operands: unsupported_cache(target, *operands[-2:]),
 )

@@ -25,6 +25,7 @@ from fusewright.graph.nodes import (
     width,
 )
 from fusewright.graph.pattern import Var, call
+from fusewright.ops.rotary.fp8_cache import recognize_quantized
 from fusewright.ops.rotary.spec import Pairs
 from fusewright.ops.row.patterns.norm import NormMatch, norm_ending_in
 
@@ -60,6 +61,7 @@ class CacheWrite:
     cache: Node
     positions: Node
     values: Node
+    scale: Node | None  # by which they are quantized
     out: Node
 
 
@@ -182,9 +184,11 @@ def multiplies_by_table(node: Node) -> bool:
 
 def recognize_cache_write(node: Node) -> CacheWrite | None:
     if is_op(node, aten.index_copy) and argument(node, "dim") in (2, -2):
-        return CacheWrite(operand(node), argument(node, "index"), argument(node, "source"), node)
+        return CacheWrite(
+            operand(node), argument(node, "index"), *recognize_quantized(argument(node, "source")), node
+        )
     if not is_op(node, aten.index_put) or argument(node, "accumulate"):
         return None
     *leading, positions = argument(node, "indices")
-    values = argument(node, "values")
-    return CacheWrite(operand(node), positions, values, node) if leading == [None, None] else None
+    values = recognize_quantized(argument(node, "values"))
+    return CacheWrite(operand(node), positions, *values, node) if leading == [None, None] else None

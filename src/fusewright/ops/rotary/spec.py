@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from fusewright.dtypes import FLOAT_DTYPES
+from fusewright.ops.rotary.fp8_cache import quantized, validate_scales
 from fusewright.ops.row.spec import Norm
 from fusewright.ops.spec import Spec, on_one_device
 
 Pairs = Literal["halves", "interleaved", "unzipped"]
+CACHE_OPERANDS = "Tensor? k_scale, Tensor? v_scale, Tensor(a!) k_cache, Tensor(b!) v_cache"
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class RopeCacheSpec(RopeSpec):
     """The rotated `k`, and `v`, go into caches of `[batch, heads, length, head_dim]` at `positions`."""
 
     op = "rope_cache"
-    operands = f"{RopeSpec.operands}, Tensor v, Tensor positions, Tensor(a!) k_cache, Tensor(b!) v_cache"
+    operands = f"{RopeSpec.operands}, Tensor v, Tensor positions, {CACHE_OPERANDS}"
     mutated = 2
 
     @property
@@ -102,10 +104,11 @@ class RopeCacheSpec(RopeSpec):
 
     def validate(self, *operands: Any) -> None:
         super().validate(*operands)
-        k, (v, positions, k_cache, v_cache) = operands[1], operands[6:]
+        k, (v, positions, *scales, k_cache, v_cache) = operands[1], operands[6:]
         on_one_device(k=[k], v=[v], positions=[positions], cache=[k_cache, v_cache])
-        if v.shape != k.shape or {v.dtype, k_cache.dtype, v_cache.dtype} != {k.dtype}:
-            raise ValueError(f"v and the caches must match k, which is {k.dtype} {list(k.shape)}")
+        if (v.shape, v.dtype) != (k.shape, k.dtype):
+            raise ValueError(f"v must match k, which is {k.dtype} {list(k.shape)}")
+        validate_scales(k.dtype, k_cache, v_cache, *scales)
         if (
             v_cache.shape != k_cache.shape
             or k_cache.shape[:2] != k.shape[:2]
@@ -120,8 +123,13 @@ class RopeCacheSpec(RopeSpec):
 
     def reference(self, *operands: Any) -> list[Tensor]:
         q, k = super().reference(*operands)
-        v, positions, k_cache, v_cache = operands[6:]
-        return [q, k_cache.index_copy(2, positions.long(), k), v_cache.index_copy(2, positions.long(), v)]
+        v, positions, k_scale, v_scale, k_cache, v_cache = operands[6:]
+        written = [k_cache.clone(), v_cache.clone()]
+        for cache, new, scale in zip(written, (k, v), (k_scale, v_scale), strict=True):
+            torch.ops.aten.index_put_(
+                cache, [None, None, positions.long()], quantized(new, scale, cache.dtype)
+            )
+        return [q, *written]
 
 
 def _by_token(x: Tensor) -> Tensor:

@@ -80,6 +80,7 @@ ADD_NORM = replace(NORM, sum_rounding=BF16, residual_dtype=BF16)
 
 def examples(make: Examples) -> dict[str, Example]:
     token, group, static = (Quant(scheme, dtype=make.fp8) for scheme in ("token", "group", "static"))
+    for_tma = replace(group, column_major_scales=True, aligned_scales=True, power_of_two_scales=True)
     add_norm, gate = (
         partial(row_example, make, ADD_NORM),
         partial(row_example, make, gate=ActAndMul(rounding=BF16)),
@@ -91,6 +92,7 @@ def examples(make: Examples) -> dict[str, Example]:
         "norm + FP8 per token": partial(row_example, make, NORM, quant=token),
         "add + norm + FP8 per token": partial(add_norm, quant=token),
         "add + norm + FP8 per group": partial(add_norm, quant=replace(group, column_major_scales=True)),
+        "add + norm + FP8 per group, for TMA": partial(add_norm, quant=for_tma),
         "add + norm + static FP8": partial(add_norm, quant=static),
         "swiglu + FP8 per token": partial(gate, quant=token),
         "swiglu + FP8 per group": partial(gate, quant=group),

@@ -7,6 +7,7 @@ such as 5120 wastes no lanes. A row too wide for registers is read again for eac
 import triton
 import triton.language as tl
 
+from fusewright.graph.alignment import ALIGNMENT
 from fusewright.ops.kernel import (
     await_inputs,
     dynamic_scale,
@@ -16,6 +17,8 @@ from fusewright.ops.kernel import (
     to_codes,
     weighted,
 )
+
+_ALIGNMENT = tl.constexpr(ALIGNMENT)
 
 
 @triton.jit
@@ -84,7 +87,9 @@ def _write(
             grouped = tl.reshape(value, (value.shape[0], GROUPS, SIZE))
             group_scales = dynamic_scale(tl.max(tl.abs(grouped), 2), QUANT)
             groups = start // QUANT.group_size + tl.arange(0, GROUPS)[None, :]
-            if QUANT.column_major_scales:
+            if QUANT.aligned_scales:
+                offsets = groups.to(tl.int64) * (tl.cdiv(row_count, _ALIGNMENT) * _ALIGNMENT) + rows
+            elif QUANT.column_major_scales:
                 offsets = groups.to(tl.int64) * row_count + rows
             else:
                 offsets = rows * PER_ROW + groups

@@ -1,5 +1,6 @@
 """Quantizing of rows, to FP8 or int8."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewright.dtypes import FP8_DTYPES
+from fusewright.graph.alignment import aligned
 
 GROUP_SIZES = (32, 64, 128, 256)
 _LARGEST_CODES = {dtype: torch.finfo(dtype).max for dtype in FP8_DTYPES} | {torch.int8: 127.0}
@@ -18,8 +20,8 @@ class Quant:
 
     A static scale is an operand, as is the zero point that compressed-tensors adds before the clamp.
     A dynamic scale comes from each token's or group's largest magnitude: that is clamped to
-    `[amax_min, amax_max]`, divided by `limit`, rounded to `scale_rounding` and raised to `scale_min`;
-    a zero becomes `zero_scale`. Scales are stored as fp32.
+    `[amax_min, amax_max]`, divided by `limit`, rounded to `scale_rounding` and perhaps up to a power of two,
+    and raised to `scale_min`; a zero becomes `zero_scale`. Scales are stored as fp32.
     """
 
     scheme: Literal["static", "token", "group"] = "token"
@@ -32,6 +34,8 @@ class Quant:
     scale_rounding: torch.dtype = torch.float32
     scale_min: float = 0.0
     zero_scale: float = 2.0**-24  # the smallest power of two that fp16 holds too
+    power_of_two_scales: bool = False
+    aligned_scales: bool = False  # each column of column-major scales starts on 16 bytes, as TMA needs
 
     def __post_init__(self) -> None:
         if self.scheme not in ("static", "token", "group"):
@@ -42,6 +46,8 @@ class Quant:
             raise ValueError(f"group_size must be one of {GROUP_SIZES}, not {self.group_size}")
         if not 0 < self.max_code <= _LARGEST_CODES[self.dtype]:
             raise ValueError(f"limit must be positive and fit {self.dtype}, but is {self.limit}")
+        if self.aligned_scales and not self.column_major_scales:
+            raise ValueError("aligned_scales needs column_major_scales")
 
     @property
     def max_code(self) -> float:
@@ -50,6 +56,10 @@ class Quant:
     def allocate_scales(self, codes: Tensor) -> Tensor:
         *rows, width = codes.shape
         count = width // self.group_size if self.scheme == "group" else 1
+        if self.aligned_scales:
+            strides = [math.prod(rows[dim + 1 :]) for dim in range(len(rows))]
+            column = aligned(math.prod(rows))
+            return codes.new_empty_strided([*rows, count], [*strides, column], dtype=torch.float32)
         if self.column_major_scales:
             return codes.new_empty([count, *rows], dtype=torch.float32).movedim(0, -1)
         return codes.new_empty([*rows, count], dtype=torch.float32)
@@ -67,6 +77,8 @@ class Quant:
         scales = self._scales(values.abs().amax(-1, keepdim=True))
         codes = self._codes(values / scales).reshape(x.shape)
         scales = scales.squeeze(-1) if grouped else scales
+        if self.aligned_scales:
+            return [codes, self.allocate_scales(codes).copy_(scales)]
         if self.column_major_scales:
             return [codes, scales.movedim(-1, 0).contiguous().movedim(0, -1)]
         return [codes, scales.contiguous()]
@@ -77,6 +89,8 @@ class Quant:
         if self.amax_max is not None:
             amax = amax.clamp_max(self.amax_max)
         scales = (amax / self.max_code).to(self.scale_rounding).float()
+        if self.power_of_two_scales:
+            scales = scales.log2().ceil().exp2()
         if self.scale_min:
             scales = scales.clamp_min(self.scale_min)
         return torch.where(scales == 0, self.zero_scale, scales)

@@ -24,6 +24,7 @@ from fusewright.ops.region import Region
 from fusewright.ops.scan.spec import ScanOperands, ScanSpec
 
 _TOKENS = 150  # two chunks and a part
+_SLOTS = 6
 
 
 def scan_inputs(region: Region) -> Iterator[CheckCase]:
@@ -31,7 +32,10 @@ def scan_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, ScanSpec)
     spec, noise = region.spec, Noise(0)
     given: Any = ScanOperands(*region.operands)
-    limits = {} if spec.norm else {0: 2, 1: _TOKENS}  # a norm's region holds reshapes
+    has_history = len(traced_shape(given.state)) == 5
+    slots = capped_shape(given.state, {0: _SLOTS})[:1] if has_history else []
+    # A norm's region holds reshapes.
+    limits = {} if spec.norm else {0: 2, 1: max(slots[0] - 1, 2) if slots else _TOKENS}
 
     def normal(node: Any) -> torch.Tensor:
         return noise.normal(capped_shape(node, limits))
@@ -53,8 +57,8 @@ def scan_inputs(region: Region) -> Iterator[CheckCase]:
     if given.beta is not None:
         data[given.beta] = normal(given.beta) if spec.beta_logits else normal(given.beta).sigmoid()
     if given.real is not None:
-        data[given.real] = torch.tensor([max(data[given.v].shape[1] - 7, 1)], device="cpu")
-    data[given.state] = noise.normal([len(data[given.v]), *traced_shape(given.state)[1:]]) / 4
+        data[given.real] = torch.tensor([2 if slots else max(data[given.v].shape[1] - 7, 1)], device="cpu")
+    data[given.state] = noise.normal([*slots, len(data[given.v]), *traced_shape(given.state)[-3:]]) / 4
     yield CheckCase.of(region, laid_out(data), 0)
 
 
@@ -63,7 +67,13 @@ def examples(make: Examples) -> dict[str, Example]:
         f"{name}, {phase}": partial(example, make, tokens)
         for name, example in (("gated delta rule", delta_example), ("Mamba-2", mamba_example))
         for phase, tokens in (("decode", 1), ("prefill", 70))
-    }
+    } | {"gated delta rule, a draft": partial(_draft_example, make)}
+
+
+def _draft_example(make: Examples) -> SpecAndOperands:
+    spec, (*operands, _, state) = delta_example(make, 3)
+    assert state is not None
+    return spec, (*operands, torch.tensor([2], device=make.device), make.normal(4, *state.shape, dtype=FP32))
 
 
 def delta_example(make: Examples, tokens: int) -> SpecAndOperands:

@@ -1,4 +1,4 @@
-"""One token of the scan, and what the chunked kernels share with it. `spec.py` says what they compute."""
+"""The scan token by token, and what the chunked kernels share with it. `spec.py` says what they compute."""
 
 import triton
 import triton.language as tl
@@ -57,47 +57,53 @@ def inverse_norms(rows, OP: tl.constexpr):
     return norms if OP.l2_norm else tl.full(norms.shape, 1.0, tl.float32)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["token_count"])
 def step_kernel(
     q, k, v, gate_inputs, rate, dt_bias, skip, real, state, out,
     q_strides, k_strides, v_strides, gate_strides, state_strides, gate, gate_stride, norm_weight,
-    OP: tl.constexpr, NORM: tl.constexpr, CONFIG: tl.constexpr,
+    token_count, history_stride, OP: tl.constexpr, NORM: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """A program takes `CONFIG.block_v` of one head's values, and holds its state as `[values, keys]`."""
+    """A program takes `CONFIG.block_v` of one head's values, and holds its state as `[values, keys]`.
+
+    There is one token, unless the state is a history.
+    """
     batch, head = (tl.program_id(0) // OP.heads).to(tl.int64), tl.program_id(0) % OP.heads
     keys = tl.arange(0, OP.key_span)[None, :]
     values = tl.program_id(1) * CONFIG.block_v + tl.arange(0, CONFIG.block_v)[None, :]
     has_key, has_value = keys < OP.key_dim, values < OP.value_dim
     state += batch * state_strides[0] + head * state_strides[1]
-    if CONFIG.overlap:
+    if CONFIG.overlap and history_stride is None:
         if tl.program_id(1) == 0:
             prefetch_vector(state, OP.key_dim * OP.value_dim, 512)
     state += keys * state_strides[2] + tl.trans(values) * state_strides[3]
     await_inputs(CONFIG.overlap)
 
-    held = tl.load(state, has_key & tl.trans(has_value), other=0.0).to(tl.float32)
-    query = read_tile(q, q_strides, batch, 0, head // OP.group, keys, has_key).to(tl.float32)
-    key = read_tile(k, k_strides, batch, 0, head // OP.group, keys, has_key).to(tl.float32)
-    value = read_tile(v, v_strides, batch, 0, head, values, has_value).to(tl.float32)
-    if NORM is not None:
-        opening = tl.load(gate + batch * gate_stride + head * OP.value_dim + values, has_value, other=0.0)
-        weights = tl.load(norm_weight + values, has_value, other=0.0)
-    live = batch >= 0 if real is None else tl.load(real) > 0
-    log_decay, strength = gates(gate_inputs, gate_strides, rate, dt_bias, batch, 0, head, live, OP)
-    query, key = query * inverse_norms(query, OP) * OP.scale, key * inverse_norms(key, OP)
-    held *= tl.exp(log_decay)
-    write = tl.trans(value)
-    if OP.delta_rule:
-        write -= tl.sum(held * key, 1, keep_dims=True)
-    held += write * strength * key
-    tl.store(state, held.to(state.dtype.element_ty), has_key & tl.trans(has_value))
-    result = tl.sum(held * query, 1)[None, :]
-    if skip is not None:
-        result += tl.load(skip + head).to(tl.float32) * value
-    if NORM is not None:
-        result = gated_norm(rounded(result, out.dtype.element_ty), opening, weights, NORM)
-    tl.store(
-        out + tl.program_id(0).to(tl.int64) * OP.value_dim + values,
-        result.to(out.dtype.element_ty),
-        has_value,
-    )
+    latest = state if history_stride is None else state + (tl.load(real) - 1) * history_stride
+    held = tl.load(latest, has_key & tl.trans(has_value), other=0.0).to(tl.float32)
+    if history_stride is not None:
+        tl.debug_barrier()  # its slot is written again
+    count = 1 if history_stride is None else token_count
+    for token in range(count):
+        query = read_tile(q, q_strides, batch, token, head // OP.group, keys, has_key).to(tl.float32)
+        key = read_tile(k, k_strides, batch, token, head // OP.group, keys, has_key).to(tl.float32)
+        value = read_tile(v, v_strides, batch, token, head, values, has_value).to(tl.float32)
+        if NORM is not None:
+            opening = tl.load(gate + batch * gate_stride + head * OP.value_dim + values, has_value, other=0.0)
+            weights = tl.load(norm_weight + values, has_value, other=0.0)
+        live = batch >= 0 if real is None else tl.load(real) > 0
+        log_decay, strength = gates(gate_inputs, gate_strides, rate, dt_bias, batch, token, head, live, OP)
+        query, key = query * inverse_norms(query, OP) * OP.scale, key * inverse_norms(key, OP)
+        held *= tl.exp(log_decay)
+        write = tl.trans(value)
+        if OP.delta_rule:
+            write -= tl.sum(held * key, 1, keep_dims=True)
+        held += write * strength * key
+        own = state if history_stride is None else state + tl.cast(token, tl.int64) * history_stride
+        tl.store(own, held.to(state.dtype.element_ty), has_key & tl.trans(has_value))
+        result = tl.sum(held * query, 1)[None, :]
+        if skip is not None:
+            result += tl.load(skip + head).to(tl.float32) * value
+        if NORM is not None:
+            result = gated_norm(rounded(result, out.dtype.element_ty), opening, weights, NORM)
+        row = ((batch * count + token) * OP.heads + head) * OP.value_dim
+        tl.store(out + row + values, result.to(out.dtype.element_ty), has_value)

@@ -1,5 +1,7 @@
 """The scan of many tokens, in chunks.
 
+flash-linear-attention is faster only for one long prompt, and its first call tunes for over a minute.
+
 `chunk_kernel` finds, for all chunks at once, how the tokens of each act on one another. `carry_kernel` then
 takes the state through them. It holds the state transposed, so that each product's left operand is a
 result that is still in registers. Products are in bf16, with each wider operand split in two.

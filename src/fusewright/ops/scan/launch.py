@@ -56,13 +56,14 @@ def run_scan(spec: ScanSpec, target: Target, *operands: Any) -> list[Tensor]:
     state, skip = given.state.mT if spec.transposed else given.state, contiguous(given.skip)
     op = _options(spec, given, target)
     with on_device(out):
-        if tokens == 1:
+        if tokens == 1 or given.has_history:
             config = step_config(power_of_two(value_dim), op.key_span, spec.norm is not None, target)
             gate = None if given.gate is None else dense_rows(given.gate.reshape(batch, -1))
             norm = (gate, 0 if gate is None else gate.stride(0), contiguous(given.norm_weight))
             step_kernel[batch * heads, -(-value_dim // config.block_v)](
-                q, k, v, *gating, skip, given.real, state, out, *strides, gate_strides, state.stride(),
-                *norm, op, spec.norm and constants(**vars(spec.norm)), config,
+                q, k, v, *gating, skip, given.real, state, out, *strides, gate_strides, state.stride()[-4:],
+                *norm, tokens, state.stride(0) if given.has_history else None,
+                op, spec.norm and constants(**vars(spec.norm)), config,
                 **launch_options(target, config.warps),
             )  # fmt: skip
             return [out]

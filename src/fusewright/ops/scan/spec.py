@@ -27,7 +27,11 @@ class ScanOperands(NamedTuple):
     gate: Tensor | None  # this and the next are for `norm`
     norm_weight: Tensor | None
     real: Tensor | None  # [1]: the tokens past so many are padding, and leave the state as it is
-    state: Tensor  # [batch, heads, key_dim, value_dim]
+    state: Tensor  # [batch, heads, key_dim, value_dim], or a history of them along one more dimension
+
+    @property
+    def has_history(self) -> bool:
+        return self.state.dim() == 5
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ class ScanSpec(Spec):
     state += outer(k, step * v)                  # without `beta`
     state += outer(k, beta * (v - k @ state))    # with it: the delta rule
     out = scale * q @ state + skip * v
+
+    A history lets a draft be rolled back. The scan then starts from its slot `real - 1`, and leaves the state
+    after token `t` in slot `t`.
     """
 
     op = "scan"
@@ -69,19 +76,26 @@ class ScanSpec(Spec):
         given = ScanOperands(*operands)
         on_one_device(**{name: [tensor] for name, tensor in given._asdict().items()})
         q, k, v = given[:3]
-        if any(tensor.dtype not in FLOAT_DTYPES or tensor.dim() != 4 for tensor in (q, k, v, given.state)):
+        latest = given.state[0] if given.has_history else given.state
+        if any(tensor.dtype not in FLOAT_DTYPES or tensor.dim() != 4 for tensor in (q, k, v, latest)):
             raise ValueError("q, k, v and state must be floats of four dimensions")
         if q.shape != k.shape or k.shape[:2] != v.shape[:2] or v.shape[2] % k.shape[2]:
             raise ValueError(f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}")
         batch, tokens, heads, value_dim = v.shape
         matrix = (value_dim, k.shape[3]) if self.transposed else (k.shape[3], value_dim)
-        shapes = {"state": (batch, heads, *matrix), "real": (1,), "norm_weight": (value_dim,)}
+        shapes = {
+            "state": (*given.state.shape[:-4], batch, heads, *matrix),
+            "real": (1,),
+            "norm_weight": (value_dim,),
+        }
         shapes |= dict.fromkeys(("dt", "beta"), v.shape[:3]) | dict.fromkeys(
             ("rate", "dt_bias", "skip"), (heads,)
         )
         for name, wanted in shapes.items():
             if (tensor := getattr(given, name)) is not None and tensor.shape != wanted:
                 raise ValueError(f"{name} has shape {list(tensor.shape)}, not {list(wanted)}")
+        if given.has_history and (given.real is None or len(given.state) < tokens):
+            raise ValueError(f"a history needs `real`, and a slot for each of {tokens} tokens")
         if self.norm:
             if given.gate is None or given.norm_weight is None or tokens != 1 or self.norm.group != value_dim:
                 raise ValueError("a norm needs its gate and weight, one token, and a group for each head")
@@ -93,6 +107,8 @@ class ScanSpec(Spec):
     def reference(self, *operands: Any) -> list[Tensor]:
         """A chunk of tokens at a time."""
         given = ScanOperands(*operands)
+        if given.has_history:
+            return self._with_history(given)
         wide, dtype = working_dtype(given.q, given.v.dtype)
         q, k, v = (tensor.to(wide).transpose(1, 2) for tensor in given[:3])
         if self.l2_norm:
@@ -110,6 +126,17 @@ class ScanSpec(Spec):
         if self.norm and given.gate is not None and given.norm_weight is not None:
             (out,) = self.norm.reference(out, given.gate, given.norm_weight)
         return [out, (state.mT if self.transposed else state).to(given.state.dtype).contiguous()]
+
+    def _with_history(self, given: ScanOperands) -> list[Tensor]:
+        assert given.real is not None
+        history, outs = given.state.clone(memory_format=torch.contiguous_format), []
+        state = history.index_select(0, given.real - 1)[0].to(working_dtype(given.q, given.v.dtype)[0])
+        for token in range(given.v.shape[1]):
+            by_token = (None if x is None else x[:, token : token + 1] for x in given[:5])
+            out, state = self.reference(*by_token, *given[5:-2], None, state)
+            history[token] = state
+            outs.append(out)
+        return [torch.cat(outs, 1), history]
 
     def _gates(self, given: ScanOperands, wide: torch.dtype) -> list[Tensor]:
         """The log of each token's decay, and the strength of its write, as `[batch, heads, tokens, 1]`."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusewright.comm.rendezvous import Refused, Rendezvous
+from fusewright.comm.watchdog import Watchdog
 from fusewright.compat.capture import is_capturing
 from fusewright.compat.distributed import named_group
 from fusewright.dtypes import relative_error
@@ -72,6 +73,7 @@ class AiterComm(PeerComm):
         self._proved: dict[tuple[Any, ...], bool] = {}
         self._reducer: Any = None
         kind = rendezvous.everywhere(partial(entry, "CustomAllreduce"))
+        self._watchdog = Watchdog("AITER's all-reduce", rendezvous.timeout)
         try:
             rendezvous.everywhere(partial(self._open, kind, rendezvous))
         except Refused:
@@ -140,6 +142,7 @@ class AiterComm(PeerComm):
             raise RuntimeError(
                 f"AITER declines {x.nbytes:,} bytes; see AITER_CUSTOM_AR_MIN_SIZE and _MAX_SIZE"
             )
+        self.watch()
         normed, total = results
         named = (
             {"out": normed, "residual": total}
@@ -147,6 +150,10 @@ class AiterComm(PeerComm):
             else rows.padded_outputs(spec.row, normed, total)
         )
         return rows.as_declared(spec.row, x, [named])
+
+    def watch(self) -> None:
+        if self._device.type == "cuda" and not is_capturing():
+            self._watchdog.expect(torch.cuda.current_stream(self._device).record_event().query)
 
     @property
     def ways(self) -> Sequence[Run]:
@@ -160,3 +167,4 @@ class AiterComm(PeerComm):
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
             reducer.close()
+        self._watchdog.close()

@@ -15,6 +15,8 @@ from fusewright.providers.aiter.rows import SIXTEEN_BITS
 from fusewright.target import Target, detect_target
 
 _ACTIVATIONS = {ActAndMul("silu"): "Silu", ActAndMul("gelu"): "Gelu"}
+# In one call. It chooses kernels by powers of two up to this, and each of them is checked.
+MOST_TOKENS = 32768
 _HIDDEN_STEP, _INNER_STEP = 128, 64  # the tiles of its GEMM kernels
 
 
@@ -63,15 +65,26 @@ def _scale(projection: QuantWeight) -> Tensor:
 
 
 def run(spec: MoeSpec, *operands: Any) -> list[Tensor]:
-    from fusewright.providers.aiter.slots import distinct_slots
-
     given = spec.unpack(*operands)
     if len(given.x) == 0:
         return spec.allocate(given.x)
+    by_token = ["x", "router_weights", "ids"]
+    if given.x_scale is not None and given.x_scale.numel() > 1:
+        by_token.append("x_scale")
+    chunks = [
+        _run_tokens(spec, given._replace(**{name: getattr(given, name)[own] for name in by_token}))
+        for own in (slice(start, start + MOST_TOKENS) for start in range(0, len(given.x), MOST_TOKENS))
+    ]
+    return chunks if len(chunks) == 1 else [torch.cat(chunks)]
+
+
+def _run_tokens(spec: MoeSpec, given: MoeOperands) -> Tensor:
+    from fusewright.providers.aiter.slots import distinct_slots
+
     weights, ids, mask = distinct_slots(detect_target(given.x.device), given)
     quant_type = _quant_type(spec, given)
     assert quant_type is not None
-    out = entry("fused_moe")(
+    out: Tensor = entry("fused_moe")(
         given.x.contiguous(),
         _marked(given.gate_up.weight),
         _marked(given.down.weight),
@@ -83,7 +96,7 @@ def run(spec: MoeSpec, *operands: Any) -> list[Tensor]:
         doweight_stage1=spec.weight_on_input,
         **_scales(quant_type, given),
     )
-    return [out]
+    return out
 
 
 def _marked(weight: Tensor) -> Tensor:

@@ -39,13 +39,18 @@ def version() -> str | None:
         return None
 
 
+def is_before(release: str) -> bool:
+    """False without an installation, so that a plan is for a current AITER."""
+    return (found := version()) is not None and Version(found) < Version(release)
+
+
 @functools.cache
 def unsupported() -> str | None:
     """Why the installed AITER cannot be used. This imports it."""
     if (found := version()) is None:
         return f"AITER ({DISTRIBUTION}) is not installed; build {OLDEST} or later from ROCm/aiter"
     try:
-        if Version(found) < Version(OLDEST):
+        if is_before(OLDEST):
             return f"AITER {found} is too old; install {OLDEST} or later"
         for name in _MODULES.keys() - {"CustomAllreduce"}:  # a link asks for that itself
             entry(name)

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fusewright.dtypes import dtype_name
 from fusewright.ops.row.quant import Quant
 from fusewright.ops.row.spec import ActAndMul, Norm, RowSpec
-from fusewright.providers.aiter.library import entry
+from fusewright.providers.aiter.library import entry, is_before
 from fusewright.target import Target
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
@@ -49,7 +49,9 @@ def _unusual_quant(quant: Quant, target: Target) -> str | None:
         return f"the codes are limited to {quant.max_code:g}, but AITER's always to {target.fp8_limit:g}"
     floor = max(quant.amax_min / quant.max_code, quant.scale_min)
     shaped = floor > _HIGHEST_FLOOR or quant.amax_max is not None or quant.scale_rounding != torch.float32
-    return "the scales are bounded or rounded, which AITER's are not" if shaped else None
+    if shaped or quant.power_of_two_scales:
+        return "the scales are bounded or rounded, which AITER's are not"
+    return "AITER does not align the columns of its scales" if quant.aligned_scales else None
 
 
 def _unusual_norm(spec: RowSpec, norm: Norm, x: Tensor, weight: Tensor | None) -> str | None:
@@ -61,6 +63,8 @@ def _unusual_norm(spec: RowSpec, norm: Norm, x: Tensor, weight: Tensor | None) -
         return f"the residual is kept in another dtype than {dtype_name(x.dtype)}"
     if norm.weight_offset and (norm.weight_offset != 1 or spec.parts != ("add", "rms_norm")):
         return "AITER offsets the weight only by 1, and only in add + RMSNorm"
+    if norm.weight_offset and is_before("0.1.18") and not statically_known_true(width <= _WIDEST_IN_HIP):
+        return f"the width is {width}, and above {_WIDEST_IN_HIP} AITER needs 0.1.18 for the weight's offset"
     if spec.pad_to is not None and "add" not in spec.parts:  # it would assume a stride of 0 to be positive
         return "AITER's padding norm is sound only with a residual"
     if per_token and spec.plain:

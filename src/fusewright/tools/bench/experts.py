@@ -18,8 +18,8 @@ from fusewright.ops.experts.op import run_experts
 from fusewright.ops.experts.spec import MoeOperands
 from fusewright.ops.experts.tuner import random_calls
 from fusewright.ops.weight import MX_GROUP, QuantWeight
-from fusewright.tools.bench.gpu import memory_bandwidth
 from fusewright.tools.bench.peers import Peer, peers_for
+from fusewright.tools.roofline import memory_bandwidth
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """The GPU that a benchmark runs on."""
 
-import functools
 import importlib.metadata
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from fusewright import __version__
 from fusewright.errors import BenchmarkError
 from fusewright.target import default_device, detect_target
-from fusewright.timing import seconds
+from fusewright.tools.roofline import memory_bandwidth
 
 FORMAT = 1
 
@@ -35,11 +34,3 @@ def heading() -> dict[str, Any]:
         "versions": versions,
         "bytes_per_second": memory_bandwidth(),
     }
-
-
-@functools.cache
-def memory_bandwidth() -> float:
-    """Bytes read and written a second, by an elementwise kernel. A copy would become a slower memcpy."""
-    source = torch.randn(2**28, device=default_device())
-    result = torch.empty_like(source)
-    return 2 * source.nbytes / seconds(lambda: torch.add(source, 1.0, out=result), repeats=4)

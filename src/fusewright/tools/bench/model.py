@@ -16,9 +16,9 @@ from fusewright.hf.optimize import optimize, report
 from fusewright.models.record import record_of
 from fusewright.runtime.cache import UnsupportedCache, cache_layout
 from fusewright.tools.bench.agreement import Truth, require_close
-from fusewright.tools.bench.gpu import memory_bandwidth
 from fusewright.tools.bench.peers import peers_for
 from fusewright.tools.bench.workloads import Generate, Runner, Started, Workload
+from fusewright.tools.roofline import memory_bandwidth
 
 
 def run(

@@ -11,7 +11,7 @@ from fusewright.compat.dispatch import tree_leaves
 from fusewright.compiler.backend import Backend
 from fusewright.compiler.check.direct import Expected, fault_in
 from fusewright.config import BUILT_IN_PROVIDERS
-from fusewright.dtypes import relative_error
+from fusewright.dtypes import FP8_DTYPES, relative_error
 from fusewright.errors import cause_of, first_line, is_out_of_memory
 from fusewright.ops import OPS
 from fusewright.ops.inputs import Example, Examples, Noise
@@ -110,6 +110,7 @@ def _run_case(provider: Provider, example: Example) -> Result:
 def _wrong_definition(spec: Spec, expected: Expected) -> str | None:
     """A kernel is judged by the definition's error, so that must be small itself."""
     quantizes = "quant" in spec.parts or getattr(spec, "format", None) == "w8a8"
+    quantizes |= any(tensor.dtype in FP8_DTYPES for tensor in expected.defined)
     for name, defined, exact in zip(spec.outputs, *expected, strict=True):
         if not (error := relative_error(defined, exact)) <= (_QUANTIZED if quantizes else _ROUNDED):
             return f"torch's own {name} is off by {error:.2g} of its fp64 result"

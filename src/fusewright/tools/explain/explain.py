@@ -34,7 +34,8 @@ def explain(fn: Callable[..., Any], *args: Any, config: ConfigLike = None, **kwa
     """What the backend would do with `fn(*args, **kwargs)`. The call itself runs once, unfused."""
     backend = Backend(config, generate_code=False)
     compiled = torch.compile(
-        private_caller("explain"), backend=lambda module, inputs: backend.compile("graph", module, inputs, {})
+        private_caller("explain"),
+        backend=lambda module, inputs: backend.compile("graph", module, inputs, {}).code,
     )
     compiled(fn, args, kwargs)
     backend.report.require(*backend.config.require)

@@ -51,7 +51,8 @@ class QuantMatch:
 
     def equals(self, other: "QuantMatch") -> bool:
         """Whether one op can serve both. The layout of the scales is a matter of glue."""
-        same_layout = replace(other.quant, column_major_scales=self.quant.column_major_scales)
+        layout = {name: getattr(self.quant, name) for name in ("column_major_scales", "aligned_scales")}
+        same_layout = replace(other.quant, **layout)
         operands = (self.source, self.static_scale, self.zero_point)
         return self.quant == same_layout and operands == (other.source, other.static_scale, other.zero_point)
 
@@ -124,13 +125,13 @@ def _dynamic(
     if not (per_row or is_single_element(divisor) or same_shape(shape(divisor), shape(x))):
         return _lookalike(divisor, "does not give each row its own scale")
     group_size = _known_size(span, views)
-    scales, by_columns = copies_of_scale(scale)
+    scales, layout = copies_of_scale(scale)
     for source in reversed(views):
         if same_size(width(source), span):
             quant = Quant("token", dtype=value(anchor).dtype, **options)
             return QuantMatch(source, quant, anchor, tuple(scales))
         if group_size in GROUP_SIZES and _divides(span, source, views):
-            quant = Quant("group", group_size, value(anchor).dtype, column_major_scales=by_columns, **options)
+            quant = Quant("group", group_size, value(anchor).dtype, **options | layout)
             return QuantMatch(source, quant, anchor, tuple(scales))
     return Reason(Code.UNSUPPORTED, f"{describe(scale)} is per group of {span}, not of one of {GROUP_SIZES}")
 

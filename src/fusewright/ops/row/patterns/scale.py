@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from fusewright.graph.alignment import aligns_rows
 from fusewright.graph.nodes import (
     ahead,
     argument,
@@ -35,6 +36,7 @@ _LARGER_EXTREME = call(aten.maximum, _LOW, _HIGH) | call(aten.maximum, _HIGH, _L
 _STEPS: tuple[tuple[str, Pattern], ...] = (
     ("zero_scale", _IF_ZERO),
     ("scale_min", at_least(X, C)),
+    ("power_of_two_scales", call(aten.exp2, call(aten.ceil, call(aten.log2, X)))),
     ("limit", X / C),
     ("inverse_limit", X * C),
     ("zero_amax", _IF_ZERO),
@@ -59,7 +61,7 @@ def recognize_scale(scale: Node) -> DynamicScale | Reason | None:
         if step := pattern.match(path[-1]):
             if not found.keys() & {"limit", "inverse_limit"}:
                 rounded_through += path
-            found[name], node = step["constant"], step["x"]
+            found[name], node = step.get("constant", True), step["x"]
     measured = _largest_magnitude(behind(node, is_glue))
     if not isinstance(measured, Node):
         return measured
@@ -74,17 +76,26 @@ def recognize_scale(scale: Node) -> DynamicScale | Reason | None:
     return DynamicScale(measured, found | {"scale_rounding": narrowest(rounded_through)})
 
 
-def copies_of_scale(scale: Node) -> tuple[list[Node], bool]:
-    """The nodes that hold the scale's values, and whether one of them is laid out by columns."""
+def copies_of_scale(scale: Node) -> tuple[list[Node], dict[str, Any]]:
+    """The nodes that hold the scale's values, and the fields of `Quant` for their layout."""
     copies = list(ahead(scale, keeps_values))
     by_columns = [back for copy in copies for user in copy.users if (back := _transposed_copy(user))]
-    return copies + by_columns, bool(by_columns)
+    is_aligned = any(aligns_rows(operand(back)) for back in by_columns)
+    return copies + by_columns, {"column_major_scales": bool(by_columns), "aligned_scales": is_aligned}
+
+
+def _laid_out_anew(there: Node) -> Node | None:
+    copy = only_user(there)
+    if copy is None or is_op(copy, aten.clone):
+        return copy
+    cut = only_user(copy)
+    return cut if cut is not None and aligns_rows(cut) else None
 
 
 def _transposed_copy(there: Node) -> Node | None:
     """The end of `s.t().contiguous().t()`."""
-    copy = only_user(there) if is_op(there, aten.permute) else None
-    back = only_user(copy) if copy is not None and is_op(copy, aten.clone) else None
+    copy = _laid_out_anew(there) if is_op(there, aten.permute) else None
+    back = None if copy is None else only_user(copy)
     if back is None or not is_op(back, aten.permute):
         return None
     order = argument(there, "dims")
