@@ -1,6 +1,7 @@
 """Transformers' continuous batching on an optimized model."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,39 +106,14 @@ def test_the_host_lists_the_pages_of_a_mixed_step_and_not_its_keys():
 
 
 @paged
-def test_on_an_accelerator_the_server_warms_up_with_the_threads_that_it_serves_with(monkeypatch, request):
-    from fusewright.integrations.serve import server as serve
+def test_on_an_accelerator_the_server_compiles_with_the_one_thread_that_it_serves_with(monkeypatch, request):
+    from fusewright.integrations.serve import worker
 
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    model, threads = tiny_model().to("meta"), []
-    monkeypatch.setattr("fusewright.hf.optimize.load_model", lambda *_, **__: model)
-    monkeypatch.setattr(serve, "warm_up", lambda _: threads.append(torch.get_num_threads()))
-    serve.OptimizingLoader("any", "auto", fw.Config(level=0, target="h100"), None, None)._load_model()
-    serve.set_torch_threads_for_serving(model.device)
-    assert threads == [torch.get_num_threads()] == [1]
-
-
-@paged
-@pytest.mark.slow
-def test_after_the_servers_warm_up_nothing_compiles():
-    from fusewright.integrations.serve.server import table_width, warm_up
-
-    model = exact_model("llama", num_hidden_layers=1)
-    expected = greedy(model)
-    warm_up(fw.optimize(model, {"providers": "reference"}))
-    assert len(fw.report(model).graphs) == 3, fw.report(model)
-    long, blocks = tokens(1, 8200).tolist(), table_width(model.config, 8202)  # over the default 32
-    sizes = ContinuousBatchingConfig(num_blocks=40, max_batch_tokens=512, max_blocks_per_request=blocks)
-    (result,) = model.generate_batch(
-        long, GenerationConfig(eos_token_id=-1), sizes, max_new_tokens=2
-    ).values()
-    assert len(result.generated_tokens) == 2
-    assert batched(model, page_size=256, num_blocks=50, max_blocks_per_request=9) == expected
-    passive = CompileConfig(backend="eager", mode=None, fullgraph=False, dynamic=True)
-    assert batched(model, page_size=256, decode_compile_config=passive, q_padding_interval_size=8) == expected
-    assert len(fw.report(model).graphs) == 3, fw.report(model)
+    monkeypatch.setattr(worker, "load_model", lambda *_, **__: tiny_model().to("meta"))
+    monkeypatch.setattr(worker, "optimize", lambda *_: torch.get_num_threads())
+    assert worker.load(SimpleNamespace(name="any", dtype="auto", config=fw.Config(), quantize=None)) == 1
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,20 @@ from fusewright.cli.options import (
 )
 from fusewright.errors import ConfigError
 
+_LIBRARIES = ("fastapi", "llguidance", "openai", "prometheus_client", "uvicorn")
+
 
 def serve(
     name: ModelName,
-    host: Annotated[str, typer.Option(help="The server has no authentication.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Beyond loopback, it needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(envvar="FUSEWRIGHT_API_KEY", help="Requests under /v1 need it, or one of several."),
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback without a key.")
+    ] = False,
     quantize: Quantize = None,
     dtype: DtypeOption = "auto",
     level: Level = None,
@@ -29,6 +38,8 @@ def serve(
         int | None, typer.Option(min=2, help="The most tokens of a prompt and its answer.")
     ] = None,
     max_requests: Annotated[int, typer.Option(min=1, help="The most in one batch; others wait.")] = 256,
+    max_queue: Annotated[int, typer.Option(min=0, help="The most that wait; others get status 429.")] = 1024,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="A larger request gets status 413.")] = 2**24,
     max_batch_tokens: Annotated[int | None, typer.Option(min=1, help="Longer prompts go in parts.")] = None,
     cache_blocks: Annotated[
         int | None,
@@ -37,31 +48,24 @@ def serve(
     prefix_caching: Annotated[bool, typer.Option(help="Share the cache of equal prompt starts.")] = True,
     report_file: ReportFile = None,
 ) -> None:
-    """Serve an optimized model with OpenAI's API. This is `transformers serve` with continuous batching."""
+    """Serve an optimized model with OpenAI's API. It uses Transformers' continuous batching."""
     config = configuration(level, settings)
+    if not all(key.strip() for key in api_key or ()):
+        raise ConfigError("--api-key is empty")
     _require_engine()
-    from fusewright.compat.cache import has_recurrent_layers
-    from fusewright.hf.configs import load_config
-    from fusewright.hf.loading import load_tokenizer
-    from fusewright.integrations.serve.server import OptimizingLoader, Server, table_width
+    from fusewright.integrations.serve import server
+    from fusewright.integrations.serve.app import Limits
+    from fusewright.integrations.serve.messages import EngineOptions
 
-    load_tokenizer(name)  # a wrong name gets a clear error here, and a traceback in the engine
-    shape = load_config(name)
-    batching = {
-        "max_requests_per_batch": max_requests,
-        "max_batch_tokens": max_batch_tokens,
-        "num_blocks": cache_blocks,
-        "max_blocks_per_request": table_width(shape, max_model_len),
-        "allow_block_sharing": prefix_caching,
-    }
-    loader = OptimizingLoader(
-        name, dtype, config, quantize, report_file, max_requests if has_recurrent_layers(shape) else None
-    )
-    Server(name, loader, batching, host, port, max_model_len=max_model_len)
+    batching = (max_model_len, max_requests, max_batch_tokens, cache_blocks, prefix_caching)
+    options = EngineOptions(name, dtype, config, quantize, report_file, *batching)
+    limits = Limits(api_key or (), max_body_bytes, max_requests + max_queue)
+    server.serve(options, limits, host, port, may_be_open=allow_unauthenticated)
 
 
 def _require_engine() -> None:
     from fusewright.compat.batching import IS_KNOWN_ENGINE
 
-    if not IS_KNOWN_ENGINE or not all(map(importlib.util.find_spec, ("fastapi", "openai", "uvicorn"))):
-        raise ConfigError('serving needs Transformers 5.27 and its server: pip install ".[serve]"')
+    if not IS_KNOWN_ENGINE or not all(map(importlib.util.find_spec, _LIBRARIES)):
+        cure = 'pip install ".[serve]" "transformers>=5.27"'
+        raise ConfigError(f"serving needs Transformers 5.27 and further libraries: {cure}")

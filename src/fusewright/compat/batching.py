@@ -8,13 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig
-from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache
 
+from fusewright.compat.private import moved, private
 from fusewright.errors import ModelError
 
+ContinuousBatchingManager: Any = private("generation.continuous_batching:ContinuousBatchingManager")
+PagedAttentionCache: Any = private("generation.continuous_batching:PagedAttentionCache")
+initialization: Any = private("generation.continuous_batching.initialization:")
+MOVED = moved(ContinuousBatchingManager, PagedAttentionCache, initialization)
 # Earlier releases update the cache inside the attention function, and lay it out otherwise.
 IS_KNOWN_ENGINE = (
-    "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
+    not MOVED
+    and "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
     and hasattr(ContinuousBatchingManager, "_get_batch_processor")
     and hasattr(ContinuousBatchingConfig, "page_size")
 )
@@ -73,7 +78,7 @@ def _pool_of(allocator: Any) -> Tensor:
     return _POOLS[allocator]
 
 
-class _PageNumbers:
+class PageNumbers:
     """Stands in for an allocator's `get_read_indices`, whose slot for each key takes longer than a decode."""
 
     def __init__(self, allocator: Any) -> None:
@@ -110,7 +115,7 @@ def cache_groups(kwargs: dict[str, Any]) -> list[CacheGroup]:
         if table is None:
             writes, reads = kwargs["write_index"][index], kwargs["read_index"][index]
             pages = reads if len(reads) else writes  # never read then, and an empty one would recompile
-            if isinstance(allocator.get_read_indices, _PageNumbers):
+            if isinstance(allocator.get_read_indices, PageNumbers):
                 pages = _as_table(pages, cu_seqlens_k, page, kwargs["max_length_k"][kind])
         else:
             writes, pages = None, table[index]

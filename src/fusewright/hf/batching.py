@@ -34,9 +34,17 @@ class StartBatching:
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, record = self._model, record_of(self._model)
-        if record is None or managers.has_kept_manager(model):
+        if record and batching.MOVED:
+            record.note(
+                Reason(Code.SLOW_PATH, f"continuous batching is Transformers' own: {batching.MOVED}"),
+                warn=True,
+            )
+        if record is None or batching.MOVED or managers.has_kept_manager(model):
             return type(model).init_continuous_batching(model, *args, **kwargs)
         settings = managers.manager_settings(model, *args, **kwargs)
+        if record.config.kv_cache_dtype != "auto":
+            why = "continuous batching keeps its paged cache in the model's dtype, whatever kv_cache_dtype is"
+            record.note(Reason(Code.UNSUPPORTED, why), warn=True)
         if unsupported := _unsupported_reason(model, record):
             why = f"continuous batching runs uncompiled, with Transformers' attention: {unsupported}"
             record.note(Reason(Code.SLOW_PATH, why), warn=record.config.enabled("fuse_attention"))

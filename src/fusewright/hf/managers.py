@@ -7,9 +7,8 @@ from typing import Any
 
 from torch._subclasses import FakeTensorMode
 from transformers import ContinuousBatchingConfig, PreTrainedModel
-from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
 
-from fusewright.compat.batching import _PageNumbers
+from fusewright.compat.batching import ContinuousBatchingManager, PageNumbers, initialization
 
 
 class Manager(ContinuousBatchingManager):
@@ -63,7 +62,7 @@ class PagedManager(Manager):
         processor = super()._get_batch_processor()
         for allocator in processor.cache.cache_allocators.values():
             if allocator.supports_block_table:
-                allocator.get_read_indices = _PageNumbers(allocator)
+                allocator.get_read_indices = PageNumbers(allocator)
         return processor
 
 

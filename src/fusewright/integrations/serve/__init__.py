@@ -1,1 +1,1 @@
-"""`transformers serve` on an optimized model."""
+"""An OpenAI-compatible server. One process speaks HTTP, and another runs the model."""

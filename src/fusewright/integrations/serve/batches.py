@@ -1,136 +1,136 @@
 """Answers one batch at a time through `generate()`, for a model that continuous batching cannot hold."""
 
 import queue
-import secrets
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cli.serving.utils import GenerateRunner
 
 from fusewright.errors import first_line
-from fusewright.integrations.serve.sampler import choose, sampling_of, settings_row
+from fusewright.integrations.serve.messages import Failure, Job, Load, Token
+from fusewright.integrations.serve.sampler import Sampler, Sequence
 
-MOST_REQUESTS = 32  # each brings its own recurrent state, and nothing bounds their memory but this
-_TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
-
-
-@dataclass
-class Request:
-    id: int
-    prompt: list[int]
-    sampling: dict[str, Any]
-    max_new_tokens: int
-    stop_tokens: list[int]
-    stream: bool
-    tokens: list[int] = field(default_factory=list)
-    is_done: bool = False
+_MOST_REQUESTS = 32  # each brings its own cache, and nothing bounds their memory but this
+_WARM_UP_TOKENS = 32
 
 
-class BatchRunner(GenerateRunner):
-    """The requests that came during one batch form the next. One with an image goes alone."""
+class BatchEngine:
+    """The jobs that came during one batch form the next. One with an image goes alone."""
 
     def __init__(
-        self, model: Any, processor: Any, send_results: Any, max_requests: int = MOST_REQUESTS
+        self, model: Any, max_requests: int, context: int, send: Callable[[list[Token | Failure]], None]
     ) -> None:
-        super().__init__(model, processor, send_results)
-        self._waiting: queue.Queue[Request] = queue.Queue()
-        self._max_requests = min(max_requests, MOST_REQUESTS)
-        threading.Thread(target=self._answer_batches, name="batches", daemon=True).start()
+        """Compiles for one request and for several, with padding and without, and starts."""
+        self._model, self._most, self.context, self._send = (
+            model,
+            min(max_requests, _MOST_REQUESTS),
+            context,
+            send,
+        )
+        self._waiting: queue.SimpleQueue[Sequence | None] = queue.SimpleQueue()
+        self._live: set[str] = set()
+        self._batch: list[Sequence] = []
+        self._sampler = Sampler()
+        for lengths in ([_WARM_UP_TOKENS], [_WARM_UP_TOKENS] * 2, [_WARM_UP_TOKENS, _WARM_UP_TOKENS // 2]):
+            self._generate([Job([1] * length, 2) for length in lengths])
+        self._thread = threading.Thread(target=self._answer_batches, name="batches", daemon=True)
+        self._thread.start()
 
-    def generate(self, request_id: int, inputs: Any, generation_kwargs: dict[str, Any], stream: bool) -> None:
-        if not inputs.keys() <= _TEXT_INPUTS:
-            super().generate(request_id, inputs, generation_kwargs, stream)
-            return
-        given = generation_kwargs
-        sampling = sampling_of(given, given.get("seed", secrets.randbits(64)), self.model.generation_config)
-        stops = given["eos_token_id"] if isinstance(given["eos_token_id"], list) else [given["eos_token_id"]]
-        prompt = inputs["input_ids"][0].tolist()
-        self.count_tokens(prompt=len(prompt))
-        self.unfinished_request_ids.add(request_id)
-        self._waiting.put(Request(request_id, prompt, sampling, given["max_new_tokens"], stops, stream))
+    def add(self, sequence: Sequence) -> None:
+        self._live.add(sequence.job.id)
+        self._waiting.put(sequence)
 
-    def finish(self, request: Request, result: Any) -> None:
-        request.is_done = True
-        with self.lock:
-            self.unfinished_request_ids.discard(request.id)
-            self.cancelled_request_ids.discard(request.id)
-        self.send_results([], [], [(request.id, result)])
+    def cancel(self, job: str) -> None:
+        self._live.discard(job)
+
+    def load(self) -> Load:
+        if not self._thread.is_alive():
+            raise RuntimeError("the engine's thread has ended")
+        running = len(self._rows())
+        return Load(running, len(self._live) - running, 0.0)
+
+    def stop(self) -> None:
+        self._live.clear()
+        self._waiting.put(None)
+
+    def _rows(self) -> dict[int, Sequence]:
+        return {index: own for index, own in enumerate(self._batch) if own.job.id in self._live}
 
     def _answer_batches(self) -> None:
-        while True:
-            requests = [self._waiting.get()]
-            while len(requests) < self._max_requests and not self._waiting.empty():
-                requests.append(self._waiting.get())
-            try:
-                generate_batch(self.model, requests, _Delivery(self, requests))
-            except Exception as error:  # the next batch may still succeed
-                for request in (request for request in requests if not request.is_done):
-                    self.finish(request, RuntimeError(f"{type(error).__name__}: {first_line(error)}"))
+        while first := self._waiting.get():
+            taken = [first]
+            while len(taken) < self._most and not self._waiting.empty():
+                if (sequence := self._waiting.get()) is None:
+                    return
+                taken.append(sequence)
+            for batch in (
+                [own for own in taken if not own.job.media],
+                *([own] for own in taken if own.job.media),
+            ):
+                self._answer([own for own in batch if own.job.id in self._live])
 
+    def _answer(self, batch: list[Sequence]) -> None:
+        self._batch = batch
+        try:
+            if batch:
+                self._generate(
+                    [own.job for own in batch],
+                    logits_processor=[self._draw],
+                    stopping_criteria=[self._are_done],
+                    streamer=self,
+                )
+        except (
+            Exception
+        ) as error:  # the next batch may still succeed, unless this has broken the GPU's context
+            message = f"{type(error).__name__}: {first_line(error)}"
+            self._publish([Failure(own.job.id, message) for own in self._rows().values()])
+            torch.get_device_module(self._model.device).synchronize()
+        self._batch = []
 
-class _Delivery:
-    """A streamer that gives each request its own tokens, and answers it as soon as it ends."""
+    def _generate(self, jobs: list[Job], **callbacks: Any) -> None:
+        longest, device = max(job.start for job in jobs), self._model.device
+        ids = torch.tensor([job.prompt[:1] * (longest - job.start) + job.prompt[: job.start] for job in jobs])
+        mask = torch.arange(longest) >= torch.tensor([longest - job.start for job in jobs])[:, None]
+        media = {name: torch.from_numpy(own).to(device) for name, own in jobs[0].media.items()}
+        self._model.generate(
+            ids.to(device),
+            attention_mask=mask.long().to(device),
+            max_new_tokens=max(job.steps for job in jobs),
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            eos_token_id=None,
+            **{
+                name: own.to(self._model.dtype) if own.is_floating_point() else own
+                for name, own in media.items()
+            },
+            **callbacks,
+        )
 
-    def __init__(self, runner: BatchRunner, requests: list[Request]) -> None:
-        self._runner, self._requests = runner, requests
+    def _draw(self, _: Tensor, scores: Tensor) -> Tensor:
+        tokens = scores.argmax(1)
+        self._sampler.overwrite(
+            tokens, scores, {index: (own, own.position) for index, own in self._rows().items()}
+        )
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+    def _are_done(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.tensor([own.job.id not in self._live for own in self._batch]).to(
+            ids.device, non_blocking=True
+        )
 
     def put(self, tokens: Tensor) -> None:
-        if tokens.dim() > 1:  # the prompts
-            return
-        for request, token in zip(self._requests, tokens.tolist(), strict=True):
-            if request.is_done:
-                continue
-            request.tokens.append(token)
-            self._runner.count_tokens(generated=1)
-            if request.stream:
-                self._runner.send_results([request.id], [token], [])
-            is_last = token in request.stop_tokens or len(request.tokens) == request.max_new_tokens
-            if is_last or request.id in self._runner.cancelled_request_ids:
-                self._runner.finish(request, None if request.stream else request.tokens)
+        """As `generate`'s streamer, which is first given the prompts."""
+        if tokens.dim() == 1:
+            self._publish(
+                [self._sampler.accept(own, int(tokens[index])) for index, own in self._rows().items()]
+            )
 
     def end(self) -> None:
         pass
 
-
-def generate_batch(model: Any, requests: list[Request], streamer: Any = None) -> None:
-    """A prompt is padded with its own first token, which no penalty then tells from the prompt."""
-    longest, device = max(len(request.prompt) for request in requests), model.device
-    padding = [longest - len(request.prompt) for request in requests]
-    ids = torch.tensor(
-        [own.prompt[:1] * count + own.prompt for own, count in zip(requests, padding, strict=True)]
-    )
-    mask = torch.arange(longest) >= torch.tensor(padding)[:, None]
-
-    def draw(so_far: Tensor, scores: Tensor) -> Tensor:
-        if not any(request.sampling for request in requests):
-            return scores
-        rows = [
-            settings_row(own.sampling, so_far.shape[1] - count)
-            for own, count in zip(requests, padding, strict=True)
-        ]
-        chosen = choose(scores, torch.tensor(rows).T.to(device, non_blocking=True))
-        return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
-
-    def are_done(*_: Any, **__: Any) -> Tensor:
-        return torch.tensor([request.is_done for request in requests]).to(device, non_blocking=True)
-
-    model.generate(
-        ids.to(device),
-        attention_mask=mask.long().to(device),
-        max_new_tokens=max(request.max_new_tokens for request in requests),
-        logits_processor=[draw],
-        stopping_criteria=[are_done],
-        streamer=streamer,
-        do_sample=False,
-        num_beams=1,
-        eos_token_id=None,
-    )
-
-
-def warm_up(model: Any, length: int) -> None:
-    """Compiles for one request and for several, with padding and without."""
-    for lengths in ([length], [length, length], [length, length // 2]):
-        generate_batch(model, [Request(0, [1] * own, {}, 2, [], False) for own in lengths])
+    def _publish(self, events: list[Token | Failure]) -> None:
+        self._live -= {own.job for own in events if isinstance(own, Failure) or own.finish_reason}
+        self._send(events)
