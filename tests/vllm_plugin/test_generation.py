@@ -39,6 +39,11 @@ class Run:
         self.texts = json.loads(text.read_text())
         self.report = fw.Report.from_dict(json.loads(report.read_text())) if report.exists() else None
 
+    @property
+    def uses_transformers(self):
+        """As 0.36 does for Llama. vLLM then traces at each start, and its norms take no residual."""
+        return "Using Transformers modeling backend" in self.log
+
     def fused(self):
         return {"+".join(site.parts) for site in self.report.sites if site.check == "passed"}
 
@@ -60,7 +65,8 @@ def test_the_text_is_vllm_s_own_and_the_report_outlives_its_cache(stock, tmp_pat
 
     warm = Run(tmp_path, switch, {}, **FP32)
     assert warm.texts == stock.texts
-    assert "Directly load" in warm.log and all(graph.cached for graph in warm.report.graphs)
+    assert ("Directly load" in warm.log) != warm.uses_transformers
+    assert all(graph.cached for graph in warm.report.graphs)
     assert sorted(site.module for site in warm.report.sites) == sorted(
         site.module for site in cold.report.sites
     )
@@ -75,4 +81,4 @@ def test_the_triton_norm_without_compiling(stock, tmp_path):
         **FP32,
     )
     assert run.texts == stock.texts
-    assert run.fused() == {"rms_norm", "add+rms_norm"}
+    assert run.fused() == ({"rms_norm"} if run.uses_transformers else {"rms_norm", "add+rms_norm"})

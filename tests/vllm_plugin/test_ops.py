@@ -60,12 +60,22 @@ def rocm(aiter, monkeypatch):
     return aiter
 
 
+@pytest.mark.parametrize("second_version", [False, True])
 @pytest.mark.parametrize(
     ("scheme", "options"),
-    [("static", {}), ("token", {}), ("group", {}), ("group", {"column_major_scales": True})],
+    [
+        ("static", {}),
+        ("token", {}),
+        ("group", {}),
+        ("group", {"column_major_scales": True}),
+        ("group", {"column_major_scales": True, "tma_aligned_scales": True, "use_ue8m0": True}),
+    ],
 )
-def test_mutating_quantizers(scheme, options, as_on_cuda):
+def test_mutating_quantizers(scheme, options, second_version, as_on_cuda):
     with engine(TRITON) as vllm:
+        vllm.config.compilation_config.inductor_compile_config["enable_auto_functionalized_v2"] = (
+            second_version
+        )
         run_both_ways(vllm, norm_then_fp8(scheme, "forward_cuda", **options))
         assert_all_taken(vllm, "add+rms_norm+quant", "triton")
 
@@ -97,23 +107,35 @@ def test_mutating_ops_that_nobody_takes_are_put_back():
         ]
 
 
-@pytest.mark.parametrize(
-    ("shape", "options", "reason"),
-    [
-        (GroupShape.PER_TENSOR, {}, "one dynamic scale from all rows"),
-        (GroupShape(1, 128), {"use_ue8m0": True}, "powers of two"),
-        (GroupShape(1, 128), {"column_major_scales": True, "tma_aligned_scales": True}, "strides"),
-    ],
-)
-def test_a_quantizer_that_has_no_region_stays_and_says_why(shape, options, reason, as_on_cuda):
+def test_a_quantizer_that_has_no_region_stays_and_says_why():
     with engine(TRITON) as vllm:
         block = norm_then_fp8("token", "forward_cuda")
-        block.quant = QuantFP8(False, shape, compile_native=False, **options)
+        block.quant = QuantFP8(False, GroupShape.PER_TENSOR, compile_native=False)
         run_both_ways(vllm, block)
         norm, quant = vllm.report.sites
         assert (norm.status, quant.status, quant.parts) == ("fused", "declined", ("quant",))
-        assert reason in quant.reason.message
+        assert "one dynamic scale from all rows" in quant.reason.message
         assert vllm.witness.count("_C.") == 1
+
+
+@torch.library.custom_op("vllm::gemm_that_quantizes", mutates_args=())
+def gemm_that_quantizes(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    codes, scales = per_token(x)
+    return (codes.float() @ weight.float().T * scales).to(x.dtype)
+
+
+gemm_that_quantizes.register_fake(lambda x, weight: x.new_empty(x.shape[0], len(weight)))
+
+
+def test_a_quantizer_inside_an_opaque_op_is_reported():
+    def forward(self, x, residual):
+        return gemm_that_quantizes(x, self.weight)
+
+    with engine(TRITON) as vllm:
+        run_both_ways(vllm, Block(forward, weight=torch.ones(8, WIDTH).to(torch.float8_e4m3fn)))
+        (site,) = vllm.report.sites
+        assert (site.status, site.parts) == ("declined", ("quant",))
+        assert "vllm.gemm_that_quantizes quantizes inside itself" in site.reason.message
 
 
 def rocm_block(norm, scheme):

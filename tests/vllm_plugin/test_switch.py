@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,8 +17,9 @@ from tests.vllm_plugin.support.engine import Witness, configure, model_config
 import vllm
 from vllm.config import replace
 
-from fusewright.integrations.vllm import hooks
+from fusewright.integrations.vllm import engine, hooks
 from fusewright.integrations.vllm.engine import HOOK, pass_of
+from fusewright.integrations.vllm.worker import engine_report
 
 FLAGS = ("fuse_norm_quant", "fuse_act_quant", "fuse_act_padding", "fuse_allreduce_rms", "eliminate_noops")
 
@@ -49,14 +51,53 @@ def test_an_engine_made_without_the_switch_has_no_pass_beside_one_that_has():
     assert HOOK not in configure("0").compilation_config.inductor_compile_config
 
 
-@pytest.mark.parametrize("version", ["0.31.0", "0.33.0", "dev"])
-def test_with_an_unsupported_version_it_says_so_and_stays_off(version, monkeypatch, caplog):
+def test_without_a_hook_that_it_needs_it_says_so_and_stays_off(monkeypatch, caplog):
     monkeypatch.setenv("FUSEWRIGHT_VLLM", "1")
-    monkeypatch.setattr(vllm, "__version__", version)
-    monkeypatch.setattr(hooks, "install", lambda settings: pytest.fail("it was installed"))
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    monkeypatch.delattr(hooks.WorkerWrapperBase, "init_device")
+    monkeypatch.setattr(hooks, "_wrap_once", hooks._wrap_once.__wrapped__)
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    before = hooks.VllmConfig.__post_init__
     register()
-    assert f"stays off: it supports vllm==0.32.*, and this is {version}" in caplog.text
+    assert "stays off: vLLM 0.99.0 lacks a hook" in caplog.text and "init_device" in caplog.text
+    assert hooks.VllmConfig.__post_init__ is before
+
+
+def test_a_kernel_whose_hook_has_moved_is_off_alone(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "fusewright.integrations.vllm.linear", None)
+    monkeypatch.setattr(hooks, "_offer", hooks._offer.__wrapped__)
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    assert pass_of(configure("kernels=fp8_linear")) is not None
+    assert "kernel 'fp8_linear' is off" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("switch", "disabled", "fused_by_vllm", "why"),
+    [
+        ("1", False, False, None),
+        ("1", True, False, "disable_custom_all_reduce is set"),
+        ("1", False, True, "its own fusion is on"),
+        ("fuse_allreduce_rms=true", True, True, None),
+    ],
+)
+def test_who_has_the_all_reduce(switch, disabled, fused_by_vllm, why, monkeypatch):
+    config = configure(switch)
+    config.parallel_config.tensor_parallel_size = 2
+    config.parallel_config.disable_custom_all_reduce = disabled
+    config.compilation_config.pass_config.fuse_allreduce_rms = fused_by_vllm
+    monkeypatch.setattr(engine, "current_platform", SimpleNamespace(is_cuda=lambda: True))
+    hooks._leave_all_reduce(config)
+    assert pass_of(config).config.enabled("fuse_allreduce_rms") == (why is None)
+    notes = [note.message for note in engine_report(config).notes if note.code == "own_all_reduce"]
+    assert [why in note for note in notes] == ([True] if why else [])
+
+
+@pytest.mark.parametrize(("variable", "providers"), [(None, None), ("1", None), ("0", ("triton",))])
+def test_aiter_is_left_out_where_vllm_is_told_to(variable, providers, monkeypatch):
+    monkeypatch.setattr(hooks, "current_platform", SimpleNamespace(is_rocm=lambda: True))
+    if variable:
+        monkeypatch.setenv("VLLM_ROCM_USE_AITER", variable)
+    assert pass_of(configure("1")).config.providers == providers
 
 
 def test_vllm_s_levels():
@@ -88,6 +129,11 @@ def test_a_copy_of_the_configuration_keeps_the_settings(monkeypatch):
         assert pass_of(copy).config.enabled("fuse_norm_quant")
 
 
+def cache_key(switch):
+    config = configure(switch)
+    return config.compute_hash() if hasattr(config, "compute_hash") else vllm.config.utils.hash_config(config)
+
+
 def test_vllm_s_cache_key_covers_the_settings_and_the_source(monkeypatch, tmp_path):
     switches = [
         "0",
@@ -97,11 +143,11 @@ def test_vllm_s_cache_key_covers_the_settings_and_the_source(monkeypatch, tmp_pa
         "kernels=moe",
         "allreduce_max_bytes=8",
     ]
-    keys = [configure(switch).compute_hash() for switch in switches]
+    keys = [cache_key(switch) for switch in switches]
     assert len(set(keys)) == len(switches)
-    assert configure({"report": str(tmp_path / "report.json")}).compute_hash() == keys[1]
+    assert cache_key({"report": str(tmp_path / "report.json")}) == keys[1]
     monkeypatch.setattr("fusewright.compiler.fingerprint._source_digest", lambda: "edited")
-    assert configure("1").compute_hash() not in keys
+    assert cache_key("1") not in keys
 
 
 def test_another_pass_in_its_place_is_an_error():

@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from tests.vllm_plugin.support.runner import BOOKKEEPING
+
 _LIBRARY = torch.library.Library("_C", "FRAGMENT")
 # vLLM's pass manager looks these up by name, and nothing here calls them.
 _ONLY_NAMED = (
@@ -116,7 +118,7 @@ def stand_in():
         for schema, function in _IN_GRAPHS.items():
             _LIBRARY.define(f"{schema} -> ()")
             _LIBRARY.impl(schema.partition("(")[0], function, "CPU")
-        for name, function in _EAGER.items():
+        for name, function in (_EAGER | BOOKKEEPING).items():
             setattr(torch.ops._C, name, function)
     elif not hasattr(torch.ops._C, "fused_qk_norm_rope"):  # a CPU build lacks some of those names
         for name in _ONLY_NAMED:

@@ -1,8 +1,11 @@
 """A vLLM platform that compiles on a CPU as vLLM does on a GPU: IR ops, pieces and its pass manager."""
 
+import contextlib
 import os
+from unittest import mock
 
 import torch
+from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
 
 from tests.vllm_plugin.support import extension
@@ -30,10 +33,21 @@ class CpuGraphs(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls):
         """vLLM 0.32.0's own stand-in for this kernel takes other arguments than the kernel does."""
-        from vllm.utils import cpu_triton_utils
+        with contextlib.suppress(ImportError):
+            from vllm.utils import cpu_triton_utils
 
-        cpu_triton_utils._compute_slot_mapping_kernel_impl = _slots
+            cpu_triton_utils._compute_slot_mapping_kernel_impl = _slots
         super().register_triton_kernel_overrides()
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        return True
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """On x86, vLLM 0.36 insists on triton-cpu. Elsewhere it has a runner that does without."""
+        with mock.patch.object(cls, "get_cpu_architecture", lambda: CpuArchEnum.OTHER):
+            super().check_and_update_config(vllm_config)
 
 
 class GpuGraphs(CpuGraphs):
@@ -47,6 +61,10 @@ class GpuGraphs(CpuGraphs):
         # vLLM's templates for these need its GPU kernels.
         for flag in ("fuse_norm_quant", "fuse_act_quant", "fuse_allreduce_rms"):
             setattr(compilation.pass_config, flag, False)
+
+    @classmethod
+    def use_custom_allreduce(cls):
+        return True
 
     @classmethod
     def use_custom_op_collectives(cls):

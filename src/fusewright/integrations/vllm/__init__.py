@@ -1,11 +1,9 @@
 """The vLLM plug-in. vLLM calls `register` in each of its processes, whether or not it is wanted."""
 
-from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
-
+from fusewright.errors import first_line
 from fusewright.integrations.vllm.settings import SWITCH, Settings, logger
 
-SUPPORTED = SpecifierSet("==0.32.*")
+TESTED = "0.32 and 0.36"
 
 
 def register() -> None:
@@ -15,17 +13,10 @@ def register() -> None:
         return
     from vllm import __version__
 
-    if not _is_supported(__version__):
-        message = "%s is set, but Fusewright stays off: it supports vllm%s, and this is %s"
-        logger.warning(message, SWITCH, SUPPORTED, __version__)
-        return
-    from fusewright.integrations.vllm import hooks
-
-    hooks.install(settings)
-
-
-def _is_supported(version: str) -> bool:
     try:
-        return SUPPORTED.contains(Version(version), prereleases=True)
-    except InvalidVersion:
-        return False
+        from fusewright.integrations.vllm import hooks
+
+        hooks.install(settings)
+    except (ImportError, AttributeError, KeyError) as error:
+        message = "%s is set, but Fusewright stays off: vLLM %s lacks a hook that %s have (%s)"
+        logger.warning(message, SWITCH, __version__, TESTED, first_line(error))

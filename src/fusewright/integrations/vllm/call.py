@@ -35,8 +35,6 @@ def name_of(node: Node) -> str:
 class VllmCall:
     def __init__(self, node: Node) -> None:
         """Raises `Unsupported`."""
-        if node.target is FUNCTIONALIZED_V2:
-            raise Unsupported("is under auto_functionalized_v2; leave enable_auto_functionalized_v2 false")
         self.node, self.name = node, name_of(node)
         wrapped = node.target is FUNCTIONALIZED
         op: Any = node.args[0] if wrapped else node.target

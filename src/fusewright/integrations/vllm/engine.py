@@ -1,19 +1,27 @@
 """The pass of one vLLM engine, which also holds that engine's settings and report."""
 
+import contextlib
 import hashlib
 from typing import Any
 
 from torch.fx import Graph
+from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed import parallel_state
+from vllm.platforms import current_platform
 
 from fusewright.compiler.fusion_pass import FusionPass
 from fusewright.compiler.pipeline import fuse, prune
 from fusewright.config import Config
+from fusewright.integrations.vllm.aiter_range import at_aiter_range
 from fusewright.integrations.vllm.direct import DirectKernels
+from fusewright.integrations.vllm.opaque import opaque_quantizers
 from fusewright.integrations.vllm.settings import Settings
 from fusewright.integrations.vllm.unfold import Unfolder, fold
+from fusewright.providers.aiter import AiterProvider
+from fusewright.providers.resolve import providers_for
 from fusewright.reporting.site import Site
+from fusewright.target import default_device, target_for
 
 # Inductor runs this hook before the one that vLLM's pass manager takes.
 HOOK = "post_grad_custom_pre_pass"
@@ -40,9 +48,14 @@ class EnginePass(FusionPass):
     def _rewrite(self, graph: Graph) -> list[Site]:
         prune(graph, self.config)
         unfolded, declined = self._unfolder.unfold(graph)
-        sites = fuse(graph, self.config, self._selector)
+        with at_aiter_range(graph) if self._prefers_aiter() else contextlib.nullcontext():
+            sites = fuse(graph, self.config, self._selector)
         fold(graph, unfolded)
-        return [*sites, *declined]
+        return [*sites, *declined, *opaque_quantizers(graph)]
+
+    def _prefers_aiter(self) -> bool:
+        providers = providers_for(self.config.providers, target_for(self.config.target, default_device()))
+        return bool(providers) and isinstance(providers[0], AiterProvider)
 
 
 def pass_of(vllm_config: Any) -> EnginePass | None:
@@ -60,3 +73,14 @@ def tensor_parallel_group() -> Any:
     """vLLM's coordinator, if there is more than one rank."""
     group = parallel_state.get_tp_group() if parallel_state.model_parallel_is_initialized() else None
     return group if group and group.world_size > 1 else None
+
+
+def why_vllm_reduces(vllm_config: Any, settings: Settings) -> str | None:
+    """Why the all-reduce is left to vLLM, whose configuration must be complete."""
+    if "fuse_allreduce_rms" in settings.overrides or vllm_config.parallel_config.tensor_parallel_size == 1:
+        return None
+    if vllm_config.parallel_config.disable_custom_all_reduce:
+        return "disable_custom_all_reduce is set"
+    has_fusion = current_platform.is_cuda() or (current_platform.is_rocm() and envs.VLLM_ROCM_USE_AITER)
+    is_on = has_fusion and vllm_config.compilation_config.pass_config.fuse_allreduce_rms
+    return "its own fusion is on" if is_on else None

@@ -1,6 +1,5 @@
 """The expert kernels as vLLM's method for unquantized experts. vLLM routes, shards and reduces."""
 
-import functools
 from typing import Any
 
 import torch
@@ -92,6 +91,5 @@ def _choose(direct: DirectKernels, layer: Any) -> Kernel | None:
     return direct.choose(name, experts, *layouts)
 
 
-@functools.cache
-def offer_experts() -> None:
+def offer() -> None:
     UnquantizedFusedMoEMethod.register_oot(FusewrightExperts)

@@ -2,6 +2,9 @@
 
 import copyreg
 import functools
+import importlib
+import os
+from dataclasses import replace
 from typing import Any
 
 from vllm import envs
@@ -10,25 +13,32 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from fusewright.config import Config
-from fusewright.errors import ConfigError
-from fusewright.integrations.vllm.engine import HOOK, EnginePass, pass_of
+from fusewright.errors import ConfigError, first_line
+from fusewright.integrations.vllm.engine import HOOK, EnginePass, pass_of, why_vllm_reduces
 from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
-from fusewright.integrations.vllm.settings import SHARED_FLAGS, Settings
+from fusewright.integrations.vllm.settings import SHARED_FLAGS, Settings, logger
 from fusewright.integrations.vllm.worker import announce, connect_ranks, meet_norms
+
+_KERNEL_MODULES = {"fp8_linear": "linear", "moe": "experts"}
 
 
 def install(settings: Settings) -> None:
     """Kernels are only registered here. Each asks the engine at hand whether it is wanted."""
-    _wrap_once()
     norm_provider(settings.config())
-    if "fp8_linear" in settings.kernels:
-        from fusewright.integrations.vllm.linear import offer_linear
+    _wrap_once()
+    for name in settings.kernels:
+        if name in _KERNEL_MODULES:
+            _offer(name)
 
-        offer_linear()
-    if "moe" in settings.kernels:
-        from fusewright.integrations.vllm.experts import offer_experts
 
-        offer_experts()
+@functools.cache
+def _offer(name: str) -> None:
+    try:
+        importlib.import_module(f"{__package__}.{_KERNEL_MODULES[name]}").offer()
+    except (ImportError, AttributeError) as error:
+        logger.warning(
+            "Fusewright's kernel %r is off, since this vLLM lacks its hook: %s", name, first_line(error)
+        )
 
 
 def _in_another_process(config: Config, settings: Settings) -> EnginePass:
@@ -43,21 +53,22 @@ copyreg.pickle(EnginePass, lambda own: (_in_another_process, (own.config, own.se
 @functools.cache
 def _wrap_once() -> None:
     finish_flags, finish_config = PassConfig.__post_init__, VllmConfig.__post_init__
-    init_device = WorkerWrapperBase.init_device
+    init_device, unset = WorkerWrapperBase.init_device, PassConfig().fuse_act_padding
 
     def keep_padding(flags: Any) -> None:
         """vLLM turns this flag off on all but ROCm, where that would read as the user's wish."""
         if flags.fuse_act_padding and not current_platform.is_rocm():
-            flags.fuse_act_padding = None
+            flags.fuse_act_padding = unset
             flags.fusewright_pads = True
         finish_flags(flags)
 
     def configure(vllm_config: Any) -> None:
-        """First, while a flag that the user has not set is still None."""
+        """First, before vLLM fills in the flags that the user has not set."""
         settings = Settings.from_environment()
         if settings and pass_of(vllm_config) is None:  # a draft model's configuration is a copy
             _attach(vllm_config, settings)
         finish_config(vllm_config)
+        _leave_all_reduce(vllm_config)
 
     def start(wrapper: Any) -> None:
         init_device(wrapper)
@@ -86,13 +97,24 @@ def _attach(vllm_config: Any, settings: Settings) -> None:
             setattr(priorities, op, list(dict.fromkeys([name, *getattr(priorities, op)])))
 
 
-def _flags(vllm_config: Any) -> dict[str, bool | None]:
+def _leave_all_reduce(vllm_config: Any) -> None:
+    own = pass_of(vllm_config)
+    if own and own.config.enabled("fuse_allreduce_rms") and why_vllm_reduces(vllm_config, own.settings):
+        without = EnginePass(replace(own.config, fuse_allreduce_rms=False), own.settings)
+        vllm_config.compilation_config.inductor_compile_config[HOOK] = without
+
+
+def _flags(vllm_config: Any) -> dict[str, Any]:
     given = vllm_config.compilation_config.pass_config
-    flags = {name: getattr(given, name) for name in SHARED_FLAGS}
+    flags: dict[str, Any] = {
+        name: on for name in SHARED_FLAGS if isinstance(on := getattr(given, name), bool)
+    }
     if getattr(given, "fusewright_pads", False):
         flags["fuse_act_padding"] = True
     if not given.eliminate_noops:
         flags["eliminate_noops"] = False
     if envs.VLLM_BATCH_INVARIANT:  # these choose their kernel by the number of tokens
         flags |= {"fuse_allreduce_rms": False, "fuse_linear": False}
+    if current_platform.is_rocm() and "VLLM_ROCM_USE_AITER" in os.environ and not envs.VLLM_ROCM_USE_AITER:
+        flags["providers"] = ("triton",)
     return flags

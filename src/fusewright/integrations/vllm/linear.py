@@ -5,10 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.kernels import linear as registry
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
-    Fp8BlockScaledMMLinearKernel,
-)
-from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import FP8ScaledMMLinearKernel
 from vllm.platforms import current_platform
 
 from fusewright.dtypes import dtype_name
@@ -18,6 +14,9 @@ from fusewright.ops.gemm.library import LINEAR
 from fusewright.ops.weight import BLOCK, block_count
 
 _F32 = torch.float32
+# vLLM 0.32 has the second of each pair of names.
+_Kernel: Any = getattr(registry, "Fp8LinearKernel", None) or registry.FP8ScaledMMLinearKernel
+_BlockKernel: Any = getattr(registry, "Fp8BlockLinearKernel", None) or registry.Fp8BlockScaledMMLinearKernel
 
 
 def _kernel_for(layer: Any, blocks: bool) -> Kernel | None:
@@ -69,7 +68,7 @@ class _Offered:
         return True, None
 
 
-class FusewrightFp8Linear(_Offered, FP8ScaledMMLinearKernel):
+class FusewrightFp8Linear(_Offered, _Kernel):
     blocks = False
 
     def apply_scaled_mm(
@@ -79,7 +78,7 @@ class FusewrightFp8Linear(_Offered, FP8ScaledMMLinearKernel):
         return out.view(*rest["output_shape"])
 
 
-class FusewrightFp8BlockLinear(_Offered, Fp8BlockScaledMMLinearKernel):
+class FusewrightFp8BlockLinear(_Offered, _BlockKernel):
     blocks = True
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
@@ -87,7 +86,7 @@ class FusewrightFp8BlockLinear(_Offered, Fp8BlockScaledMMLinearKernel):
         return out
 
 
-def offer_linear() -> None:
+def offer() -> None:
     """First in line. `register_linear_kernel` would put them behind kernels that take every layer."""
     for table, kernel in (
         (registry._POSSIBLE_FP8_KERNELS, FusewrightFp8Linear),

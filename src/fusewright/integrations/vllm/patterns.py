@@ -4,6 +4,7 @@ Each function takes its op's arguments in order. It returns the op's results or,
 the new value of each mutated argument.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import get_fp8_mi
 from vllm.platforms import current_platform
 
 from fusewright.compat.distributed import summed_over
+from fusewright.graph.alignment import aligned
 
 _TINY = 1e-10  # the floor of a scale, where a kernel's own is not known
 
@@ -62,12 +64,13 @@ def _with_one_scale(x: Tensor, scale: Tensor, dtype: torch.dtype, limit: float) 
 
 
 def _in_groups(
-    x: Tensor, size: int, floor: float, dtype: torch.dtype, limit: float, by_columns: bool
+    x: Tensor, size: int, floor: float, dtype: torch.dtype, limit: float, powers_of_two: bool = False
 ) -> tuple[Tensor, Tensor]:
     groups = x.reshape(-1, x.shape[-1] // size, size)
     scales = _largest(groups).clamp_min(floor) / limit
-    codes, scales = _codes(groups, scales, dtype, limit).reshape(-1, x.shape[-1]), scales.squeeze(-1)
-    return codes, scales.t().contiguous().t() if by_columns else scales
+    if powers_of_two:
+        scales = scales.log2().ceil().exp2().clamp_min(2.0 ** math.ceil(math.log2(_TINY)))
+    return _codes(groups, scales, dtype, limit).reshape(-1, x.shape[-1]), scales.squeeze(-1)
 
 
 def _static(out: Tensor, x: Tensor, scale: Tensor, group_shape: Any = None) -> Tensor:
@@ -87,10 +90,12 @@ def _per_token(out: Tensor, x: Tensor, scales: Tensor, bound: Tensor | None) -> 
 
 
 def _per_group(x: Tensor, out: Tensor, scales: Tensor, size: int, *options: Any) -> tuple[Tensor, Tensor]:
-    floor, _, limit, powers_of_two, by_columns, _ = options
-    if powers_of_two:
-        raise Unsupported("rounds its scales to powers of two")
-    return _in_groups(x, size, floor, out.dtype, limit, by_columns)
+    floor, _, limit, powers_of_two, by_columns, for_tma = options
+    codes, scales = _in_groups(x, size, floor, out.dtype, limit, powers_of_two)
+    if by_columns and for_tma:
+        rows = scales.shape[0]
+        return codes, F.pad(scales.t(), (0, aligned(rows) - rows))[:, :rows].t()
+    return codes, scales.t().contiguous().t() if by_columns else scales
 
 
 def _aiter_per_tensor(out: Tensor, x: Tensor, scale: Tensor, dynamic: bool) -> tuple[Tensor, Tensor]:
@@ -111,7 +116,7 @@ def _aiter_per_group(x: Tensor, size: int, transposed: bool = False) -> tuple[Te
     if transposed:
         raise Unsupported("stores its scales in another order than their strides say")
     dtype = current_platform.fp8_dtype()
-    return _in_groups(x, size, _TINY, dtype, torch.finfo(dtype).max, by_columns=False)
+    return _in_groups(x, size, _TINY, dtype, torch.finfo(dtype).max)
 
 
 _NORM, _ADD_NORM, _QUANT = ("rms_norm",), ("add", "rms_norm"), ("quant",)

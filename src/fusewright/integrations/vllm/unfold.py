@@ -8,10 +8,12 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
+from fusewright.compat.dispatch import FUNCTIONALIZED_V2
 from fusewright.compat.inductor import is_erased, stable_topological_sort
 from fusewright.compiler.pipeline import located
 from fusewright.graph.subgraph import provenance_of
 from fusewright.integrations.vllm.call import VllmCall, name_of
+from fusewright.integrations.vllm.functional import as_first_version
 from fusewright.integrations.vllm.patterns import PATTERNS, Unsupported
 from fusewright.reporting.site import Code, Reason, Site
 
@@ -89,8 +91,8 @@ class Unfolder:
         for node in graph.nodes:
             if trace := node.meta.get("stack_trace"):  # so that a site's line is the model's
                 node.meta["stack_trace"] = _PLUMBING_FRAME.sub("", trace)
-        for node in [node for node in graph.nodes if name_of(node) in PATTERNS and node.users]:
-            call = self._tested(node)
+        for found in [node for node in graph.nodes if name_of(node) in PATTERNS and node.users]:
+            node, call = self._tested(found)
             if isinstance(call, VllmCall):
                 unfolded.append(_Unfolded(call))
             else:
@@ -99,11 +101,15 @@ class Unfolder:
                 declined.append(located(site, node))
         return unfolded, declined
 
-    def _tested(self, node: Node) -> VllmCall | Reason:
+    def _tested(self, node: Node) -> tuple[Node, VllmCall | Reason]:
+        """With the node that now holds the call."""
         try:
-            call = VllmCall(node)
+            node = as_first_version(node) if node.target is FUNCTIONALIZED_V2 else node
+            return node, self._compared(VllmCall(node))
         except Unsupported as unsupported:
-            return Reason(Code.UNSUPPORTED, f"{name_of(node)} {unsupported}")
+            return node, Reason(Code.UNSUPPORTED, f"{name_of(node)} {unsupported}")
+
+    def _compared(self, call: VllmCall) -> VllmCall | Reason:
         if call.name.startswith(_TRUSTED):
             return call
         if call.form not in self._disagreements:

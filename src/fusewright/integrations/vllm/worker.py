@@ -10,9 +10,9 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from fusewright.compat.distributed import lend_all_reduce
-from fusewright.integrations.vllm.engine import EnginePass, pass_of, tensor_parallel_group
+from fusewright.integrations.vllm.engine import EnginePass, pass_of, tensor_parallel_group, why_vllm_reduces
 from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
-from fusewright.integrations.vllm.settings import logger
+from fusewright.integrations.vllm.settings import SWITCH, logger
 from fusewright.ops.all_reduce.op import connect
 from fusewright.reporting.journal import Journal
 from fusewright.reporting.report import Report, save_report
@@ -84,6 +84,9 @@ def _idle(vllm_config: Any, own: EnginePass, direct: list[Site]) -> Iterator[Rea
             f"vLLM gave the pass no graph (mode {compilation.mode.name}, backend {compilation.backend!r}); "
             "`kernels` needs no compilation",
         )
+    if why := why_vllm_reduces(vllm_config, own.settings):
+        cure = f"{SWITCH}=fuse_allreduce_rms=true asks for ours"
+        yield Reason(Code.OWN_ALL_REDUCE, f"the all-reduce is left to vLLM, since {why}; {cure}")
     for name in own.settings.kernels:
         if not any(_KERNEL_PARTS[name] in site.parts for site in direct):
             yield Reason(Code.NO_MATCH, f"the kernel {name!r} was asked for, but vLLM offered it no layer")
