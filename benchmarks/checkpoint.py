@@ -44,13 +44,14 @@ def _filled(key: str, like: Tensor, device: torch.device) -> Tensor:
 
 
 def write_packed(config: Any, precision: str, folder: Path, device: torch.device) -> int:
-    """Returns its size in bytes."""
+    """The same at every call. Returns its size in bytes."""
     skeleton = random_model(config, torch.device("meta"))
     packed = described_headers(skeleton, Description.of(DESCRIPTIONS[precision]))
     layers = {key.removesuffix(suffix) for key in packed for suffix in (".weight_packed", "_blocks")}
     plain = {
         key: own for key, own in skeleton.state_dict().items() if key.removesuffix(".weight") not in layers
     }
+    torch.manual_seed(0)
     state = {
         key: _filled(key, own, device).cpu() if own.is_meta else own for key, own in (plain | packed).items()
     }

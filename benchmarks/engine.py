@@ -1,4 +1,4 @@
-"""Times one engine on one model, for `benchmarks.engines`. Random weights and greedy decoding."""
+"""Times one engine on one model, for `benchmarks.engines`. Random weights."""
 
 import functools
 import importlib.metadata
@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import random
+import shutil
 import statistics
 import sys
 import time
@@ -29,7 +30,8 @@ from fusewright.hf.loading import random_model
 from fusewright.tools.bench.model import quantize_with_torchao
 from fusewright.tools.bench.peers import PEER_OPTIONS
 
-Generate = Callable[[list[list[int]], int], None]  # gives each prompt so many new tokens
+# Gives each prompt so many new tokens, and returns the very last. Keywords are `SAMPLING`.
+Generate = Callable[..., int]
 
 # The prompts' lengths, and the new tokens over which a decode step is timed.
 WORKLOADS = {
@@ -39,11 +41,14 @@ WORKLOADS = {
     "32x512": ([512] * 32, 64),
     "padded": ([64, 128, 192, 256], 1),
 }
+EXTRA_WORKLOADS = {"512-sampled": ([512], 256), "32768": ([32768], 64), "32x8192": ([8192] * 32, 256)}
+SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 CACHE_TOKENS = 32768  # the workload "cache" has Fusewright hold so many, and gives its cache's bytes
 PACKED = ("w4a16", "mxfp4")  # the precisions that are loaded from a checkpoint
 _REPEATS, _WARM_UPS, _MOST_CALLS = 5, 3, 12
-_VLLM_ENVIRONMENT = {
+VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -56,23 +61,28 @@ _VLLM_ENVIRONMENT = {
 def _transformers(model: Any, options: Callable[[int, int], dict[str, Any]]) -> Generate:
     model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
 
-    def generate(prompts: list[list[int]], new: int) -> None:
+    def generate(prompts: list[list[int]], new: int, **sampling: float) -> int:
         longest = max(map(len, prompts))
         padded = np.array([[0] * (longest - len(prompt)) + prompt for prompt in prompts], np.int64)
         ids = torch.from_numpy(padded).to(model.device)
-        settings = {"max_new_tokens": new, "do_sample": False, **options(len(prompts), longest)}
-        assert (
-            model.generate(ids, attention_mask=(ids > 0).long(), **settings).cpu().shape[1] == longest + new
-        )
+        settings = {
+            "max_new_tokens": new,
+            "do_sample": bool(sampling),
+            **sampling,
+            **options(len(prompts), longest),
+        }
+        sequences = model.generate(ids, attention_mask=(ids > 0).long(), **settings).cpu()
+        assert sequences.shape[1] == longest + new
+        return int(sequences[-1, -1])
 
     return generate
 
 
-def _fusewright(config: Any, precision: str, folder: Path) -> Generate:
+def optimized(config: Any, precision: str, folder: Path, **settings: Any) -> Any:
     if precision in PACKED:
         size = write_packed(config, precision, folder / "checkpoint", torch.device("cuda"))
         torch.cuda.reset_peak_memory_stats()
-        model = fw.from_pretrained(folder / "checkpoint")
+        model = fw.from_pretrained(folder / "checkpoint", settings)
         memory = {
             "checkpoint": size,
             "peak": torch.cuda.max_memory_allocated(),
@@ -82,10 +92,17 @@ def _fusewright(config: Any, precision: str, folder: Path) -> Generate:
         print(memory, file=sys.stderr, flush=True)
     else:
         model = fw.optimize(
-            random_model(config, torch.device("cuda")), quantize="fp8" if precision == "fp8" else None
+            random_model(config, torch.device("cuda")),
+            settings,
+            quantize="fp8" if precision == "fp8" else None,
         )
+    return model
+
+
+def _fusewright(config: Any, precision: str, folder: Path, **settings: Any) -> Generate:
+    model = optimized(config, precision, folder, **settings)
     generate: Any = _transformers(model, lambda batch, length: {})
-    generate.cache_bytes = model.generate.cache_bytes
+    generate.cache_bytes, generate.report = model.generate.cache_bytes, lambda: fw.report(model)
     return generate
 
 
@@ -107,13 +124,17 @@ def _stock(config: Any, precision: str, folder: Path) -> Generate:
 
 
 def _vllm(config: Any, precision: str, folder: Path) -> Generate:
-    os.environ.update(_VLLM_ENVIRONMENT)
+    os.environ.update(VLLM_ENVIRONMENT)
     from vllm import LLM, SamplingParams
 
     config.architectures = [type(random_model(config, torch.device("meta"))).__name__]
-    if precision in DESCRIPTIONS:
-        config.quantization_config = DESCRIPTIONS[precision]
-    config.save_pretrained(folder)
+    if precision in PACKED:  # the same weights as ours, and so the same routes to experts
+        write_packed(config, precision, folder / "checkpoint", torch.device("cuda"))
+        torch.cuda.empty_cache()
+    else:
+        if precision in DESCRIPTIONS:
+            config.quantization_config = DESCRIPTIONS[precision]
+        config.save_pretrained(folder / "checkpoint")
     # Its defaults for the delta rule and for heads of 512 need packages that an install may lack.
     backends: dict[str, Any] = {}
     if importlib.util.find_spec("flashinfer") is None:
@@ -122,8 +143,8 @@ def _vllm(config: Any, precision: str, folder: Path) -> Generate:
         backends["attention_backend"] = "TRITON_ATTN"
     # Without prefix caching, since every prompt is new. The cache's size is given, since the GPU is shared.
     engine = LLM(
-        str(folder),
-        load_format="dummy",
+        str(folder / "checkpoint"),
+        load_format="auto" if precision in PACKED else "dummy",
         skip_tokenizer_init=True,
         max_model_len=9216,
         max_num_seqs=64,
@@ -134,10 +155,13 @@ def _vllm(config: Any, precision: str, folder: Path) -> Generate:
         **backends,
     )
 
-    def generate(prompts: list[list[int]], new: int) -> None:
-        settings = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+    def generate(prompts: list[list[int]], new: int, **sampling: Any) -> int:
+        settings = SamplingParams(
+            **sampling or {"temperature": 0}, max_tokens=new, ignore_eos=True, detokenize=False
+        )
         answers = engine.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False)
         assert all(len(answer.outputs[0].token_ids) == new for answer in answers)
+        return int(answers[-1].outputs[0].token_ids[-1])
 
     return generate
 
@@ -149,6 +173,7 @@ def _marlin(config: Any, precision: str, folder: Path) -> Generate:
 
 
 ENGINES = {"fusewright": _fusewright, "vllm": _vllm, "vllm-marlin": _marlin, "stock": _stock}
+EXTRA_ENGINES = {"fusewright-fp8-cache": functools.partial(_fusewright, kv_cache_dtype="fp8")}
 
 
 def settled(call: Callable[[], float]) -> float:
@@ -161,11 +186,15 @@ def settled(call: Callable[[], float]) -> float:
 
 def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any]:
     """Medians. A step is the whole call less the first token, over the tokens that follow."""
-    (lengths, new), chance, row = WORKLOADS[workload], random.Random(0), dict[str, Any](workload=workload)
+    (lengths, new), chance, row = (
+        (WORKLOADS | EXTRA_WORKLOADS)[workload],
+        random.Random(0),
+        dict[str, Any](workload=workload),
+    )
 
     def call(count: int) -> float:
         prompts, began = [chance.choices(range(3, vocabulary), k=n) for n in lengths], time.perf_counter()
-        generate(prompts, count)
+        generate(prompts, count, **SAMPLING if workload.endswith("sampled") else {})
         return (time.perf_counter() - began) * 1e3
 
     def timed() -> None:
@@ -184,10 +213,11 @@ def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any
 
 
 @torch.no_grad()
-def main(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
+def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
     config, rows, began = load_config(shape), [], running_seconds(folder)
-    generate = ENGINES[engine](config, precision, folder)
+    generate = (ENGINES | EXTRA_ENGINES)[engine](config, precision, folder)
     torch.cuda.empty_cache()
+    shutil.rmtree(folder / "checkpoint", ignore_errors=True)
     (folder / "loaded").touch()
     generate([list(range(3, 67))], 2)
     start = {"start_s": running_seconds(folder) - began}
@@ -201,7 +231,11 @@ def main(folder: Path, engine: str, shape: str, precision: str, *workloads: str)
             generate([[3] * (CACHE_TOKENS - 2)], 2)
             rows.append({"workload": workload, "bytes": generate.cache_bytes()})
         print(rows[-1:], file=sys.stderr, flush=True)
-    memory = {"bytes": json.loads(file.read_text())} if (file := folder / "bytes.json").exists() else {}
+    extras = {"bytes": json.loads(file.read_text())} if (file := folder / "bytes.json").exists() else {}
+    if precision in PACKED:
+        extras["tokens"] = [generate([list(range(first, first + 64))], 1) for first in range(3, 3200, 200)]
+    if hasattr(generate, "report"):
+        extras["notes"] = [note.message for note in generate.report().notes]
     write_atomically(
-        folder / "result.json", json.dumps({"versions": versions, "rows": rows} | start | memory)
+        folder / "result.json", json.dumps({"versions": versions, "rows": rows} | start | extras)
     )

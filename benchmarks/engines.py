@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.chart import engines_chart
-from benchmarks.engine import ENGINES, PACKED, WORKLOADS
+from benchmarks.engine import ENGINES, EXTRA_ENGINES, EXTRA_WORKLOADS, PACKED, WORKLOADS
 from benchmarks.publish import ENGINE_CHART
 from benchmarks.side_by_side import Case, run_cases
 from benchmarks.tables import ENGINE_RESULTS
@@ -56,9 +56,15 @@ def runs_on(engine: str, model: Model) -> bool:
 def case_for(name: str, engine: str, workloads: Sequence[str]) -> Case:
     model, arguments = MODELS[name], " ".join(workloads)
     gib = model.bf16_gib + 8 if engine == "stock" else model.gib  # torchao leaves experts in bf16
+    if engine.startswith("vllm"):  # its cache is of a fixed size
+        arguments = " ".join(own for own in workloads if own not in ("32768", "32x8192"))
+    elif "32x8192" in workloads:
+        gib += 48
     command = f"{engine} benchmarks/shapes/{model.shape}.json {model.precision} {arguments}"
     loading = 0 if engine.startswith("vllm") else model.bf16_gib
-    return Case(f"{name}-{engine}", command, gib, compilers=4, is_engine=True, loading_gib=loading)
+    return Case(
+        f"{name}-{engine}", command, gib, compilers=4, module="benchmarks.engine", loading_gib=loading
+    )
 
 
 def with_runs(stored: dict[str, Any], gpu: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -66,7 +72,8 @@ def with_runs(stored: dict[str, Any], gpu: str, runs: list[dict[str, Any]]) -> d
     measured, labels = {run["model"] for run in runs}, [model.label for model in MODELS.values()]
     kept = [run for run in stored["runs"] if run["model"] not in measured] if stored.get("gpu") == gpu else []
     ordered = sorted(
-        kept + runs, key=lambda run: (labels.index(run["model"]), [*ENGINES].index(run["engine"]))
+        kept + runs,
+        key=lambda run: (labels.index(run["model"]), [*ENGINES, *EXTRA_ENGINES].index(run["engine"])),
     )
     return {"format": FORMAT, "gpu": gpu, "runs": ordered}
 
@@ -74,8 +81,8 @@ def with_runs(stored: dict[str, Any], gpu: str, runs: list[dict[str, Any]]) -> d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--engine", action="append", choices=ENGINES)
-    parser.add_argument("--workload", action="append", choices=[*WORKLOADS, "cache"])
+    parser.add_argument("--engine", action="append", choices=ENGINES | EXTRA_ENGINES)
+    parser.add_argument("--workload", action="append", choices=[*WORKLOADS, *EXTRA_WORKLOADS, "cache"])
     parser.add_argument("--output", type=Path, default=ENGINE_RESULTS)
     parser.add_argument("--chart", type=Path, default=ENGINE_CHART)
     parser.add_argument("--seconds", type=float, default=3600, help="Give up after so long.")

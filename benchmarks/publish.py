@@ -9,7 +9,6 @@ from benchmarks.tables import ENGINE_RESULTS, RESULTS, Cases, with_tables
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 CHART = PAGE.with_name("roofline.svg")
 ENGINE_CHART = PAGE.with_name("engines.svg")
-PAGES = {PAGE: RESULTS, PAGE.with_name("benchmarks-h100.md"): RESULTS.with_name("results-h100.json")}
 
 
 def stored_cases(results: Path) -> Cases:
@@ -18,7 +17,6 @@ def stored_cases(results: Path) -> Cases:
 
 
 if __name__ == "__main__":
-    for page, results in PAGES.items():
-        page.write_text(with_tables(page.read_text(), stored_cases(results)))
+    PAGE.write_text(with_tables(PAGE.read_text(), stored_cases(RESULTS)))
     CHART.write_text(roofline_chart(stored_cases(RESULTS)))
     ENGINE_CHART.write_text(engines_chart(json.loads(ENGINE_RESULTS.read_text())))

@@ -5,8 +5,10 @@ stopped. Inductor's own tuning takes turns too, so that the peer is tuned as wel
 """
 
 import contextlib
+import importlib
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -26,13 +28,13 @@ _DRAIN = 0.15  # seconds for the kernels that stopped processes had already queu
 @dataclass(frozen=True)
 class Case:
     name: str
-    command: str  # the arguments of `fusewright bench`, or of `benchmarks.engine.main`
+    command: str  # the arguments of `fusewright bench`, or of `module`
     gib: int  # of the GPU's memory, at its peak
     flash_stand_in: bool = False
     compilers: int = 1  # processes that build Inductor's kernels
     only_fills_caches: bool = False
     times_compiling: bool = False  # which other cases' work would lengthen, so it runs alone
-    is_engine: bool = False
+    module: str | None = None  # whose `work` takes the command
     loading_gib: int = 0  # a higher peak, until it makes the file `loaded`
 
 
@@ -90,8 +92,8 @@ def _start(case: Case, folder: Path) -> subprocess.Popen[str]:
         "TORCHINDUCTOR_COMPILE_THREADS": str(case.compilers),
         "COLUMNS": "200",
     }
-    kind = "engine" if case.is_engine else "flash" if case.flash_stand_in else "bench"
-    command = [sys.executable, "-m", __name__, str(own), kind, *case.command.split()]
+    kind = case.module or ("flash" if case.flash_stand_in else "bench")
+    command = [sys.executable, "-m", __name__, str(own), kind, *shlex.split(case.command)]
     with FileLock(folder / "lock"):  # a process must not start beside a measurement
         process = subprocess.Popen(
             command,
@@ -159,10 +161,8 @@ def _work(own: Path, kind: str, arguments: list[str]) -> None:
         return tune(kernel, **options)
 
     benchmarker.benchmark_gpu = loaded_then_tuned
-    if kind == "engine":
-        from benchmarks import engine
-
-        engine.main(own, *arguments)
+    if kind not in ("flash", "bench"):
+        importlib.import_module(kind).work(own, *arguments)
         os._exit(0)  # an ordinary exit waits for vLLM's engine process
     if kind == "flash":
         from benchmarks.flash_stand_in import install

@@ -1,4 +1,4 @@
-"""The tables of the docs' benchmark pages, from stored results.
+"""The tables of the docs' benchmarks page, from stored results.
 
 A table follows a line `<!-- table: NAME -->`.
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 RESULTS = Path(__file__).with_name("results.json")
 ENGINE_RESULTS = RESULTS.with_name("engines.json")
+SPECULATION_RESULTS = RESULTS.with_name("speculation.json")
 
 Cases = dict[str, Any]
 Rows = Iterator[list[str]]  # the first is the heading
@@ -229,7 +230,26 @@ def _architectures(_: Cases) -> Rows:
         yield [run["model"], run["engine"], _figure(run["start_s"]), *cells, cache]
 
 
+def _draft_steps(_: Cases) -> Rows:
+    yield ["Model", "Decode, ms", "4 tokens", "8", "16"]
+    for row in json.loads(SPECULATION_RESULTS.read_text())["shapes"]:
+        costs = (f"{row[f'width_{width}_ms'] / row['decode_ms']:.2f}" for width in (4, 8, 16))
+        yield [row["model"], _figure(row["decode_ms"]), *costs]
+
+
+def _draft_speeds(_: Cases) -> Rows:
+    yield ["Engine", "Drafts", "Edits: tokens a second", "accepted", "GSM8K: tokens a second", "accepted"]
+    lines: dict[tuple[str, str], list[str]] = {}
+    for row in json.loads(SPECULATION_RESULTS.read_text())["text"]:
+        kind = f"{row['method']}, up to {row['drafts']}" if row["drafts"] else "none"
+        rate = f"{row['accepted'] / row['drafted']:.0%}" if row["drafted"] else ""
+        lines.setdefault((row["engine"], kind), []).extend([_figure(row["tokens_per_s"]), rate])
+    yield from ([*labels, *cells] for labels, cells in lines.items())
+
+
 TABLES = {
+    "draft steps": _draft_steps,
+    "draft speeds": _draft_speeds,
     "engines": _engines,
     "architectures": _architectures,
     "norms": _norms,

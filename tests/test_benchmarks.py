@@ -8,16 +8,28 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import chart, checkpoint, engine, engines, headline, publish, side_by_side, tables
+import fusewright as fw
+from benchmarks import (
+    chart,
+    checkpoint,
+    engine,
+    engines,
+    headline,
+    publish,
+    side_by_side,
+    speculation,
+    tables,
+)
 from benchmarks.side_by_side import Case, run_cases
 from fusewright.errors import BenchmarkError
 from fusewright.hf.loading import load_model
+from tests.support.drafts import uncompiled
 from tests.support.environment import DEVICE
+from tests.support.graphs import FAST_KERNELS
 from tests.support.models import tiny_config, tiny_model, tokens
 
 CASES = publish.stored_cases(tables.RESULTS)
 DECLARED = {case.name: case for cases in headline.PARTS.values() for case in cases}
-each_gpu = pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
 
 
 def test_the_chart_shows_the_stored_figures():
@@ -27,9 +39,8 @@ def test_the_chart_shows_the_stored_figures():
     )
 
 
-@each_gpu
-def test_a_page_shows_the_stored_figures_of_one_gpu(page):
-    text, cases = page.read_text(), publish.stored_cases(publish.PAGES[page])
+def test_the_page_shows_the_stored_figures_of_one_gpu():
+    text, cases = publish.PAGE.read_text(), CASES
     assert tables.with_tables(text, cases) == text
     assert tables.with_tables(text, cases | {"30b-decode-1": cases["14b-decode-1"]}) != text
     assert len({case["card"] for case in cases.values()}) == 1
@@ -47,9 +58,8 @@ def test_batching_against_the_untuned_peer_gets_a_row_of_its_own():
     assert added == ["40 layers, peer not tuned", "200", "", "300", "1.50"]
 
 
-@each_gpu
-def test_each_stored_figure_came_from_today_s_command_within_its_memory(page):
-    for name, stored in publish.stored_cases(publish.PAGES[page]).items():
+def test_each_stored_figure_came_from_today_s_command_within_its_memory():
+    for name, stored in CASES.items():
         assert stored["command"] == f"fusewright bench {DECLARED[name].command}"
         peak = max(row.get("peak_bytes_with_compile") or 0 for row in stored["rows"])
         assert peak <= DECLARED[name].gib * 2**30, name
@@ -158,3 +168,13 @@ def test_a_step_that_takes_no_time_is_refused(monkeypatch):
     monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     with pytest.raises(BenchmarkError, match="not warm"):
         engine.measure(lambda _, new: clock.__setitem__(0, clock[0] + 1 / new), "512", 96)
+
+
+def test_drafts_and_turns_are_timed_through_generate(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    model = fw.optimize(tiny_model(num_hidden_layers=1, vocab_size=1000), FAST_KERNELS)
+    with uncompiled(model):
+        assert speculation.step_ms(model, 4, 16) != 0
+        assert model.generate.drafts.drafted == 3 * model.generate.drafts.steps
+        assert len(speculation.turns_ms(model, 100, 2)) == 2
+    assert fw.report(model).notes == [] and len(set(speculation.edit_prompts())) == 10
