@@ -23,7 +23,7 @@ import fusewright as fw
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.dtypes import relative_error
 from fusewright.hf.loading import load_model, load_tokenizer
-from fusewright.tools.bench.model import quantize_with_torchao
+from fusewright.tools.bench.peers import quantize_with_torchao
 
 
 def logits_of(model: Any, windows: torch.Tensor, step: int) -> torch.Tensor:

@@ -27,8 +27,7 @@ from fusewright.errors import BenchmarkError
 from fusewright.files import write_atomically
 from fusewright.hf.configs import load_config
 from fusewright.hf.loading import random_model
-from fusewright.tools.bench.model import quantize_with_torchao
-from fusewright.tools.bench.peers import PEER_OPTIONS
+from fusewright.tools.bench.peers import PEER_OPTIONS, quantize_with_torchao
 
 # Gives each prompt so many new tokens, and returns the very last. Keywords are `SAMPLING`.
 Generate = Callable[..., int]

@@ -6,11 +6,11 @@ import math
 import pytest
 
 import fusewright as fw
+from fusewright.compiler.fusion_pass import switches_in_use
 from fusewright.errors import BenchmarkError
 from fusewright.reporting.site import Site
 from fusewright.tools.bench import startup
 from fusewright.tools.bench.agreement import Truth, require_close
-from fusewright.tools.bench.fusions import switches_in_use
 from fusewright.tools.bench.workloads import WORKLOADS, Runner
 from tests.support.graphs import FAST_KERNELS
 from tests.support.models import tiny_model

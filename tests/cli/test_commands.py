@@ -11,11 +11,12 @@ import torch
 import fusewright as fw
 from fusewright.hf.forward import CompiledForward
 from fusewright.hf.swaps import OWN_LOOP
+from fusewright.models.weights import WeightBytes
 from fusewright.ops.experts import tuner as moe_tuner
 from fusewright.reporting.site import Code, Reason
 from fusewright.runtime.calls import ShapedForward
 from fusewright.runtime.runner import ModelRunner
-from fusewright.tools.roofline import weight_bytes
+from fusewright.tools.bench.peers import quantize_with_torchao
 from tests.support.drafts import vary_drafts
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
@@ -65,7 +66,19 @@ def test_the_roofline_counts_the_weights_that_a_token_reads(family, tied):
     model = fw.prepare(tiny_model(family, num_hidden_layers=1, tie_word_embeddings=tied))
     attention, mlp, norms, head = 2 * 64 * (64 + 32), 3 * 64 * 96, 3 * 64, 96 * 64
     routed = 2 * mlp + 4 * 64 if family == "mixtral" else mlp
-    assert weight_bytes(model) == 2 * (attention + routed + norms + head)
+    assert WeightBytes.of_decoder(model).per_token == 2 * (attention + routed + norms + head)
+
+
+@pytest.mark.parametrize("weights", ["int4", "fp8", "torchao"])
+def test_the_roofline_counts_quantized_weights_as_they_are_stored(weights):
+    model = tiny_model("llama", num_hidden_layers=1)
+    if weights == "torchao":
+        quantize_with_torchao(model)
+    else:
+        fw.prepare(model, quantize=weights)
+    values, rows, plain = 2 * 64 * (64 + 32) + 3 * 64 * 96, 2 * (64 + 32) + 2 * 96 + 64, 3 * 64 + 96 * 64
+    stored = values // 2 + 2 * values // 32 if weights == "int4" else values + 4 * rows
+    assert WeightBytes.of_decoder(model).per_token == stored + 2 * plain
 
 
 @pytest.mark.slow
@@ -253,6 +266,12 @@ def test_a_model_is_usable_after_running_out_of_memory(monkeypatch):
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="has a GPU")
 def test_benchmarks_say_that_they_need_a_gpu(fusewright):
     assert fusewright("bench", "kernels")[::2] == (1, "error: measuring needs a GPU, and torch sees none\n")
+
+
+@pytest.mark.parametrize("command", ["model", "startup", "batching"])
+def test_int4_is_not_compared_with_a_peer_in_fp8(fusewright, folder, command):
+    code, _, error = fusewright("bench", command, folder, "--quantize", "int4")
+    assert code == 2 and "no int4 to compare with" in error
 
 
 @pytest.mark.gpu

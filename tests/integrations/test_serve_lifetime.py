@@ -64,6 +64,11 @@ def test_a_dead_engine_fails_its_requests_and_the_health_check(served):
     assert served.process.wait(60) == 1
 
 
+def test_the_engine_shows_no_other_library_s_imports(served):
+    log = served.log.read_text()
+    assert "Compiling for" in log and "torchao" not in log and "_pytree" not in log
+
+
 def test_the_engine_does_not_outlive_a_killed_server(served):
     engine = engine_of(served)
     served.process.kill()

@@ -90,6 +90,7 @@ def model(
 ) -> None:
     """Time eager, stock torch.compile and Fusewright on one model."""
     config = _for_this_gpu(level, settings)
+    _require_peer(quantize)
     from fusewright.tools.bench import model, workloads
 
     build, case = _builder(name, dtype, quantize, layers, vocab)
@@ -156,6 +157,7 @@ def startup(
 ) -> None:
     """Time the first generate() in a new process, with empty compile caches and with full ones."""
     config = _for_this_gpu(level, settings)
+    _require_peer(quantize)
     from fusewright.tools.bench import startup
 
     build, case = _builder(name, dtype, quantize, layers)
@@ -187,6 +189,7 @@ def batching(
 ) -> None:
     """Time Transformers' continuous batching, as it comes and with the model optimized."""
     config = _for_this_gpu(level, settings)
+    _require_peer(quantize)
     from fusewright.tools.bench import batching
 
     build, case = _builder(name, dtype, quantize, layers)
@@ -288,6 +291,11 @@ def _for_this_gpu(level: int | None, settings: list[str] | None) -> Config:
     if config.target:
         raise ConfigError("a benchmark runs on the GPU that is present; leave target out")
     return config
+
+
+def _require_peer(quantize: Quantize) -> None:
+    if quantize == "int4":
+        raise ConfigError("stock torch.compile has no int4 to compare with; compare with vLLM instead")
 
 
 def _builder(

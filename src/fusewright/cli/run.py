@@ -96,9 +96,9 @@ def _for_a_cpu(config: Config) -> Config:
 
 
 def _require_one_vocabulary(name: str, draft: str) -> None:
-    from fusewright.hf.configs import adapter_base, load_config
+    from fusewright.hf.configs import load_config
 
-    sizes = [load_config(adapter_base(own, {}) or own).get_text_config().vocab_size for own in (draft, name)]
+    sizes = [load_config(own).get_text_config().vocab_size for own in (draft, name)]
     if sizes[0] != sizes[1]:
         raise ModelError(f"{draft} has a vocabulary of {sizes[0]}, but {name} has one of {sizes[1]}")
 

@@ -10,9 +10,10 @@ import torch
 from transformers import TextStreamer
 
 from fusewright.errors import is_out_of_memory
+from fusewright.models.weights import WeightBytes
 from fusewright.reporting.report import Report
 from fusewright.reporting.site import Code
-from fusewright.tools.roofline import memory_bandwidth, weight_bytes
+from fusewright.tools.roofline import memory_bandwidth
 
 _COST_NOTHING = (Code.NO_GAIN, Code.NO_PROVIDER, Code.SKIPPED, Code.DISABLED, Code.ASSUMED)
 
@@ -46,7 +47,7 @@ def summary(model: Any, report: Report, rate: float | None) -> Iterator[str]:
         yield f"Memory: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB of the GPU's at the peak"
     else:
         yield f"Memory: {psutil.Process().memory_info().rss / 1e9:.1f} GB for the whole process"
-    if rate and (size := weight_bytes(model)) and (bandwidth := _bandwidth()):
+    if rate and (size := WeightBytes.of_decoder(model).per_token) and (bandwidth := _bandwidth()):
         yield (
             f"Roofline: {rate * size / bandwidth:.0%}; a token reads {size / 1e9:.2f} GB of weights,"
             f" and this memory gives {bandwidth / 1e9:,.0f} GB/s"

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fusewright.cli.options import progress
+from fusewright.files import write_atomically
 
 
 class Results:
@@ -44,4 +45,4 @@ class Results:
             Console(width=120).print(table)
             print(f"{result['card']}, {result['bytes_per_second'] / 1e12:.2f} TB/s: {summary}")
         if output:
-            output.write_text(json.dumps(result, indent=2) + "\n")
+            write_atomically(output, json.dumps(result, indent=2) + "\n")

@@ -27,7 +27,7 @@ def tune(
 
     with stage(f"Loading {name}"):
         config = configs.load_config(name)
-        if getattr(config, "quantization_config", None):
+        if configs.quantization_of(config):
             model = loading.load_model(name, device, dtype)
         else:  # only the shapes matter
             model = loading.random_model(configs.up_to_first_experts(config), device, dtype)

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusewright.dtypes import is_fp8
 
-_TORCH = Path(torch.__file__).parent
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _RESUMED = "torch_dynamo_resume_in"
 _USES_CONSTANTS = ("sqrt", "rms_norm", "sigmoid", "tanh", "erf")
 _serial_numbers = itertools.count()
@@ -41,6 +41,11 @@ def _feeds_a_kernel(node: Node, steps: int) -> bool:
     return steps > 0 and any(_feeds_a_kernel(user, steps - 1) for user in node.users)
 
 
+def is_users_file(path: str) -> bool:
+    """Neither torch's nor ours."""
+    return not any(map(Path(path).is_relative_to, _LIBRARIES))
+
+
 def ends_the_call(module: GraphModule) -> bool:
     """Whether the graph being compiled is the last fragment of the user's compiled function."""
     reason = getattr(module, "compile_subgraph_reason", None)
@@ -49,7 +54,7 @@ def ends_the_call(module: GraphModule) -> bool:
     running = [TracingContext.get().traced_code[0].co_name]
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "compile_wrapper":
-        if not any(map(Path(frame.f_code.co_filename).is_relative_to, (_TORCH, Path(__file__).parents[1]))):
+        if is_users_file(frame.f_code.co_filename):
             running.append(frame.f_code.co_name)
         frame = frame.f_back
     return all(name.startswith(_RESUMED) for name in running[:-1])
@@ -92,9 +97,8 @@ def mark_varying(tensor: torch.Tensor, dims: Iterable[int]) -> None:
 
 def layout_guard(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     """A fast test that its arguments have these tensors' types, dtypes, devices, sizes and strides."""
-    if any(
-        type(tensor) is not torch.nn.Parameter for tensor in tensors
-    ):  # a subclass may keep them in Python
+    # A subclass may keep them in Python.
+    if any(type(tensor) is not torch.nn.Parameter for tensor in tensors):
         return lambda *_: False
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

@@ -16,9 +16,10 @@ from torch._subclasses.fake_tensor import (
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusewright.compat.dynamo import is_users_file
+
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 _ITEM = torch.ops.aten._local_scalar_dense.default
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
 
 def lacks_values(tensor: Tensor) -> bool:
@@ -89,5 +90,5 @@ class Weightless(FakeTensorMode):
 
 def model_line(frames: traceback.StackSummary) -> str:
     """The innermost line that is neither torch's nor ours."""
-    own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES))]
+    own = [frame for frame in frames if is_users_file(frame.filename)]
     return f"{Path(own[-1].filename).name}:{own[-1].lineno}" if own else "an unknown line"

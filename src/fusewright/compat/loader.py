@@ -30,10 +30,14 @@ def headers_of(files: Sequence[str]) -> dict[str, Tensor]:
     }
 
 
+def _for_files(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key != "trust_remote_code"}
+
+
 def optional_file(name: str, file: str, options: dict[str, Any]) -> str | None:
     """Of a folder or of a model on the hub."""
     with contextlib.suppress(OSError, ValueError):  # reading the configuration says why
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **options)
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **_for_files(options))
     return None
 
 
@@ -44,7 +48,7 @@ def load_adapter(model: Any, name: str, options: dict[str, Any]) -> None:
     try:
         for weight in narrow:
             weight.data = weight.data.view(torch.uint8)
-        found = model.load_adapter(name, adapter_kwargs=options)
+        found = model.load_adapter(name, adapter_kwargs=_for_files(options))
     finally:
         for weight, own in zip(narrow, dtypes, strict=True):
             weight.data = weight.data.view(own)
@@ -85,11 +89,8 @@ class Renamer:
         self._prefix, self._state = model.base_model_prefix, model.state_dict()
 
     def __call__(self, key: str, converted: bool) -> str:
-        return str(
-            rename_source_key(key, self._renamings, self._converters * converted, self._prefix, self._state)[
-                0
-            ]
-        )
+        converters = self._converters if converted else []
+        return str(rename_source_key(key, self._renamings, converters, self._prefix, self._state)[0])
 
     def unprefixed(self, key: str) -> str:
         """As a converter is given it."""

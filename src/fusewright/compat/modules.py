@@ -44,9 +44,8 @@ def apply_keeping_dtypes(
             return convert(tensor)
         integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
         bits = convert(tensor.view(integers))
-        return (
-            bits.view(tensor.dtype) if bits.dtype == integers else tensor.to(bits.device)
-        )  # `type` casts all
+        # `Module.type` casts integers too.
+        return bits.view(tensor.dtype) if bits.dtype == integers else tensor.to(bits.device)
 
     converted: nn.Module = nn.Module._apply(module, move, recurse)
     return converted

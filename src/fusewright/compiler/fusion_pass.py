@@ -132,11 +132,18 @@ class FusionPass(CustomGraphPass):
         ]
         for switch, facts in SWITCHES.items():
             asked = getattr(self.config, switch) and facts["parts"] and self.journal.graphs
-            if asked and not matches_any(switch, found):
+            if asked and not _matches_any(switch, found):
                 yield Reason(Code.NO_MATCH, f"{switch} is on, but no site holds {' + '.join(facts['parts'])}")
 
 
-def matches_any(switch: str, sites: list[set[str]]) -> bool:
+def switches_in_use(report: Report) -> list[str]:
+    """Those behind its fused sites."""
+    fused = [set(site.parts) for site in report.sites if site.status == "fused"]
+    used = [switch for switch in SWITCHES if _matches_any(switch, fused)]
+    return used + ["merge_projections"] * ({"merge"} in fused)
+
+
+def _matches_any(switch: str, sites: list[set[str]]) -> bool:
     """Whether one of these sites, each given as its parts, holds all that `switch` fuses."""
     wanted = [set(part.split("|")) for part in SWITCHES[switch]["parts"]]
     return bool(wanted) and any(all(parts & choices for choices in wanted) for parts in sites)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from torch.fx import Node
 
+from fusewright.compat.dynamo import is_users_file
+
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)')
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _DECORATORS = re.compile(r"/transformers/utils/|/kernels/(_internals/)?layer/")
 _ROOT = re.compile(r"^(getattr\()*[LG]\[.*?\](\[0\](?=\.__self__))?")
 _GLOBAL = re.compile(r"(getattr\()*G\[")
@@ -33,7 +33,7 @@ def calling_frame(node: Node, *, innermost: bool = False) -> tuple[str, str] | N
     """`file:line` and the function's name. Every norm shares its own line, so its caller's says more."""
     traced = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [frame for frame in traced if not _DECORATORS.search(Path(frame[0]).as_posix())]
-    own = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, _LIBRARIES))]
+    own = [frame for frame in frames if is_users_file(frame[0])]
     if not own:
         return None
     path, line, function = own[-2] if len(own) > 1 and own[-1] == frames[-1] and not innermost else own[-1]

@@ -9,11 +9,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fusewright.compat import batching
-from fusewright.compat.transformers import attention_implementation, use_attention
+from fusewright.compat.transformers import use_attention
 from fusewright.config import Config
 from fusewright.errors import first_line
 from fusewright.hf import managers
 from fusewright.hf.forward import CompiledForward
+from fusewright.hf.swaps import stock_attention
 from fusewright.models.probe import probe_tokens, probing, replica
 from fusewright.models.record import Record, record_of
 from fusewright.models.shards import summing_groups
@@ -48,9 +49,7 @@ class StartBatching:
         if unsupported := _unsupported_reason(model, record):
             why = f"continuous batching runs uncompiled, with Transformers' attention: {unsupported}"
             record.note(Reason(Code.SLOW_PATH, why), warn=record.config.enabled("fuse_attention"))
-            current = attention_implementation(model)
-            stock = record.replaced_attention if current == attention.NAME else current
-            return managers.Manager(model, stock or "eager", **settings)
+            return managers.Manager(model, stock_attention(model, record), **settings)
         capturable = _is_capturable(model, record.config)
         return managers.PagedManager(model, attention.NAME, capturable, **settings)
 

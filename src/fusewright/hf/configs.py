@@ -89,9 +89,7 @@ def load_config(name: str, **options: Any) -> Any:
 def json_beside(name: str, file: str, options: dict[str, Any]) -> dict[str, Any] | None:
     if Path(name).is_file():
         return None
-    path = optional_file(
-        name, file, {key: value for key, value in options.items() if key != "trust_remote_code"}
-    )
+    path = optional_file(name, file, options)
     with explained(name, "configuration"):
         return json_object(read_text(Path(path), "configuration"), file) if path else None
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from fusewright.compat.transformers import allow_hidden_states, load_mtp_head
 from fusewright.errors import MovedName
 from fusewright.models.record import record_of
+from fusewright.models.weights import WeightBytes
 from fusewright.runtime.cache import UnsupportedCache, cache_layout
 from fusewright.runtime.runner import ModelRunner
 from fusewright.runtime.shapes import MAX_DRAFT_STEP
@@ -63,7 +64,7 @@ class Drafting:
 
     @functools.cached_property
     def cost(self) -> StepCost:
-        return StepCost(self.model, self.model.config, len(self.runner.cache.layers))
+        return StepCost(WeightBytes.of_decoder(self.model), len(self.runner.cache.layers), self.model.device)
 
     @functools.cached_property
     def space(self) -> Workspace:

@@ -57,9 +57,7 @@ def load_model(
         shared = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
         model = load_model(base, device, dtype, ranks, **shared, **options)
         with explained(name, "adapter"):
-            load_adapter(
-                model, name, {key: value for key, value in hub.items() if key != "trust_remote_code"}
-            )
+            load_adapter(model, name, hub)
         return model.eval()
     config, device = load_config(name, **hub), device or default_device()
     if not has_weights(str(Path(name, hub.get("subfolder", "")))):
@@ -113,7 +111,7 @@ def _choose_quantizer(config: Any, is_given: bool) -> None:
 
 def random_model(config: Any, device: torch.device, dtype: str = "auto") -> Any:
     """The same weights at every call."""
-    if getattr(config, "quantization_config", None):
+    if quantization_of(config):
         raise ModelError(
             "random weights need a configuration without quantization_config; use --quantize fp8"
         )

@@ -24,9 +24,8 @@ _NO_MEMORY = Reason(Code.SKIPPED, "there was too little memory to copy the group
 
 def merge_group(group: list[Layer], record: Record) -> None:
     kinds: dict[object, list[Layer]] = {}
-    group = [
-        layer for layer in group if not isinstance(layer.module, PackedLinear)
-    ]  # their kernel takes several
+    # The kernel for packed layers takes several weights.
+    group = [layer for layer in group if not isinstance(layer.module, PackedLinear)]
     for layer in group if len(group) > 1 else ():
         if layer.unsupported:
             record.enter("merge", layer.name, layer.unsupported)

@@ -77,7 +77,7 @@ def prepare(
             _warn_of_expanded_experts(inner, record)
         scheme = _scheme(inner, quantize, record) if quantize else None
         adapt_experts(inner, target, record, scheme)
-        scheme = None if _is_quantized(inner) else scheme
+        scheme = None if _was_loaded_quantized(inner) else scheme
         quantized = bool(scheme) or any(isinstance(m, Fp8Linear | PackedLinear) for m in inner.modules())
         if quantized or settings.enabled("merge_projections"):
             _prepare_layers(inner, _groups(inner, quantized, record), scheme, record)
@@ -129,13 +129,13 @@ def _uncover_sites(model: nn.Module, record: Record) -> None:
         record.note(Reason(Code.SKIPPED, message))
 
 
-def _is_quantized(model: Any) -> bool:
+def _was_loaded_quantized(model: Any) -> bool:
     return getattr(model, "hf_quantizer", None) is not None
 
 
 def _scheme(model: Any, quantize: str, record: Record) -> Scheme | None:
     """Of a quantized checkpoint, only 16-bit experts can still be quantized, and only to FP8."""
-    if _is_quantized(model):
+    if _was_loaded_quantized(model):
         may = quantize == "fp8" and any(
             found[-1].down_proj.dtype in PLAIN_DTYPES for found in expert_modules(model)
         )
@@ -199,7 +199,7 @@ def _groups(model: nn.Module, quantized: bool, record: Record) -> list[list[Laye
             unsupported = f"a probe raised {first_line(error)!r}; give example_inputs"
     if layers:
         message = f"the model's linear layers are neither merged nor quantized: {unsupported}"
-        record.note(Reason(Code.SKIPPED, message), warn=quantized and not _is_quantized(model))
+        record.note(Reason(Code.SKIPPED, message), warn=quantized and not _was_loaded_quantized(model))
     return [[layer] for layer in layers.values()]
 
 

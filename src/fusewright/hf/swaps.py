@@ -159,13 +159,13 @@ def check_inputs(model: PreTrainedModel, record: Record, inputs: dict[str, Any])
     return True
 
 
-def _stock_attention(model: PreTrainedModel, record: Record) -> str:
+def stock_attention(model: PreTrainedModel, record: Record) -> str:
     current = attention_implementation(model)
     return (record.replaced_attention if current == attention.NAME else current) or "eager"
 
 
 def _use_attention(model: PreTrainedModel, record: Record, fault: Reason | None) -> None:
-    record.replaced_attention = stock = _stock_attention(model, record)
+    record.replaced_attention = stock = stock_attention(model, record)
     if (wanted := stock if fault else attention.NAME) != attention_implementation(model):
         with all_or_nothing(model):
             use_attention(model, wanted)
@@ -175,14 +175,14 @@ def _use_attention(model: PreTrainedModel, record: Record, fault: Reason | None)
 def _attention_fault(model: PreTrainedModel, record: Record, probes: Sequence[Probe]) -> Reason | None:
     def restore(clone: Any) -> None:
         if attention_implementation(clone) == attention.NAME:
-            use_attention(clone, _stock_attention(model, record))
+            use_attention(clone, stock_attention(model, record))
 
     def swap(clone: Any) -> Callable[[Probe], Any]:
         use_attention(clone, attention.NAME)
         _shape_calls(clone)
         return lambda probe: probe.run(clone)
 
-    about = ("attention", _stock_attention(model, record))
+    about = ("attention", stock_attention(model, record))
     return _PACKED if expands_on_first_call(model) else verdict(about, model, probes, restore, swap)
 
 

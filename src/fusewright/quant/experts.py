@@ -53,9 +53,8 @@ def with_scales(module: Any, spec: MoeSpec, given: MoeOperands) -> tuple[MoeSpec
         raise ValueError(
             f"the weights of quantized experts were set to {given.down.weight.dtype}; use load_state_dict"
         )
-    if (
-        getattr(module, "block_size", ()) is None and gate_up.shape[1] == spec.gate.projections == 2
-    ):  # one for the gate, one for up
+    # One scale for the gate, and one for up.
+    if getattr(module, "block_size", ()) is None and gate_up.shape[1] == spec.gate.projections == 2:
         gate_up = gate_up.repeat_interleave(given.inner, 1)
     if getattr(module, _WEIGHT_ONLY):
         format = packing.scheme.format if (packing := packing_of(module)) else "fp8"

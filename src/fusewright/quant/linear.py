@@ -155,9 +155,8 @@ class Fp8Linear(nn.Linear):
         if weight is None or weight.dtype not in PLAIN_DTYPES or weight.shape != self.weight.shape:
             return
         weight = weight.detach() if self.weight.is_meta else weight.detach().to(self.weight.device)
-        if scale_name in state and torch.equal(
-            weight.to(FP8).to(weight.dtype), weight
-        ):  # quantized values, only cast
+        # Quantized values that were only cast.
+        if scale_name in state and torch.equal(weight.to(FP8).to(weight.dtype), weight):
             state[name] = weight.to(FP8)
             return
         if not weight.isfinite().all():

@@ -45,9 +45,8 @@ def quantize_by_group(weight: Tensor, group: int) -> Tensors | None:
         own_scales.copy_((groups.abs().amax(-1) / 7.5).clamp_min(torch.finfo(weight.dtype).smallest_normal))
         steps = groups / own_scales[..., None]
         rounded = steps.round().clamp(-8, 7)
-        if not (
-            (steps - rounded).abs() <= 0.5 + 7.5 * torch.finfo(weight.dtype).eps
-        ).all():  # the scale is rounded
+        bound = 0.5 + 7.5 * torch.finfo(weight.dtype).eps  # the scale is rounded
+        if not ((steps - rounded).abs() <= bound).all():
             return None
         own_values.copy_(packed((rounded + 8).to(torch.uint8).flatten(-2), 2))
     return {"weight": values, "scale": scales}

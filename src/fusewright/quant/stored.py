@@ -134,9 +134,8 @@ LAYOUTS = {
 
 def read(stored: Tensors, scheme: Scheme, name: str) -> Tensors:
     """Under activation order the columns are sorted by their groups. `name` is the layer's."""
-    if (
-        not scheme.zero_points and (zeros := stored.get("zero_point")) is not None
-    ):  # older versions stored zeros
+    # Older versions of compressed-tensors stored zeros.
+    if not scheme.zero_points and (zeros := stored.get("zero_point")) is not None:
         if not zeros.is_meta and zeros.float().any():
             raise ModelError(f"{name}.weight_zero_point is not zero, but the configuration says symmetric")
         stored = {role: tensor for role, tensor in stored.items() if role != "zero_point"}

@@ -141,17 +141,9 @@ class ModelRunner:
         elif isinstance(mask, Tensor) and mask.dim() == 2:
             inputs = inputs | {"attention_mask": self._lengthened(mask, query_len)}
         shape = StepShape(cache.batch, query_len, cache.capacity, causal, False, self.hidden_layers)
-        step = functools.partial(self._guarded_step, shape)
         cache.begin_step(query_len, real)
-        if graphed and self.graphs:
-            undo = (
-                functools.partial(self._undo, query_len)
-                if start == 0 or cache.can_repeat(query_len)
-                else None
-            )
-            output = self.graphs.run(shape, inputs, step, pure=self._foreign is None, undo=undo)
-        else:
-            output = step(inputs)
+        can_undo = start == 0 or cache.can_repeat(query_len)
+        output = self._replayed(shape, inputs, can_undo) if graphed else self._guarded_step(shape, inputs)
         cache.end_step(real)
         if self.hidden_layers:
             self.hidden_states.append(output.hidden_states[:, :real])
@@ -165,15 +157,18 @@ class ModelRunner:
     def _placed_step(self, inputs: dict[str, Any], query_len: int) -> Any:
         cache, cursor = self.cache, self.cache.cursor
         shape = StepShape(cache.batch, query_len, cache.capacity, False, cursor.verifying, self.hidden_layers)
-        step = functools.partial(self._guarded_step, shape)
         cursor.in_step = True
-        if self.graphs:
-            undo = functools.partial(self._undo, query_len) if cache.can_repeat(query_len) else None
-            output = self.graphs.run(shape, inputs, step, pure=self._foreign is None, undo=undo)
-        else:
-            output = step(inputs)
+        output = self._replayed(shape, inputs, cache.can_repeat(query_len))
         cursor.in_step = False
         return output
+
+    def _replayed(self, shape: StepShape, inputs: dict[str, Any], can_undo: bool) -> Any:
+        """Under a CUDA graph, if there are any."""
+        step = functools.partial(self._guarded_step, shape)
+        if not self.graphs:
+            return step(inputs)
+        undo = functools.partial(self._undo, shape.query_len) if can_undo else None
+        return self.graphs.run(shape, inputs, step, pure=self._foreign is None, undo=undo)
 
     def _lengthened(self, mask: Tensor, query_len: int) -> Tensor:
         """To one size for all steps of a shape. Recurrent layers take a mask's end for the step's tokens."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fusewright.compiler.fusion_pass import matches_any
+from fusewright.compiler.fusion_pass import switches_in_use
 from fusewright.config import SWITCHES, Config
 from fusewright.providers.resolve import resolve_provider
 from fusewright.reporting.baseline import losses
@@ -50,10 +50,8 @@ def find_fault(config: Config, failed: Report, attempt: Attempt) -> Fault:
 
 
 def _suspects(config: Config, report: Report) -> list[str]:
-    """The switches behind the fused sites, narrowest first."""
-    fused = [set(site.parts) for site in report.sites if site.status == "fused"]
-    used = [name for name in SWITCHES if config.enabled(name) and matches_any(name, fused)]
-    used += ["merge_projections"] * ({"merge"} in fused)
+    """The switches in use, narrowest first."""
+    used = filter(config.enabled, switches_in_use(report))
     return sorted(used, key=lambda name: (name in _BROADEST, -len(SWITCHES[name]["parts"])))
 
 

@@ -80,10 +80,8 @@ def verify(
     if windows.dim() != 2 or windows.shape[1] < 4 or not len(windows) or decode_steps < 1:
         raise ConfigError("verify needs rows of at least 4 tokens, and at least one decode step")
     settings, sample = as_config(config), Sample(windows.cpu(), min(decode_steps, windows.shape[1] // 2))
-    with (
-        stage("Running the unmodified model"),
-        without_providers(),
-    ):  # a quantized checkpoint loads into our ops
+    # A quantized checkpoint loads into our ops.
+    with stage("Running the unmodified model"), without_providers():
         exact, unmodified, rounded = _unmodified(load(), sample)
     scores = {"unmodified": score(unmodified, exact, sample), "bf16 noise": score(rounded, exact, sample)}
     noise = floor = scores["bf16 noise"]

@@ -25,6 +25,7 @@ from fusewright.hf.experts.probe import (
 )
 from fusewright.models.modules import all_or_nothing
 from fusewright.models.record import Record
+from fusewright.models.weights import holds_experts
 from fusewright.ops.dispatch import needs_gradients
 from fusewright.ops.experts.op import run_experts
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
@@ -136,7 +137,7 @@ def expert_modules(model: nn.Module) -> list[tuple[str, nn.Module, str, Any]]:
         (f"{path}.{name}".lstrip("."), block, name, module)
         for path, block in model.named_modules()
         for name, module in block.named_children()
-        if isinstance(weight := getattr(module, "down_proj", None), Tensor) and weight.dim() == 3
+        if holds_experts(module)
     ]
 
 

@@ -81,9 +81,7 @@ class BatchEngine:
                     stopping_criteria=[self._are_done],
                     streamer=self,
                 )
-        except (
-            Exception
-        ) as error:  # the next batch may still succeed, unless this has broken the GPU's context
+        except Exception as error:  # the next batch may succeed, unless this has broken the GPU's context
             message = f"{type(error).__name__}: {first_line(error)}"
             self._publish([Failure(own.job.id, message) for own in self._rows().values()])
             torch.get_device_module(self._model.device).synchronize()

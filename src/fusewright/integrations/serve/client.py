@@ -10,9 +10,9 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
+from fusewright.compat.noise import silence_imports
 from fusewright.errors import ModelError
 from fusewright.integrations.serve.messages import EngineOptions, Failure, Job, Load, Ready, Token
-from fusewright.integrations.serve.worker import run_worker
 
 Events = asyncio.Queue[Token | Failure]
 
@@ -86,11 +86,18 @@ class EngineClient:
             self._route([Failure(job, str(self.death[1]), 503) for job in self._queues])
 
 
+def _run_engine(options: EngineOptions, pipe: Connection) -> None:
+    silence_imports()
+    from fusewright.integrations.serve.worker import run_worker
+
+    run_worker(options, pipe)
+
+
 @contextlib.contextmanager
 def engine_process(options: EngineOptions) -> Iterator[EngineClient]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=run_worker, args=(options, theirs), name="engine")
+    process = context.Process(target=_run_engine, args=(options, theirs), name="engine")
     process.start()
     try:
         theirs.close()

@@ -55,7 +55,6 @@ class ResponseFormat(Format):
     async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
         """What the last event holds."""
         events = [own async for own in self.stream(deltas)]
-        response: Json = json.loads(events[-1].rstrip().rpartition("\n")[2].removeprefix("data: "))[
-            "response"
-        ]
+        data = events[-1].rstrip().rpartition("\n")[2].removeprefix("data: ")
+        response: Json = json.loads(data)["response"]
         return response

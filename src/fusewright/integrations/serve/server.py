@@ -10,7 +10,7 @@ import time
 import uvicorn
 
 from fusewright.errors import ConfigError
-from fusewright.hf.configs import adapter_base, load_config
+from fusewright.hf.configs import load_config
 from fusewright.hf.loading import load_tokenizer
 from fusewright.integrations.serve.app import Api, Limits
 from fusewright.integrations.serve.client import engine_process
@@ -24,16 +24,12 @@ _MOURNING = 30  # seconds in which `/health` tells of a dead engine, before the 
 def serve(options: EngineOptions, limits: Limits, host: str, port: int, *, may_be_open: bool) -> None:
     """All that can be wrong with the arguments is found before the minutes of compiling."""
     with _bound(host, port, needs_loopback=not (limits.api_keys or may_be_open)) as listener:
-        tokenizer, config = (
-            load_tokenizer(options.name),
-            load_config(adapter_base(options.name, {}) or options.name),
-        )
+        tokenizer, config = load_tokenizer(options.name), load_config(options.name)
         positions = getattr(config.get_text_config(), "max_position_embeddings", None)
         if positions and (options.max_model_len or 0) > positions:
             raise ConfigError(f"--max-model-len is above the model's {positions} positions")
-        signal.signal(
-            signal.SIGTERM, lambda *_: sys.exit(0)
-        )  # uvicorn passes it on, once requests have ended
+        # uvicorn passes it on, once requests have ended.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         with engine_process(options) as engine:
             planner = Planner(options.name, config, Vocabulary(tokenizer, engine.ready), engine.ready)
 
@@ -63,9 +59,8 @@ def _bound(host: str, port: int, *, needs_loopback: bool) -> socket.socket:
             raise ConfigError(
                 f"anyone who reaches {host} could use the model; give --api-key, or --allow-unauthenticated"
             )
-        listener = socket.socket(
-            family, socket.SOCK_STREAM, socket.IPPROTO_TCP
-        )  # asyncio then sets TCP_NODELAY
+        # With the protocol named, asyncio sets TCP_NODELAY.
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:

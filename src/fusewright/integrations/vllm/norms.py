@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.ir import ops
 
+from fusewright.compat.capture import is_capturing
 from fusewright.compat.fake import lacks_values
 from fusewright.config import Config
 from fusewright.dtypes import dtype_name
@@ -34,7 +35,7 @@ class NormProvider:
         dtypes = [None if tensor is None else tensor.dtype for tensor in (x, residual, weight)]
         form: tuple[Any, ...] = (*dtypes, x.shape[-1], eps)
         if form not in self._kernels:
-            if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            if is_capturing():
                 name = f"{_name(*form)} in a CUDA graph"
                 self.direct.decline(name, "rms_norm", "no check can run while a graph is captured")
                 return None

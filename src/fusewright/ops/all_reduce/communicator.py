@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusewright.comm.rendezvous import Refused, Rendezvous
+from fusewright.compat.capture import is_capturing
 from fusewright.compat.distributed import named_group
 from fusewright.errors import CollectiveError, FusionWarning
 from fusewright.ops.all_reduce.peer_comm import PeerComm, Run
@@ -96,7 +97,7 @@ class Communicator:
         for route in self._routes.values():
             if route.comm:
                 route.comm.watch()
-        if wait and self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        if wait and self.device.type == "cuda" and not is_capturing():
             torch.cuda.current_stream(self.device).synchronize()
         if any(route.comm and route.comm.was_kept_waiting for route in self._routes.values()):
             raise CollectiveError(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusewright.comm.memory import shared_zeros
 from fusewright.comm.rendezvous import Refused, Rendezvous
+from fusewright.compat.capture import is_capturing
 from fusewright.ops.all_reduce.launch import (
     MOST_RANKS,
     WIDEST_ROW,
@@ -53,7 +54,7 @@ class TritonComm(PeerComm):
         return fits(spec, x)
 
     def run(self, spec: AllReduceSpec, x: Tensor, *operands: Any, shots: int | None = None) -> list[Tensor]:  # type: ignore[override]
-        self._was_recorded |= x.is_cuda and torch.cuda.is_current_stream_capturing()
+        self._was_recorded |= is_capturing()
         patience = int(spec.timeout * self._polls_per_second)
         return run_all_reduce(spec, self._target, self._peers, x, *operands, patience=patience, shots=shots)
 

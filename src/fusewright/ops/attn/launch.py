@@ -158,9 +158,8 @@ def launch_attention(spec: AttentionSpec, target: Target, *operands: Any) -> lis
     """SDPA is faster on plain causal prefill, but cuDNN takes 50 ms to plan for each new length."""
     q, k, v, _, sinks = operands[:5]
     tokens, head_dim = q.shape[2:]
-    fused = (
-        q.itemsize == 2 and head_dim == v.shape[3] and head_dim % 8 == 0 and head_dim <= 256
-    )  # or it copies K and V
+    # Or else SDPA copies K and V.
+    fused = q.itemsize == 2 and head_dim == v.shape[3] and head_dim % 8 == 0 and head_dim <= 256
     plain = spec.causal and k.shape[2] >= tokens and has_attention(spec, sinks)
     repays_planning = tokens % 256 == 0 or tokens > 8192
     run = library_attention if target.is_gpu and fused and plain and repays_planning else run_attention

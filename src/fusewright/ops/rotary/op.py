@@ -31,9 +31,9 @@ def rope(
     if write is None:
         q, k = dispatch(RopeSpec(norm), operands, provider)
         return q, k
-    return dispatch(RopeCacheSpec(norm), (*operands, *write[:2], None, None, *write[2:]), provider)[0], write[
-        2
-    ]
+    v, positions, k_cache, v_cache = write
+    (q,) = dispatch(RopeCacheSpec(norm), (*operands, v, positions, None, None, k_cache, v_cache), provider)
+    return q, k_cache
 
 
 ROPE = Op(RopeSpec, "run_rope", inputs.rope_inputs, inputs.examples, matchers=rounds)

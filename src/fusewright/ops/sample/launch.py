@@ -23,9 +23,8 @@ def run_sample(
     depth = power_of_two(-(-vocabulary // _MOST_LANES))
     lanes = -(-vocabulary // depth)
     span = power_of_two(lanes)
-    block = min(
-        span, max(_TILE // depth, 1) if target.is_gpu else span // 4 or 1
-    )  # the interpreter's cost is per step
+    # The interpreter's cost is per step.
+    block = min(span, max(_TILE // depth, 1) if target.is_gpu else span // 4 or 1)
     sizes = {"vocabulary": vocabulary, "depth": depth, "lanes": lanes, "span": span, "block": block}
     op = constants(**sizes, overlap=target.overlaps_launches)
     given = [

@@ -17,6 +17,7 @@ from transformers import DynamicCache
 
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.errors import first_line
+from fusewright.models.weights import WeightBytes
 from fusewright.runtime.cache import RunnerCache, UnsupportedCache
 from fusewright.runtime.cache_layers import KVLayer
 from fusewright.runtime.request import Request
@@ -58,7 +59,7 @@ class Head(Drafter):
         if not all(map(KVLayer.replaces, stock.layers)):
             raise UnsupportedCache("its cache holds more than keys and values")
         self._cache = _HeadCache([(KVLayer, layer) for layer in stock.layers], space.device)
-        self._cost = StepCost(self._parts, own.config, _UNFUSED * len(stock.layers))
+        self._cost = StepCost(WeightBytes.of(parts, own.config), _UNFUSED * len(stock.layers), space.device)
 
     @abstractmethod
     def _forward(

@@ -5,16 +5,17 @@ The costs are estimated and not timed, so that a seed gives the same text again,
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from torch import nn
+import torch
 
+from fusewright.models.weights import WeightBytes
 from fusewright.runtime.speculation.drafter import Drafter
 
 # What a layer's launches take beside reading its weights, in bytes, for one token and for several.
 _LAYER_LATENCY = (48e6, 72e6)
 # The tokens in a step whose arithmetic takes as long as reading the weights.
 _BREAK_EVEN = {"cuda": 128, "cpu": 8}
+_USUAL_SHARE = 1 / 8  # of the experts that a token reads, where the configuration does not say
 _LENGTHS = (1, 3, 7)  # below the longest; each has a CUDA graph of its own
 _MEMORY = 0.75  # of the rates, from one step to the next
 _GUESSING = 0.015  # the share of the time for drafts that are scored but not verified
@@ -24,16 +25,10 @@ _MARGIN = 1.03  # what is closer than this is not worth a change of graph
 class StepCost:
     """In bytes that could be read meanwhile."""
 
-    def __init__(self, model: nn.Module, config: Any, layers: int) -> None:
-        tables = {id(own.weight) for own in model.modules() if isinstance(own, nn.Embedding)}
-        tables -= {id(own.weight) for own in model.modules() if isinstance(own, nn.Linear)}
-        weights = [weight for weight in model.parameters() if id(weight) not in tables]
-        experts = [weight for weight in weights if weight.dim() == 3 and min(weight.shape) > 1]
-        self._experts = sum(weight.numel() * weight.itemsize for weight in experts)
-        self._dense = sum(weight.numel() * weight.itemsize for weight in weights) - self._experts
-        top_k = getattr(config.get_text_config(), "num_experts_per_tok", None)
-        self._hit = min(top_k / len(experts[0]), 1) if experts and isinstance(top_k, int) else 1 / 8
-        self._layers, self._break_even = layers, _BREAK_EVEN.get(weights[0].device.type, _BREAK_EVEN["cuda"])
+    def __init__(self, weights: WeightBytes, layers: int, device: torch.device) -> None:
+        self._dense, self._experts = weights.dense, sum(weights.experts.values())
+        self._hit = weights.share or _USUAL_SHARE
+        self._layers, self._break_even = layers, _BREAK_EVEN.get(device.type, _BREAK_EVEN["cuda"])
 
     def __call__(self, batch: int, width: int) -> float:
         tokens = batch * width

@@ -43,9 +43,8 @@ class _Step(NamedTuple):
 class Speculation:
     """For one call."""
 
-    slack = (
-        2 * MAX_DRAFT_STEP
-    )  # slots past the last token: a step's, and the one before that is not known yet
+    # Slots past the last token: a step's, and those of the one before, which is not known yet.
+    slack = 2 * MAX_DRAFT_STEP
 
     def __init__(self, runner: ModelRunner, drafter: Drafter, cost: StepCost, space: Workspace) -> None:
         self._runner, self.drafter, self._cost, self._space = runner, drafter, cost, space

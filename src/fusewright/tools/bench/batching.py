@@ -17,7 +17,8 @@ from fusewright.compat.transformers import attention_implementation
 from fusewright.config import Config
 from fusewright.errors import BenchmarkError, first_line
 from fusewright.hf.optimize import optimize, report
-from fusewright.tools.bench.model import quantize_with_torchao, release
+from fusewright.tools.bench.model import release
+from fusewright.tools.bench.peers import quantize_with_torchao
 
 # Where flash attention is installed, the engine itself moves to it, and turns these on.
 _GRAPHS: dict[str, Any] = {"use_cuda_graph": True, "use_async_batching": True}

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fusewright.compiler.fusion_pass import matches_any
-from fusewright.config import SWITCHES, Config
+from fusewright.compiler.fusion_pass import switches_in_use
+from fusewright.config import Config
 from fusewright.hf.optimize import optimize
 from fusewright.reporting.report import Report
 from fusewright.tools.bench.agreement import Truth, require_close
@@ -34,9 +34,3 @@ def run(
             row, _ = without(switch)
             require_close(row, [whole])
             yield row | {"slowdown": row["step_us"] / whole["step_us"]}
-
-
-def switches_in_use(found: Report) -> list[str]:
-    sites = [set(site.parts) for site in found.sites if site.status == "fused"]
-    merged = ["merge_projections"] if {"merge"} in sites else []
-    return [switch for switch in SWITCHES if matches_any(switch, sites)] + merged

@@ -12,8 +12,8 @@ from fusewright.compiler.backend import Backend
 from fusewright.dtypes import relative_error
 from fusewright.errors import BenchmarkError
 from fusewright.target import detect_target
-from fusewright.tools.bench import gpu
 from fusewright.tools.bench.peers import PEER_OPTIONS
+from fusewright.tools.roofline import memory_bandwidth
 
 TOKEN_COUNTS = (1, 32, 256, 4096, 32768)
 _TOLERANCE = {1: 0.04, 2: 0.01, 4: 0.01}  # by an output's itemsize; the two round at different points
@@ -77,6 +77,6 @@ def measure(case: str, tokens: int, device: torch.device, peers: Sequence[str]) 
         "tokens": tokens,
         "inductor_us": inductor,
         "fusewright_us": ours,
-        "floor_us": moved / gpu.memory_bandwidth() * 1e6,
+        "floor_us": moved / memory_bandwidth() * 1e6,
         "speedup": min(inductor.values()) / ours,
     }

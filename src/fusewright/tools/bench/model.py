@@ -7,16 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from fusewright.config import Config
-from fusewright.errors import BenchmarkError
-from fusewright.hf.experts.adapters import expert_modules
 from fusewright.hf.optimize import optimize, report
 from fusewright.models.record import record_of
+from fusewright.models.weights import WeightBytes
 from fusewright.runtime.cache import UnsupportedCache, cache_layout
 from fusewright.tools.bench.agreement import Truth, require_close
-from fusewright.tools.bench.peers import peers_for
+from fusewright.tools.bench.peers import peers_for, quantize_with_torchao
 from fusewright.tools.bench.workloads import Generate, Runner, Started, Workload
 from fusewright.tools.roofline import memory_bandwidth
 
@@ -29,8 +27,6 @@ def run(
         model = build()
         truth = Truth.of(model, work)
         hit = truth.experts_hit(model)
-        if quantize == "int4":
-            raise BenchmarkError("there is no int4 peer for torch.compile; compare with vLLM instead")
         if quantize:
             quantize_with_torchao(model)
         rows = [measure("eager", model, work, Runner(graphs=False), truth)]
@@ -47,26 +43,6 @@ def run(
         yield ours
         if (moved := _roofline_bytes(model, work, hit)) is not None:
             yield {"name": "memory floor"} | _rates(moved / memory_bandwidth(), model, work)
-
-
-def quantize_with_torchao(model: Any) -> None:
-    """Per-row dynamic FP8, as `quantize_` makes it. That refuses a CPU, where accuracy is measured too."""
-    try:
-        from torchao.float8.inference import Float8MMConfig
-        from torchao.quantization import Float8Tensor, PerRow
-        from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
-    except ImportError as error:
-        raise BenchmarkError("the FP8 peer is torchao; install it with `pip install torchao`") from error
-    inputs = QuantizeTensorToFloat8Kwargs(granularity=PerRow())
-    for module in model.modules():
-        if isinstance(module, nn.Linear) and module is not model.get_output_embeddings():
-            weight = Float8Tensor.from_hp(
-                module.weight,
-                granularity=PerRow(),
-                mm_config=Float8MMConfig(use_fast_accum=True),
-                act_quant_kwargs=inputs,
-            )
-            module.weight = nn.Parameter(weight, requires_grad=False)
 
 
 def release() -> None:
@@ -128,19 +104,15 @@ def _kernels(started: Started) -> dict[str, int]:
 
 def _roofline_bytes(model: Any, work: Workload, hit: dict[str, float]) -> int | None:
     """The layers' weights (of experts, those hit), the live cache, and for `generate()` the head."""
-    tables = {id(module.weight) for module in (model.get_input_embeddings(), model.get_output_embeddings())}
-    weights = sum(
-        getattr(weight, "qdata", weight).nbytes * hit.get(name.rpartition(".")[0], 1)
-        for name, weight in model.named_parameters()
-        if id(weight) not in tables
-    )
     try:
         layout = cache_layout(model)
     except UnsupportedCache:
         return None
-    if len(hit) != len(expert_modules(model)):
+    weights = WeightBytes.of([model.get_decoder()], model.config)
+    if len(hit) != len(weights.experts):
         return None
+    experts = sum(share * weights.experts[model.get_submodule(path)] for path, share in hit.items())
     keys = [t for _, own in layout if getattr(own, "keys", None) is not None for t in (own.keys, own.values)]
     per_token = sum(t.shape[1] * t.shape[3] * t.itemsize for t in keys)
     head = model.get_output_embeddings().weight.nbytes if isinstance(work, Generate) else 0
-    return int(weights + head + per_token * work.cached_tokens)
+    return int(weights.dense + experts + head + per_token * work.cached_tokens)

@@ -13,7 +13,7 @@ import torch
 from fusewright.config import Config
 from fusewright.errors import BenchmarkError, first_line
 from fusewright.hf.optimize import optimize
-from fusewright.tools.bench.model import quantize_with_torchao
+from fusewright.tools.bench.peers import quantize_with_torchao
 
 _PROMPT, _NEW_TOKENS = 512, 4  # both sides have captured their CUDA graph by the fourth
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSEWRIGHT_CACHE_DIR")

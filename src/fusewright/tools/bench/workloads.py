@@ -139,9 +139,8 @@ class Generate(Workload):
                 "cache_implementation": "static",
                 "compile_config": CompileConfig(mode=None, options=options),
             }
-        logits = model.generate(prompt, **settings, return_dict_in_generate=True, output_logits=True).logits[
-            0
-        ]
+        output = model.generate(prompt, **settings, return_dict_in_generate=True, output_logits=True)
+        logits = output.logits[0]
 
         def once() -> float:
             torch.cuda.synchronize()
