@@ -117,7 +117,7 @@ def test_a_flag_wins_over_the_level_and_the_switch_over_the_flag(flag):
 def test_batch_invariance_keeps_out_what_depends_on_the_token_count(monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     config = pass_of(configure("1")).config
-    assert (config.fuse_allreduce_rms, config.fuse_linear) == (False, False)
+    assert (config.fuse_allreduce_rms, config.fuse_linear, config.fuse_moe) == (False, False, False)
 
 
 def test_a_copy_of_the_configuration_keeps_the_settings(monkeypatch):

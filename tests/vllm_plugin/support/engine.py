@@ -19,7 +19,11 @@ from vllm import plugins
 from vllm.compilation.decorators import support_torch_compile
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import CompilationConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import (
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+)
 from vllm.forward_context import set_forward_context
 from vllm.ir import enable_torch_wrap
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -80,10 +84,11 @@ class Engine:
         ]
 
 
-def model_config():
-    folder = Path(_FOLDER.name, "model")
-    LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(folder)
-    return ModelConfig(str(folder), skip_tokenizer_init=True, max_model_len=64)
+def model_config(folder=None):
+    if folder is None:
+        folder = Path(_FOLDER.name, "model")
+        LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(folder)
+    return ModelConfig(str(folder), skip_tokenizer_init=True, max_model_len=32, dtype="bfloat16")
 
 
 def configure(switch, *, level=2, options=(), **compilation):
@@ -100,13 +105,13 @@ def configure(switch, *, level=2, options=(), **compilation):
 
 
 @contextlib.contextmanager
-def engine(switch, *, expert_parallel=False, **settings):
+def engine(switch, *, expert_parallel=False, checkpoint=None, **settings):
     world, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
     witness = Witness()
     parallel = ParallelConfig(tensor_parallel_size=world, distributed_executor_backend="mp")
     config = configure(
         switch,
-        options={"model_config": model_config(), "parallel_config": parallel},
+        options={"model_config": model_config(checkpoint), "parallel_config": parallel},
         inductor_compile_config={"post_grad_custom_post_pass": witness},
         **settings,
     )
@@ -119,6 +124,8 @@ def engine(switch, *, expert_parallel=False, **settings):
         enable_torch_wrap(config.compilation_config.ir_enable_torch_wrap),
     ):
         init_distributed_environment(world, rank, f"file://{_FOLDER.name}/store", rank, "gloo")
+        if checkpoint:  # only a model with experts gets their group
+            destroy_model_parallel()
         ensure_model_parallel_initialized(world, 1)
         connect_ranks(config)
         yield Engine(config, witness)
@@ -128,6 +135,9 @@ def randomized(module):
     """The same on all ranks."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in module.named_parameters():
+        if parameter.dtype == torch.int32:
+            parameter.data.random_(-(2**31), 2**31 - 1, generator=generator)
+            continue
         noise = torch.randn(parameter.shape, generator=generator, dtype=torch.float32)
         if "scale" in name:
             values = noise.abs() * 0.01 + 0.01

@@ -14,7 +14,7 @@ from fusewright.compiler.select import Selector
 from fusewright.config import Config
 from fusewright.graph.nodes import is_our_op
 from fusewright.reporting.site import Code, Reason, Site
-from fusewright.target import default_device
+from fusewright.target import Target, default_device, target_for
 
 Layout = tuple[torch.dtype, Sequence[int | None]]  # None stands for the token count
 
@@ -38,6 +38,10 @@ class DirectKernels:
         self._selector = Selector(self._config)
         self.chosen: dict[Hashable, Kernel | None] = {}
         self.sites: dict[str, Site] = {}
+
+    @property
+    def target(self) -> Target:
+        return target_for(self._config.target, default_device())
 
     def choose(self, name: str, function: Callable[..., Any], *layouts: Layout) -> Kernel | None:
         """The op for `function` of tensors with these layouts. `name` must tell all forms apart."""

@@ -1,51 +1,74 @@
-"""The expert kernels as vLLM's method for unquantized experts. vLLM routes, shards and reduces."""
+"""The expert kernels, in place of those that vLLM's method would use. vLLM routes, shards and reduces."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from fusewright.dtypes import dtype_name
 from fusewright.integrations.vllm.direct import DirectKernels, Kernel, Layout
 from fusewright.integrations.vllm.engine import kernels_for
+from fusewright.integrations.vllm.expert_weights import PROJECTIONS, read_experts
+from fusewright.integrations.vllm.weights import Held, Kept, Read, require_fresh_weights
 from fusewright.ops.experts.library import MOE
 from fusewright.ops.experts.op import ACTIVATIONS, act_and_mul_for
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
-from fusewright.ops.weight import QuantWeight
 
 
-class FusewrightExperts(UnquantizedFusedMoEMethod):
-    """Where no kernel of ours is chosen, it is vLLM's own method."""
+def _off_under_ours(name: str) -> property:
+    """A trait of vLLM's kernel, which its layer would act on."""
+    return property(lambda self: self._kernel is None and getattr(super(_Offered, self), name))
 
-    def __init__(self, moe: Any) -> None:
-        super().__init__(moe)
-        self._direct = kernels_for("moe")
-        self._kernel: Kernel | None = None
+
+class _Offered(FusedMoEMethodBase):
+    """Comes before one of vLLM's methods, which stays as it is where no kernel of ours is chosen."""
+
+    _direct: DirectKernels
+    _kernel: Kernel | None = None
+    _held: list[Held]
+
+    is_monolithic = _off_under_ours("is_monolithic")
+    skip_forward_padding = _off_under_ours("skip_forward_padding")
+    has_unpadded_output = _off_under_ours("has_unpadded_output")
+    accepts_quantized_input = _off_under_ours("accepts_quantized_input")
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._kernel = _choose(self._direct, layer) if self._direct else None
-        if self._kernel is None:  # vLLM may reorder the weights for its own kernel
-            super().process_weights_after_loading(layer)
+        require_fresh_weights("moe")
+        try:
+            if unsupported := _unsupported_reason(layer):
+                raise Kept(unsupported)
+            found = read_experts(self, layer, self._direct.target)
+        except Kept as why:
+            self._direct.decline(f"moe({type(self).__name__}, {why})", "moe", str(why))
+        else:
+            if kernel := _choose(self._direct, layer, found):
+                for projection in found:
+                    projection.install(layer)
+                self._kernel, self._held = kernel, [projection.held for projection in found]
+                return
+        super().process_weights_after_loading(layer)
 
-    @property
-    def is_monolithic(self) -> bool:
-        return self._kernel is None and super().is_monolithic
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """Theirs describes tensors that its repacking would have made."""
+        return FUSED_MOE_UNQUANTIZED_CONFIG if self._kernel else super().get_fused_moe_quant_config(layer)
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         if self._kernel is None:
             return super().apply(layer, x, topk_weights, topk_ids, *args, **kwargs)
-        return self._kernel(*_operands(layer, x, topk_weights, topk_ids))[0]
+        gate_up, down = (own.of(layer, bias) for own, bias in zip(self._held, _biases(layer), strict=True))
+        x_scale, hidden_scale = (own.tensor(layer, "input_scale") for own in self._held)
+        given = MoeOperands(x, x_scale, topk_weights, topk_ids, layer.expert_map, hidden_scale, gate_up, down)
+        return self._kernel(*given.flat())[0]
 
 
-def _operands(layer: Any, x: Any, router_weights: Any, ids: Any) -> tuple[Any, ...]:
-    gate_up, down = (
-        QuantWeight(getattr(layer, f"{name}_weight"), bias=getattr(layer, f"{name}_bias", None))
-        for name in ("w13", "w2")
-    )
-    return MoeOperands(x, None, router_weights, ids, layer.expert_map, None, gate_up, down).flat()
+def _biases(layer: Any) -> list[Any]:
+    return [getattr(layer, f"{name}_bias", None) for name in PROJECTIONS]
 
 
 def _unsupported_reason(layer: Any) -> str | None:
@@ -64,25 +87,26 @@ def _unsupported_reason(layer: Any) -> str | None:
     return None
 
 
-def _choose(direct: DirectKernels, layer: Any) -> Kernel | None:
-    weight, activation = layer.w13_weight, layer.activation.value
+def _choose(direct: DirectKernels, layer: Any, found: list[Read]) -> Kernel | None:
+    dtype, activation = layer.params_dtype, layer.activation.value
+    gate_up, down = (own.with_bias(bias) for own, bias in zip(found, _biases(layer), strict=True))
     on_input, sharded = layer.apply_router_weight_on_input, layer.expert_map is not None
-    traits = {"biases": layer.moe_config.has_bias, "sharded": sharded, "weight on input": on_input}
-    facts = [" x ".join(map(str, weight.shape)), dtype_name(weight.dtype), f"top {layer.top_k}", activation]
+    traits = {"biases": down.bias is not None, "sharded": sharded, "weight on input": on_input}
+    facts = [str(found[0]), f"inputs {dtype_name(dtype)}", f"top {layer.top_k}", activation]
     name = f"moe({', '.join([*facts, *filter(traits.get, traits)])})"
-    if unsupported := _unsupported_reason(layer):
-        direct.decline(name, "moe", unsupported)
-        return None
-    per_token: list[Layout] = [
-        (weight.dtype, [None, weight.shape[2]]),
+    per_token: list[Any] = [
+        (dtype, [None, gate_up.size_k]),
         (torch.float32, [None, layer.top_k]),
         (torch.int32, [None, layer.top_k]),
     ]
-    given = _operands(layer, *per_token)
-    layouts = [
+    x_scale, hidden_scale = (own.tensors.get("input_scale") for own in found)
+    given = MoeOperands(
+        per_token[0], x_scale, per_token[1], per_token[2], layer.expert_map, hidden_scale, gate_up, down
+    ).flat()
+    layouts: list[Layout] = [
         (item.dtype, item.shape) if isinstance(item, Tensor) else item for item in given if item is not None
     ]
-    spec = MoeSpec(weight.dtype, act_and_mul_for(activation), "float", activation == "swigluoai", on_input)
+    spec = MoeSpec(dtype, act_and_mul_for(activation), down.format, activation == "swigluoai", on_input)
 
     def experts(*tensors: Tensor) -> Any:
         remaining = iter(tensors)
@@ -91,5 +115,21 @@ def _choose(direct: DirectKernels, layer: Any) -> Kernel | None:
     return direct.choose(name, experts, *layouts)
 
 
+@functools.cache
+def _offered(kind: Any) -> type:
+    """Under the same name, by which vLLM's loader tells methods apart. Pickle finds it here."""
+    made = globals()[kind.__name__] = type(kind.__name__, (_Offered, kind), {"__module__": __name__})
+    return made
+
+
 def offer() -> None:
-    UnquantizedFusedMoEMethod.register_oot(FusewrightExperts)
+    """vLLM has no table of methods for quantized experts."""
+    choose_method = RoutedExperts._get_quant_method
+
+    def choose_and_offer(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        method = choose_method(layer, *args, **kwargs)
+        if direct := kernels_for("moe"):
+            method.__class__, method._direct = _offered(method.__class__), direct
+        return method
+
+    RoutedExperts._get_quant_method = choose_and_offer

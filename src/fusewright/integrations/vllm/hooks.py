@@ -19,7 +19,7 @@ from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
 from fusewright.integrations.vllm.settings import SHARED_FLAGS, Settings, logger
 from fusewright.integrations.vllm.worker import announce, connect_ranks, meet_norms
 
-_KERNEL_MODULES = {"fp8_linear": "linear", "moe": "experts"}
+_KERNEL_MODULES = {"fp8_linear": "linear", "packed_linear": "packed", "moe": "experts"}
 
 
 def install(settings: Settings) -> None:
@@ -114,7 +114,7 @@ def _flags(vllm_config: Any) -> dict[str, Any]:
     if not given.eliminate_noops:
         flags["eliminate_noops"] = False
     if envs.VLLM_BATCH_INVARIANT:  # these choose their kernel by the number of tokens
-        flags |= {"fuse_allreduce_rms": False, "fuse_linear": False}
+        flags |= {"fuse_allreduce_rms": False, "fuse_linear": False, "fuse_moe": False}
     if current_platform.is_rocm() and "VLLM_ROCM_USE_AITER" in os.environ and not envs.VLLM_ROCM_USE_AITER:
         flags["providers"] = ("triton",)
     return flags

@@ -13,7 +13,7 @@ from fusewright.errors import ConfigError, unknown_name
 
 logger = logging.getLogger("vllm.fusewright")  # under vLLM's, whose handlers and level it shares
 SWITCH = "FUSEWRIGHT_VLLM"
-KERNELS = ("norm", "fp8_linear", "moe")
+KERNELS = ("norm", "fp8_linear", "packed_linear", "moe")
 SHARED_FLAGS = ("fuse_norm_quant", "fuse_act_quant", "fuse_act_padding", "fuse_allreduce_rms")
 _OFF, _ON = ("", "0", "false", "off"), ("1", "true", "on")
 

@@ -18,8 +18,6 @@ from fusewright.reporting.journal import Journal
 from fusewright.reporting.report import Report, save_report
 from fusewright.reporting.site import Code, Reason, Site
 
-_KERNEL_PARTS = {"norm": "rms_norm", "fp8_linear": "linear", "moe": "moe"}
-
 
 def connect_ranks(vllm_config: Any) -> None:
     """Collective. It is no part of the pass, which a rank that hits the compile cache skips."""
@@ -88,7 +86,7 @@ def _idle(vllm_config: Any, own: EnginePass, direct: list[Site]) -> Iterator[Rea
         cure = f"{SWITCH}=fuse_allreduce_rms=true asks for ours"
         yield Reason(Code.OWN_ALL_REDUCE, f"the all-reduce is left to vLLM, since {why}; {cure}")
     for name in own.settings.kernels:
-        if not any(_KERNEL_PARTS[name] in site.parts for site in direct):
+        if not any(site.id.startswith(IR_OPS if name == "norm" else name) for site in direct):
             yield Reason(Code.NO_MATCH, f"the kernel {name!r} was asked for, but vLLM offered it no layer")
 
 
