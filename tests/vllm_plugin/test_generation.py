@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from transformers import AutoTokenizer
 
 import fusewright as fw
-from tests.support.smollm import NAME
+from tests.support.smollm import NAME, load
 from tests.vllm_plugin.support.environment import ROOT
+from tests.vllm_plugin.support.generate import PROMPTS
 
 FP32 = {"dtype": "float32"}  # in 16 bits, a rounding that moves may flip a near tie between two tokens
 IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -82,3 +85,21 @@ def test_the_triton_norm_without_compiling(stock, tmp_path):
     )
     assert run.texts == stock.texts
     assert run.fused() == ({"rms_norm"} if run.uses_transformers else {"rms_norm", "add+rms_norm"})
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_int4_checkpoint_of_ours_through_the_packed_kernel_and_from_the_cache(tmp_path):
+    model, tokenizer = fw.prepare(load(), quantize="int4"), AutoTokenizer.from_pretrained(NAME)
+    model.save_pretrained(folder := tmp_path / "int4")
+    tokenizer.save_pretrained(folder)
+    switch = {"providers": "reference", "kernels": "packed_linear"}
+    cold, warm = (Run(tmp_path, switch, model=str(folder)) for _ in range(2))
+    packed = [site for site in warm.report.sites if site.module.startswith("packed_linear")]
+    assert [site.check for site in packed] == ["passed"] * 4 and warm.texts == cold.texts
+    assert ("Directly load" in warm.log) != warm.uses_transformers
+    for prompt, text in zip(PROMPTS, cold.texts, strict=True):
+        start, ids = len(tokenizer(prompt).input_ids), tokenizer(prompt + text, return_tensors="pt").input_ids
+        logits = model(ids).logits[0, start - 1 : -1].float()
+        behind = logits.amax(1) - logits.gather(1, ids[0, start:, None])[:, 0]
+        assert len(behind) > 8 and behind.max() <= 0.5  # a near tie in bf16
