@@ -17,6 +17,7 @@ import transformers
 import fusewright as fw
 from fusewright.compat.transformers import attention_implementation
 from fusewright.hf.experts.adapters import expert_modules
+from fusewright.hf.loading import load_model
 from fusewright.models.record import record_of
 from fusewright.ops.dispatch import without_providers
 from fusewright.quant.linear import Fp8Linear
@@ -160,3 +161,26 @@ def test_saved_in_fp8(name, tmp_path):
     state = saved_and_loaded(model, tmp_path / "fp8")
     for key, tensor in model.state_dict().items():
         assert torch.equal(state[key].float().cpu(), tensor.float().cpu()), key
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("quantize", ["fp8", "int4"])
+def test_saved_and_read_by_our_loader(name, quantize, tmp_path):
+    def reloaded(model):
+        model.save_pretrained(tmp_path)
+        return load_model(str(tmp_path), DEVICE)
+
+    def prepared(model):
+        return fw.prepare(model, {"providers": "reference", "fuse_attention": False}, quantize)
+
+    def first_logits(model):
+        own = generated_logits(model, {"input_ids": tokens(1, 5)}, 1)[0]
+        return own.where(own > -1e30, 0)
+
+    try:
+        build, expected = tiny_architecture(name, first_logits)
+        assert errors(first_logits(reloaded(build())), expected).max() < 1e-4
+    except Exception as error:
+        pytest.skip(f"stock does not run what it saves: {error!r}")
+    model = prepared(build())
+    assert errors(first_logits(prepared(reloaded(model))), first_logits(model)).max() < 1e-4

@@ -57,11 +57,13 @@ def load_adapter(model: Any, name: str, options: dict[str, Any]) -> None:
 
 
 def expert_layer_names(model: Any) -> set[str]:
-    """Those of each expert's layers in a checkpoint, from which Transformers fuses them, such as `w1`."""
+    """Those of each expert's layers in a checkpoint, from which Transformers fuses them, such as `w1`.
+
+    A list that it deals out to several modules does not count: it would do so again with each module's.
+    """
     mapping = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else ()
-    patterns = (
-        pattern for own in mapping if isinstance(own, WeightConverter) for pattern in own.source_patterns
-    )
+    fusing = [own for own in mapping if isinstance(own, WeightConverter) and len(own.target_patterns) == 1]
+    patterns = (pattern for own in fusing for pattern in own.source_patterns)
     return {name for pattern in patterns for name in re.findall(r"experts\.\*\.(\w+)\.weight", pattern)}
 
 

@@ -35,6 +35,7 @@ from fusewright.quant.packed_linear import PackedLinear
 from fusewright.quant.quantize import NOT_FINITE
 from fusewright.quant.saving import rename_as_stored
 from fusewright.quant.schemes import FP8_DYNAMIC, Description, Scheme, compressed_tensors_config
+from fusewright.quant.stored import LAYOUTS
 
 _GUARDED = "_fusewright_guarded"
 
@@ -180,17 +181,37 @@ def _matrices(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def _stored_as(model: PreTrainedModel) -> dict[str, Tensor] | None:
-    """Those weights in the checkpoint's original format. `None` if that joins or splits any quantized one."""
-
-    def packed(weights: dict[str, Tensor]) -> list[torch.Size]:
-        return sorted(weight.shape for weight in weights.values() if weight.dtype not in PLAIN_DTYPES)
-
-    own = _matrices(model)
+    """Those weights in the checkpoint's original format. `None` unless it only renames quantized layers."""
+    layers = dict(_quantized_layers(model))
+    tensors = {name + suffix: tensor for name, own in layers.items() for suffix, tensor in own.items()}
     try:
-        stored = checkpoint_names(model, own)
+        stored, matrices = (checkpoint_names(model, own) for own in (tensors, _matrices(model)))
     except Exception:  # each architecture converts in its own way
         return None
-    return stored if packed(stored) == packed(own) else None
+    keys = {id(tensor): key for key, tensor in stored.items()}
+    for own in layers.values():
+        name = keys.get(id(own[".weight"]), "").removesuffix(".weight")
+        if any(name + suffix not in stored for suffix in own):
+            return None
+    return matrices
+
+
+def _quantized_layers(model: PreTrainedModel) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Each one's name, and stand-ins for its weight and for what is written for it, by suffix."""
+
+    def packed(scheme: Scheme) -> dict[str, Tensor]:
+        suffixes = LAYOUTS[scheme.layout].suffixes
+        names = (".weight", suffixes["weight"], suffixes["scale"])
+        return {suffix: torch.empty(0, device="meta") for suffix in names}
+
+    for path, module in model.named_modules():
+        if isinstance(module, Fp8Linear):
+            own = own_tensors(module) | {"weight": module.weight}
+            yield path, {f".{name}": torch.empty(t.shape, device="meta") for name, t in own.items()}
+        elif isinstance(module, PackedLinear):
+            yield path, packed(module.scheme)
+        elif (packing := packing_of(module)) and packing.layer_names is None:
+            yield from ((f"{path}.{name}", packed(scheme)) for name, scheme in packing.schemes.items())
 
 
 def _unquantized(model: PreTrainedModel) -> list[str]:
