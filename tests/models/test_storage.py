@@ -198,6 +198,7 @@ def test_ctrl_c_anywhere_leaves_a_model_that_runs_and_can_be_finished(family, ta
         return tiny_model(family, torch.float32, num_hidden_layers=1)
 
     plain, finished = logits(build()), build()
+    fw.prepare(build(), config, "fp8")  # imports and cached functions run only the first time
     lines = count_lines(lambda: fw.prepare(finished, config, "fp8"))
     assert len(lines) > points
     for line in lines[:: len(lines) // points]:
