@@ -41,7 +41,10 @@ def logits(model, compiles=False):
     runs = [generated_logits(model, left_padded(2, WINDOW + 3), 3)]
     if not compiles:
         runs += [generated_logits(model, {"input_ids": tokens(1, length)}, WINDOW + 2) for length in (1, 5)]
-    rows = torch.cat([run.flatten(0, 1) for run in runs])
+    return comparable(torch.cat([run.flatten(0, 1) for run in runs]))
+
+
+def comparable(rows):
     return rows.where(rows > -1e30, 0)  # some models rule tokens out
 
 
@@ -133,6 +136,10 @@ def test_compiled(name, quantize):
     optimized(build, expected, quantize, True)
 
 
+def prepared(model, quantize):
+    return fw.prepare(model, {"providers": "reference", "fuse_attention": False}, quantize)
+
+
 NOT_READ = pytest.mark.xfail(
     reason="Transformers' compressed-tensors loader raises on its conversions",
     raises=(RuntimeError, ValueError),
@@ -157,7 +164,7 @@ def test_saved_in_fp8(name, tmp_path):
         torch.testing.assert_close(state, build().state_dict(), rtol=0, atol=0)
     except Exception as error:
         pytest.skip(f"stock does not load what it saves: {error!r}")
-    model = fw.prepare(build(), {"providers": "reference", "fuse_attention": False}, "fp8")
+    model = prepared(build(), "fp8")
     state = saved_and_loaded(model, tmp_path / "fp8")
     for key, tensor in model.state_dict().items():
         assert torch.equal(state[key].float().cpu(), tensor.float().cpu()), key
@@ -170,17 +177,13 @@ def test_saved_and_read_by_our_loader(name, quantize, tmp_path):
         model.save_pretrained(tmp_path)
         return load_model(str(tmp_path), DEVICE)
 
-    def prepared(model):
-        return fw.prepare(model, {"providers": "reference", "fuse_attention": False}, quantize)
-
     def first_logits(model):
-        own = generated_logits(model, {"input_ids": tokens(1, 5)}, 1)[0]
-        return own.where(own > -1e30, 0)
+        return comparable(generated_logits(model, {"input_ids": tokens(1, 5)}, 1)[0])
 
     try:
         build, expected = tiny_architecture(name, first_logits)
         assert errors(first_logits(reloaded(build())), expected).max() < 1e-4
     except Exception as error:
         pytest.skip(f"stock does not run what it saves: {error!r}")
-    model = prepared(build())
-    assert errors(first_logits(prepared(reloaded(model))), first_logits(model)).max() < 1e-4
+    model = prepared(build(), quantize)
+    assert errors(first_logits(prepared(reloaded(model), quantize)), first_logits(model)).max() < 1e-4
