@@ -39,6 +39,9 @@ from tests.support.models import (
 )
 from tests.support.numerics import relative_error
 
+# As on a CPU, where a model then has one check, and an uncompiled call runs the same attention.
+OWN_ATTENTION = {"fuse_attention": False}
+
 
 @pytest.fixture
 def uncompiled(monkeypatch):
@@ -67,7 +70,7 @@ def llama(dtype=torch.float32, **changes):
 
 def start(model=None, config=None, quantize=None):
     """Its logits, once they are seen to be those of the same model uncompiled."""
-    model = fw.optimize(model or llama(), config, quantize)
+    model = fw.optimize(model or llama(), OWN_ATTENTION | (config or {}), quantize)
     logits = model(tokens()).logits
     with model.forward.uncompiled():
         assert relative_error(logits, model(tokens()).logits) < 1e-5
@@ -140,7 +143,7 @@ NEW_RESULT = {
 }
 SAME_RESULT = {
     "our source": (lambda: mock.patch("fusewright.compiler.fingerprint._source_digest", lambda: "new"), dict),
-    "our settings": (NOTHING, lambda: {"config": fw.Config(fuse_act=False)}),
+    "our settings": (NOTHING, lambda: {"config": {"fuse_act": False}}),
     "the GPU": (
         lambda: mock.patch("fusewright.compiler.fingerprint.targets_in_use", lambda: [named_target("b200")]),
         dict,
@@ -173,7 +176,7 @@ def test_other_weights_share_the_graph_but_not_the_verdict(before, work):
 
 @pytest.mark.parametrize("part", ["an attribute", "a function"])
 def test_a_loaded_call_notices_what_a_traced_one_does(part, before, work, monkeypatch):
-    model, _ = fw.optimize(llama()), work()
+    model, _ = fw.optimize(llama(), OWN_ATTENTION), work()
     assert torch.equal(model(tokens()).logits, before)
     assert model(tokens(1, 11)).logits.shape[1] == 11 and work()[0] == 0
     if part == "an attribute":
@@ -186,7 +189,7 @@ def test_a_loaded_call_notices_what_a_traced_one_does(part, before, work, monkey
 
 
 def test_a_loaded_call_keeps_no_input_and_yields_to_torch_s_stance(before, work):
-    model, ids, _ = fw.optimize(llama()), tokens(), work()
+    model, ids, _ = fw.optimize(llama(), OWN_ATTENTION), tokens(), work()
     memory = StorageWeakRef(ids.untyped_storage())
     model(ids)
     del ids
@@ -202,7 +205,7 @@ def test_a_failed_check_is_remembered_with_its_warning(work):
     verdicts.compare.return_value = fault
     for checks in (2, 0):
         with pytest.warns(fw.FusionWarning, match="it is 9% off"):
-            fw.optimize(llama())
+            fw.optimize(llama(), OWN_ATTENTION)
         assert work()[1] == checks
 
 
