@@ -14,7 +14,7 @@ from fusewright.ops.launch import (
     power_of_two,
     waits_for_wgmma,
 )
-from fusewright.ops.scan.kernel import step_kernel
+from fusewright.ops.scan.kernel import history_kernel, step_kernel
 from fusewright.ops.scan.kernel_chunk import carry_kernel, chunk_kernel
 from fusewright.ops.scan.spec import ScanOperands, ScanSpec
 from fusewright.target import Target
@@ -31,6 +31,11 @@ def step_config(value_span: int, key_span: int, whole_heads: bool, target: Targe
     values = value_span if whole_heads or not target.is_gpu else min(value_span, 32)
     warps = min(max(values * key_span // (32 * target.wave_size), 1), 8)
     return ScanConfig(values, 1, warps, target.overlaps_launches)
+
+
+def history_config(value_span: int, target: Target) -> ScanConfig:
+    """With more threads than keys, Triton reads a key in the state's layout, and converts neither."""
+    return ScanConfig(min(value_span, 16) if target.is_gpu else value_span, 1, 8, target.overlaps_launches)
 
 
 def carry_config(op: Any, sequences: int, target: Target) -> ScanConfig:
@@ -55,15 +60,21 @@ def run_scan(spec: ScanSpec, target: Target, *operands: Any) -> list[Tensor]:
     strides, gate_strides = [x.stride()[:3] for x in (q, k, v)], tuple(gate.stride() for gate in gates)
     state, skip = given.state.mT if spec.transposed else given.state, contiguous(given.skip)
     op = _options(spec, given, target)
+    layout = (tuple(strides), gate_strides, state.stride())
+    by_token = ((q, k, v), *gating, skip, given.real, state, out, *layout)
     with on_device(out):
-        if tokens == 1 or given.has_history:
+        if given.has_history:
+            config, span = history_config(power_of_two(value_dim), target), max(power_of_two(tokens), 16)
+            history_kernel[batch * heads, -(-value_dim // config.block_v)](
+                *by_token, tokens, span, op, config, **launch_options(target, config.warps)
+            )
+            return [out]
+        if tokens == 1:
             config = step_config(power_of_two(value_dim), op.key_span, spec.norm is not None, target)
             gate = None if given.gate is None else dense_rows(given.gate.reshape(batch, -1))
             norm = (gate, 0 if gate is None else gate.stride(0), contiguous(given.norm_weight))
             step_kernel[batch * heads, -(-value_dim // config.block_v)](
-                q, k, v, *gating, skip, given.real, state, out, *strides, gate_strides, state.stride()[-4:],
-                *norm, tokens, state.stride(0) if given.has_history else None,
-                op, spec.norm and constants(**vars(spec.norm)), config,
+                *by_token, *norm, op, spec.norm and constants(**vars(spec.norm)), config,
                 **launch_options(target, config.warps),
             )  # fmt: skip
             return [out]
