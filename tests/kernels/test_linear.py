@@ -67,8 +67,9 @@ def test_siblings(target, kind, bias, tokens):
 
 @pytest.mark.parametrize("kind", ["bf16", "channel", "block", "last tensor", "last block"])
 @pytest.mark.parametrize("gate", [ActAndMul(rounding=BF16), ActAndMul("gelu_tanh")])
-def test_gates(target, kind, gate):
-    assert_right(run_linear, target, *problem(kind, 3, [136, 136], 256, bias=True, gate=gate))
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_gates(target, kind, gate, tokens):
+    assert_right(run_linear, target, *problem(kind, tokens, [136, 136], 256, bias=True, gate=gate))
 
 
 def test_strided_operands(target):

@@ -7,7 +7,7 @@ from fusewright.compat.capture import without_collecting
 from fusewright.ops.experts import launch as launcher
 from fusewright.ops.experts.library import grouped_moe
 from tests.support.environment import DEVICE
-from tests.support.experts import FORMATS, W8A8, Layer
+from tests.support.experts import FORMATS, W8A8, WEIGHT_ONLY, Layer
 from tests.support.kernels import launched_kernels
 from tests.support.marks import slow
 from tests.support.numerics import randn
@@ -89,16 +89,33 @@ def test_4_bit_weights_in_planes(kind, tokens):
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu" and TARGETS[0].arch != "sm_90", reason="it is for sm_90")
-@pytest.mark.parametrize("on_input", [slow(False), True])
-def test_the_wide_kernel(on_input, monkeypatch):
+@pytest.mark.parametrize(("on_input", "interleaved"), [slow(False, False), (True, False), slow(True, True)])
+def test_the_wide_kernel(on_input, interleaved, monkeypatch):
     monkeypatch.setattr(launcher, "goes_wide", lambda *_: True)
     layer = Layer("float", 3, 256, 768, bias=on_input)
     x, shares, ids = layer.inputs(140)
     ids[0] = -1
-    exact = layer.exact(x, shares, ids, on_input=on_input)
+    exact = layer.exact(x, shares, ids, interleaved=interleaved, on_input=on_input)
+    options = {"apply_router_weight_on_input": on_input, "interleaved": interleaved}
     with launched_kernels() as names:
-        assert_right(layer, (x, shares, ids), exact, apply_router_weight_on_input=on_input)
+        assert_right(layer, (x, shares, ids), exact, **options)
     assert names == {"group_kernel", "wide_kernel", "sum_kernel"}
+
+
+@pytest.mark.parametrize("kind", [kind if kind == "mxfp4" else slow(kind) for kind in WEIGHT_ONLY])
+def test_experts_that_are_unpacked_first(kind, monkeypatch):
+    monkeypatch.setattr(launcher, "unpacks_first", lambda *_: True)
+    layer = Layer(kind, 3, 256, 128, bias=True)
+    with launched_kernels() as names:
+        assert_right(layer, layer.inputs(5))
+    assert "dequantize_kernel" in names
+
+
+@pytest.mark.gpu
+def test_a_long_prefill_of_mxfp4_experts():
+    layer = Layer("mxfp4", 4, 2880, 2880, bias=True)
+    inputs = layer.inputs(2048)
+    assert_right(layer, inputs, layer.exact(*inputs, interleaved=True), interleaved=True)
 
 
 def clamped(gate, up):

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr, IS_BRIEF: tl.constexpr = False):
-    """Under an overlapped launch, no tensor may be read or written before this.
+    """Under an overlapped launch, nothing may be written before this, and only weights may be read.
 
     A brief kernel lets its successor start fetching weights before its own inputs are ready.
     """
@@ -69,11 +69,17 @@ def prefetch(pointers, COUNT: tl.constexpr):
 
 
 @triton.jit
+def prefetch_lines(pointers):
+    """As `prefetch`, for the cache line of each pointer, at any alignment."""
+    if pointers is not None:
+        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def prefetch_vector(vector, COUNT: tl.constexpr, THREADS: tl.constexpr):
-    """As `prefetch`, at any alignment. A norm's weight has left L2 since the last step."""
-    lanes = tl.arange(0, THREADS) * (COUNT - 1) // (THREADS - 1)
-    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(code, "=r,l", [(vector + lanes).to(tl.int64)], tl.int32, False, 1)
+    """A norm's weight has left L2 since the last step."""
+    prefetch_lines(vector + tl.arange(0, THREADS) * (COUNT - 1) // (THREADS - 1))
 
 
 @triton.jit

@@ -46,10 +46,16 @@ def act_and_mul_options(gate: ActAndMul | None) -> Any:
     return gate and constants(**vars(gate) | {"limit": None if gate.limit is None else float(gate.limit)})
 
 
-def launch_options(target: Target, warps: int, stages: int | None = None) -> dict[str, Any]:
-    """Kernels launched with these must call `await_inputs(target.overlaps_launches)`."""
+def launch_options(
+    target: Target, warps: int, stages: int | None = None, *, needs_l1: bool = False
+) -> dict[str, Any]:
+    """Kernels launched with these must call `await_inputs(target.overlaps_launches)`.
+
+    L1 is what shared memory leaves, and a core divides them anew only when it is idle. So an overlapped
+    launch inherits the small L1 of attention or a GEMM, and one that `needs_l1` is not overlapped.
+    """
     options = {"num_warps": warps, "enable_fp_fusion": True} | ({"num_stages": stages} if stages else {})
-    return options | {"launch_pdl": True} if target.overlaps_launches else options
+    return options | {"launch_pdl": True} if target.overlaps_launches and not needs_l1 else options
 
 
 def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:

@@ -10,8 +10,9 @@ import triton.language as tl
 
 from fusewright.ops.experts.launch_config import MMA_PAIRS
 from fusewright.ops.kernel import await_inputs, gated, prefetch_rows, rounded
+from fusewright.ops.kernel_rows import halves, stacked_rows
 from fusewright.ops.packed.kernel_mma import mma_product, thread_row
-from fusewright.ops.packed.kernel_unpack import halves, packed_product, stacked_rows, unpermuted
+from fusewright.ops.packed.kernel_unpack import packed_product, unpermuted
 from fusewright.ops.router.kernel import local_experts
 from fusewright.ops.shuffle import BAND
 

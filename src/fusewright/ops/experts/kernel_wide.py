@@ -16,7 +16,10 @@ def wide_kernel(
     router_weights, x, x_stride, weight, bias, out, order, block_experts, block_count,
     OP: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """`weight` describes `[experts * halves, size_n, size_k]`. K is a whole number of steps."""
+    """`weight` describes `[experts * halves, size_n, size_k]`, or whole experts if their halves alternate.
+
+    K is a whole number of steps.
+    """
     DTYPE: tl.constexpr = out.dtype.element_ty
     HALVES: tl.constexpr = 1 if ACT is None else 2
     ROWS: tl.constexpr = HALVES * CONFIG.block_n
@@ -29,21 +32,24 @@ def wide_kernel(
     pairs = tl.load(order + block * CONFIG.tokens + tl.arange(0, CONFIG.tokens)[:, None]).to(tl.int64)
     live = pairs >= 0
     x += pairs // (1 if ACT is None else OP.k) * x_stride
-    total = tl.zeros((pairs.shape[0], ROWS), tl.float32)
+    total, first = tl.zeros((pairs.shape[0], ROWS), tl.float32), tile * CONFIG.block_n * OP.row_step
     for step in tl.range(0, OP.size_k // CONFIG.block_k, num_stages=CONFIG.stages):
         values = tl.load(x + step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[None, :], live, other=0.0)
-        rows = weight.load([expert * HALVES, tile * CONFIG.block_n, step * CONFIG.block_k])
+        rows = weight.load([expert * (HALVES // OP.row_step), first, step * CONFIG.block_k])
         total = tl.dot(values, tl.trans(tl.reshape(rows, (ROWS, values.shape[1]))), total)
 
     if OP.weighs and ACT is not None:
         total *= tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
     if bias is not None:
         lanes = tl.arange(0, ROWS)[None, :]
-        own = tl.minimum(tile * CONFIG.block_n + lanes % CONFIG.block_n, OP.size_n - 1)
-        total += tl.load(bias + expert * OP.rows + lanes // CONFIG.block_n * OP.size_n + own).to(tl.float32)
+        RUN: tl.constexpr = CONFIG.block_n * OP.row_step
+        own = lanes // RUN * OP.size_n + tl.minimum(first + lanes % RUN, OP.size_n * OP.row_step - 1)
+        total += tl.load(bias + expert * OP.rows + own).to(tl.float32)
     if ACT is not None:
-        halves = tl.reshape(rounded(total, DTYPE), (total.shape[0], 2, ROWS // 2))
-        gate, up = tl.split(tl.permute(halves, (0, 2, 1)))
+        total = rounded(total, DTYPE)
+        if OP.row_step == 1:
+            total = tl.permute(tl.reshape(total, (total.shape[0], 2, ROWS // 2)), (0, 2, 1))
+        gate, up = tl.split(tl.reshape(total, (total.shape[0], ROWS // 2, 2)))
         total = gated(gate, up, ACT)
     wanted = tile * CONFIG.block_n + tl.arange(0, CONFIG.block_n)[None, :]
     tl.store(out + pairs * OP.size_n + wanted, total.to(DTYPE), live & (wanted < OP.size_n))

@@ -1,5 +1,6 @@
 """The launcher of the experts' kernels. Only shapes decide what runs, so it captures in CUDA graphs."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fusewright.ops.experts.launch_config import (
     ProjectionConfig,
     choose_config,
     goes_wide,
+    unpacks_first,
 )
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec, input_quant
 from fusewright.ops.experts.tuning import stored_config
@@ -33,7 +35,7 @@ from fusewright.ops.launch import (
     quant_options,
     rows_start_at,
 )
-from fusewright.ops.packed.launch import as_bytes, has_planes, permuted, suits_mma, weight_options
+from fusewright.ops.packed.launch import as_bytes, dequantize, has_planes, permuted, suits_mma, weight_options
 from fusewright.ops.packed.launch_config import PERMUTES_FROM
 from fusewright.ops.router.kernel import group_kernel
 from fusewright.ops.row.launch import run_row
@@ -72,6 +74,8 @@ def run_moe(
     (out,) = spec.allocate(given.x)
     (tokens, hidden), k = out.shape, given.ids.shape[1]
     per_pair = (hidden + given.inner) * (out.itemsize + (spec.format == "w8a8"))
+    if moe_config is None and unpacks_first(problem_of(spec, given), target):
+        spec, given = _unpacked(spec, target, given)
     chunks = -(-tokens // max(min(MOST_SCRATCH // per_pair, _MOST_PAIRS) // k, 1))
     with on_device(out):
         for index in range(chunks):
@@ -79,6 +83,15 @@ def run_moe(
             chunk, result = (given, out) if chunks == 1 else (_chunk(given, own), out[own])
             _Launch(spec, target, chunk, moe_config).run(result)
     return [out]
+
+
+def _unpacked(spec: MoeSpec, target: Target, given: MoeOperands) -> tuple[MoeSpec, MoeOperands]:
+    """All experts count as one matrix, so none may end inside a block of scales."""
+    projections = (given.gate_up, given.down)
+    if any(own.weight.shape[1] % own.rows_per_scale for own in projections):
+        return spec, given
+    gate_up, down = (dequantize(own, spec.dtype, target) for own in projections)
+    return replace(spec, format="float"), given._replace(gate_up=gate_up, down=down)
 
 
 def _chunk(given: MoeOperands, own: slice) -> MoeOperands:
@@ -171,8 +184,8 @@ class _Launch:
         grid = (blocks[2] * -(-op.size_n // config.block_n),)
         if is_wide:
             *_, router_weights, x, x_stride, weight, bias, out = arguments
-            box = [op.rows // op.size_n, config.block_n, config.block_k]
-            weight = TensorDescriptor.from_tensor(weight.view(-1, op.size_n, op.size_k), box)
+            box = [op.rows // op.size_n // op.row_step, config.block_n * op.row_step, config.block_k]
+            weight = TensorDescriptor.from_tensor(weight.view(-1, op.size_n * op.row_step, op.size_k), box)
             del options["W"]
             wide_kernel[grid](router_weights, x, x_stride, weight, bias, out, *blocks, **options)
         else:
@@ -189,11 +202,10 @@ class _Launch:
 
     def _is_wide(self, projection: QuantWeight, config: ProjectionConfig) -> bool:
         spec, weight = self._spec, projection.weight
-        is_plain = (
-            not (spec.shuffle or spec.interleaved) and spec.gate.projections == 2 and weight.is_contiguous()
-        )
+        is_plain = not spec.shuffle and spec.gate.projections == 2 and weight.is_contiguous()
         fits = is_plain and rows_start_at(16, weight) and weight.shape[2] % config.block_k == 0
-        is_large = self._config.tokens >= 64 and config.block_n <= 256
+        rows = config.block_n * (2 if projection is self._given.gate_up else 1)  # of one copy, at most
+        is_large = self._config.tokens >= 64 and rows <= 256
         return fits and is_large and goes_wide(self._problem, self._target)
 
     def _common(

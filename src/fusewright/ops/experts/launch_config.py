@@ -11,6 +11,7 @@ from fusewright.ops.weight import WEIGHT_ONLY
 from fusewright.target import Target
 
 MMA_PAIRS = 8
+_MOST_UNPACKED = 2**31  # bytes
 
 
 class ProjectionConfig(NamedTuple):
@@ -78,6 +79,14 @@ def goes_wide(problem: Problem, target: Target) -> bool:
     is_large = min(problem.hidden, problem.inner) >= 2048
     is_plain = problem.format == "float" and problem.weight_bits == 16
     return is_busy and is_large and is_plain and target.arch == "sm_90"
+
+
+def unpacks_first(problem: Problem, target: Target) -> bool:
+    """Whether it is faster to dequantize all experts into scratch memory, for `wide_kernel`."""
+    fits = 6 * problem.experts * problem.hidden * problem.inner <= _MOST_UNPACKED
+    is_busy = problem.tokens * problem.k >= 1024 * problem.experts
+    plain = problem._replace(format="float", weight_bits=problem.input_bits)
+    return problem.is_packed and fits and is_busy and goes_wide(plain, target)
 
 
 def with_tokens(tokens: int, problem: Problem, target: Target) -> MoeConfig:

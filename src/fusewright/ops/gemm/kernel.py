@@ -2,15 +2,12 @@
 
 A and B are swapped for this small M, since the MMA's M tile is at least 64: the weight is the left operand.
 A program owns `CONFIG.block_n` output channels of one weight, or of both weights of a gate, at full K.
-
-With `NORM`, every program also normalizes the one token. The inverse RMS is a factor of the whole sum, so
-it is applied last, and the weights never wait for it.
 """
 
 import triton
 import triton.language as tl
 
-from fusewright.ops.kernel import await_inputs, gated, prefetch_rows, rounded, unrolled
+from fusewright.ops.kernel import await_inputs, gated, prefetch_rows, rounded
 
 
 @triton.jit
@@ -32,8 +29,6 @@ def _accumulate(total, rows, x, scale, block, x_factor, offs_k, OP: tl.constexpr
         weight = tl.load(rows + offs_k)
     if OP.blocks:
         total += tl.dot(weight, x) * (tl.load(scale + block).to(tl.float32) * x_factor)
-    elif CONFIG.tokens == 1:
-        total += weight.to(tl.float32) * x.to(tl.float32)
     elif weight.dtype.is_fp8() and not OP.fast_accum:
         # The tensor cores sum FP8 in few bits, so each step joins the rest in fp32.
         total = tl.dot(weight, x, total, max_num_imprecise_acc=CONFIG.block_k)
@@ -42,35 +37,13 @@ def _accumulate(total, rows, x, scale, block, x_factor, offs_k, OP: tl.constexpr
     return total
 
 
-@triton.jit
-def _normalize(values, squares, offs_k, inside, residual, weight, residual_out, NORM: tl.constexpr):
-    """The values but for their inverse RMS, and the sums of squares so far."""
-    values = values.to(tl.float32)
-    if residual is not None:
-        values = rounded(values + tl.load(residual + offs_k, inside, other=0.0), NORM.sum_rounding)
-    if residual_out is not None:
-        if tl.program_id(0) == 0:
-            tl.store(residual_out + offs_k, values.to(residual_out.dtype.element_ty), inside)
-    squares += values * values
-    if weight is not None:
-        values *= tl.load(weight + offs_k, inside, other=0.0).to(tl.float32) + NORM.weight_offset
-    return values, squares
-
-
-@triton.jit
-def _summed(total, TOKENS: tl.constexpr):
-    return tl.sum(total, 1, keep_dims=True) if TOKENS == 1 else total
-
-
 @triton.jit(do_not_specialize=["token_count", "x_scale_stride", "x_scale_step"])
 def linear_kernel(
     x, x_scale, weights, scales, biases, out, token_count, x_stride, x_scale_stride, x_scale_step,
     SIZES_N: tl.constexpr, OP: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
-    residual=None, norm_weight=None, residual_out=None, NORM: tl.constexpr = None,
 ):  # fmt: skip
     BLOCK_N: tl.constexpr = CONFIG.block_n
     TOKENS: tl.constexpr = CONFIG.tokens
-    LANES: tl.constexpr = CONFIG.block_k if TOKENS == 1 else TOKENS
     STEPS: tl.constexpr = (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k
     DTYPE: tl.constexpr = out.dtype.element_ty
     first = tl.program_id(0) * BLOCK_N
@@ -102,23 +75,15 @@ def linear_kernel(
     if x_scale is not None and not OP.blocks:
         token_gain = tl.load(x_scale + tokens * x_scale_stride, live, other=0.0)
     gain, shift = _channel_terms(scale, bias, channels, OP)
-    total = tl.zeros((BLOCK_N, LANES), tl.float32)
+    total = tl.zeros((BLOCK_N, TOKENS), tl.float32)
     if ACT is not None:
         up_scale = None if scales is None else scales[1]
         up_gain, up_shift = _channel_terms(up_scale, None if biases is None else biases[1], channels, OP)
-        up = tl.zeros((BLOCK_N, LANES), tl.float32)
-    squares = tl.zeros((1, LANES), tl.float32)
-    for step in tl.range(
-        0, STEPS, num_stages=CONFIG.stages, loop_unroll_factor=unrolled(STEPS, CONFIG.stages)
-    ):
+        up = tl.zeros((BLOCK_N, TOKENS), tl.float32)
+    for step in tl.range(0, STEPS, num_stages=CONFIG.stages):
         offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)
-        along = offs_k[None, :] if TOKENS == 1 else offs_k[:, None]
-        inside = live & (along < OP.size_k) if OP.size_k % CONFIG.block_k != 0 else live
-        values = tl.load(x + tokens * x_stride + along, inside, other=0.0)
-        if NORM is not None:
-            values, squares = _normalize(
-                values, squares, along, inside, residual, norm_weight, residual_out, NORM
-            )
+        inside = live & (offs_k[:, None] < OP.size_k) if OP.size_k % CONFIG.block_k != 0 else live
+        values = tl.load(x + tokens * x_stride + offs_k[:, None], inside, other=0.0)
         block, factor = first // 128 * STEPS + step, 1.0
         if OP.blocks:
             factor = tl.load(x_scale + tokens * x_scale_stride + step * x_scale_step, live, other=0.0)
@@ -128,10 +93,7 @@ def linear_kernel(
                 up, weights[1] + starts, values, up_scale, block, factor, offs_k[None, :], OP, CONFIG
             )
 
-    if NORM is not None:
-        token_gain = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / OP.size_k + NORM.eps)
-    total = _summed(total, TOKENS) * gain * token_gain + shift
+    total = total * gain * token_gain + shift
     if ACT is not None:
-        up = _summed(up, TOKENS)
         total = gated(rounded(total, DTYPE), rounded(up * up_gain * token_gain + up_shift, DTYPE), ACT)
     tl.store(out + tokens * OP.out_size_n + offset + wanted, total.to(DTYPE), live & (wanted < size_n))

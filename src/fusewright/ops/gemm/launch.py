@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusewright.dtypes import is_fp8
 from fusewright.ops.gemm.kernel import linear_kernel
-from fusewright.ops.gemm.launch_config import Problem, choose_block_m, choose_config
+from fusewright.ops.gemm.kernel_gemv import dense_gemv_kernel
+from fusewright.ops.gemm.launch_config import Problem, choose_block_m, gemm_config, gemv_config, suits_gemv
 from fusewright.ops.gemm.library import has_matmul, library_linear
 from fusewright.ops.gemm.spec import LinearSpec, NormLinearSpec
 from fusewright.ops.launch import (
@@ -48,19 +49,27 @@ def run_linear(spec: LinearSpec, target: Target, x: Tensor, *operands: Any, **pr
     op = constants(**sizes, scale_step=int(per_channel), blocks=spec.blocks, fast_accum=fast_accum)
     aligned = op.weight_stride * x.itemsize % 16 == 0 and all(w.data_ptr() % 16 == 0 for w in weights)
     kind = (x.itemsize, is_fp8(x.dtype), spec.blocks, bool(spec.gate), aligned)
-    config = choose_config(Problem(choose_block_m(count), op.out_size_n, size_k, *kind), target)
+    problem = Problem(choose_block_m(count), op.out_size_n, size_k, *kind)
+    by_gemv = bool(prologue) or suits_gemv(problem)
+    config = (gemv_config if by_gemv else gemm_config)(problem, target)
     programs = sum(-(-size_n // config.block_n) for size_n in (sizes_n[:1] if spec.gate else sizes_n))
     scales, biases = (tuple(map(contiguous, own)) or None for own in (scales, biases))
-    arguments = (rows, x_scale, tuple(weights), scales, biases, out, count, rows.stride(0), *x_scale_strides)
-    grid, options = (
-        (programs, -(-count // config.tokens)),
-        launch_options(target, config.warps, config.stages),
-    )
+    tensors = (rows, x_scale, tuple(weights), scales, biases, out)
+    constant = (sizes_n, op, act_and_mul_options(spec.gate), config)
+    options = launch_options(target, config.warps, config.stages)
     with on_device(x):
-        linear_kernel[grid](
-            *arguments, sizes_n, op, act_and_mul_options(spec.gate), config, **prologue, **options
-        )
+        if by_gemv:
+            is_settled = _are_settled(*weights, prologue.get("norm_weight"))
+            dense_gemv_kernel[(programs,)](*tensors, int(is_settled), *constant, **prologue, **options)
+        else:
+            layout = (count, rows.stride(0), *x_scale_strides)
+            linear_kernel[programs, -(-count // config.tokens)](*tensors, *layout, *constant, **options)
     return [out]
+
+
+def _are_settled(*weights: Tensor | None) -> bool:
+    """Any tensor but a parameter may be the result of a kernel that still runs."""
+    return all(weight is None or isinstance(weight, nn.Parameter) for weight in weights)
 
 
 def run_norm_linear(spec: NormLinearSpec, target: Target, x: Tensor, *operands: Any) -> list[Tensor]:

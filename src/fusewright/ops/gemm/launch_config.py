@@ -10,9 +10,11 @@ from fusewright.ops.launch import power_of_two
 from fusewright.ops.weight import BLOCK
 from fusewright.target import Target
 
+_LONGEST_ROW = 2**17  # bytes that the GEMV's registers hold
+
 
 class GemmConfig(NamedTuple):
-    tokens: int  # 1 multiplies without the tensor cores
+    tokens: int  # 1 is the GEMV, which uses no tensor cores
     block_n: int
     block_k: int
     stages: int
@@ -36,52 +38,48 @@ def choose_block_m(tokens: int) -> int:
     return 1 if tokens == 1 else min(max(power_of_two(tokens), 16), 128)
 
 
-@functools.cache
-def choose_config(problem: Problem, target: Target) -> GemmConfig:
+def suits_gemv(problem: Problem) -> bool:
     large_fp8 = problem.fp8 and problem.size_n * problem.size_k > 2**23  # converting it takes too long
-    by_gemv = problem.tokens == 1 and not (problem.blocks or large_fp8)
-    tokens = 1 if by_gemv else max(problem.tokens, 16)
-    warps = 4
-    if not target.is_gpu:  # the interpreter's cost is per step
-        block_n = block_k = BLOCK if problem.blocks else 512
-        stages = 1
-    elif by_gemv:
-        block_n, block_k, stages, warps = _gemv_config(problem, target)
-    else:
-        block_n, block_k, stages = _gemm_config(problem, tokens, target)
-    prefetch = _prefetch(problem, target)
-    return GemmConfig(tokens, block_n, block_k, stages, warps, prefetch, target.overlaps_launches)
+    fits = problem.size_k * problem.itemsize <= _LONGEST_ROW
+    return problem.tokens == 1 and fits and not (problem.blocks or large_fp8)
+
+
+@functools.cache
+def gemv_config(problem: Problem, target: Target) -> GemmConfig:
+    """A thread reads 16 bytes at a time, two or more times from each row. Every core gets a program."""
+    runs, halves = -(-problem.size_k * problem.itemsize // 16), 1 + problem.gated
+    threads = min(max(_rounded_down(runs // 2), 64), 256)
+    reads = 4 if not problem.aligned else 8 if threads == 256 else 16
+    rows = min(reads // -(-runs // threads), power_of_two(problem.size_n * halves // target.cores), 8)
+    block_n = _rounded_down(rows // halves) if target.is_gpu else 512  # the interpreter's cost is per program
+    block_k = threads * 16 // problem.itemsize
+    return GemmConfig(1, block_n, block_k, 1, threads // target.wave_size, 0, target.overlaps_launches)
+
+
+def _rounded_down(size: int) -> int:
+    return power_of_two(size // 2 + 1)
+
+
+@functools.cache
+def gemm_config(problem: Problem, target: Target) -> GemmConfig:
+    tokens = max(problem.tokens, 16)
+    if target.is_gpu:
+        tile = _tile(problem, tokens, target)
+    else:  # the interpreter's cost is per step
+        tile = (BLOCK, BLOCK, 1) if problem.blocks else (512, 512, 1)
+    return GemmConfig(tokens, *tile, 4, _prefetch(problem, target), target.overlaps_launches)
 
 
 def _prefetch(problem: Problem, target: Target) -> int:
     """A narrow weight fits into L2 whole. Of a wide one, all but each row's start is evicted unused."""
     if not (target.overlaps_launches and problem.aligned):
         return 0
-    most = 4096 if problem.size_n <= 16 * target.cores else 1024 if _is_shallow_gate(problem) else 512
+    is_shallow_gate = problem.gated and problem.size_k <= 1024
+    most = 4096 if problem.size_n <= 16 * target.cores else 1024 if is_shallow_gate else 512
     return min(problem.size_k * problem.itemsize // 512 * 512, most) // problem.itemsize
 
 
-def _is_shallow_gate(problem: Problem) -> bool:
-    return problem.gated and problem.size_k <= 1024
-
-
-def _gemv_config(problem: Problem, target: Target) -> tuple[int, int, int, int]:
-    """A narrow weight needs more programs to reach every core. A small one is bound by latency, and is
-    read without a pipeline, all at once.
-    """
-    is_narrow = problem.size_n <= 16 * target.cores
-    if _is_shallow_gate(problem):
-        return 8, 512, 1, 4
-    if is_narrow and problem.size_k <= 4096:
-        whole = max(power_of_two(problem.size_k), 256)
-        is_router = problem.size_n <= target.cores and whole >= 2048
-        return (1, whole, 1, 8) if is_router else (2, min(whole, 2048), 1, 4)
-    if is_narrow or problem.size_k > 8192:
-        return 4, 1024, 3, 4
-    return (16, 256, 4, 4) if problem.size_k <= 1024 else (8, 512, 3, 4)
-
-
-def _gemm_config(problem: Problem, tokens: int, target: Target) -> tuple[int, int, int]:
+def _tile(problem: Problem, tokens: int, target: Target) -> tuple[int, int, int]:
     """A program that has a core to itself needs twice the bytes in flight of those that share one."""
     block_n, step = 64, BLOCK if problem.blocks else 256  # bytes of each row
     shares_cores = problem.size_n > block_n * target.cores and tokens < 64

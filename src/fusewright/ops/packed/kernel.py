@@ -7,14 +7,13 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.kernel import await_inputs, gated, rounded
+from fusewright.ops.kernel_rows import halves, pointer_of, program_rows
 from fusewright.ops.packed.kernel_mma import mma_product, thread_row
 from fusewright.ops.packed.kernel_unpack import (
     by_plane,
     dequantized,
-    halves,
     packed_product,
     split_four,
-    stacked_rows,
 )
 
 # A nibble that is masked in place is a subnormal fp32. Lifting the input keeps the products normal.
@@ -22,41 +21,13 @@ _INPUT_LIFT = tl.constexpr(80)
 
 
 @triton.jit
-def _own(tensors, which):
-    pointer = tensors[0]
-    for i in tl.static_range(1, len(tensors)):
-        pointer = tl.where(which == i, tensors[i], pointer)
-    return pointer
-
-
-@triton.jit
-def _rows(SIZES_N: tl.constexpr, ACT: tl.constexpr, BLOCK_N: tl.constexpr, rows=None):
-    """Each row's weight and channel. Then the program's columns of the output, and which of them exist."""
-    first, size_n, offset = (
-        tl.program_id(0) * BLOCK_N,
-        tl.full((), SIZES_N[0], tl.int32),
-        tl.zeros((), tl.int32),
-    )
-    if rows is None:
-        rows = tl.arange(0, BLOCK_N if ACT is None else 2 * BLOCK_N)[:, None]
-    if ACT is None:
-        which, channels = tl.zeros((), tl.int32), rows
-        for i in tl.static_range(1, len(SIZES_N)):
-            if first >= size_n:
-                first -= tl.cdiv(size_n, BLOCK_N) * BLOCK_N
-                which, offset, size_n = which + 1, offset + size_n, tl.full((), SIZES_N[i], tl.int32)
-    else:
-        which, channels = stacked_rows(rows, BLOCK_N)
-    wanted = first + tl.arange(0, BLOCK_N)[:, None]
-    return which, tl.minimum(first + channels, size_n - 1).to(tl.int64), offset + wanted, wanted < size_n
-
-
-@triton.jit
 def _finished(total, which, channels, biases, global_scales, DTYPE: tl.constexpr, ACT: tl.constexpr):
     if global_scales is not None:
-        total *= tl.load(_own(global_scales, which) + channels)
+        total *= tl.load(pointer_of(global_scales, which) + channels)
     if biases is not None:  # once, where K is split
-        total += tl.where(tl.program_id(2) == 0, tl.load(_own(biases, which) + channels).to(tl.float32), 0.0)
+        total += tl.where(
+            tl.program_id(2) == 0, tl.load(pointer_of(biases, which) + channels).to(tl.float32), 0.0
+        )
     if ACT is not None:
         gate, up = halves(rounded(total, DTYPE))
         total = gated(gate, up, ACT)
@@ -69,10 +40,13 @@ def packed_kernel(
     SIZES_N: tl.constexpr, OUT_N: tl.constexpr, W: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
     """A and B are swapped: the weights are the left operand. Each split of K has its own `out`."""
-    which, channels, columns, exists = _rows(SIZES_N, ACT, CONFIG.block_n)
+    which, channels, columns, exists = program_rows(SIZES_N, ACT, CONFIG.block_n)
     groups = channels // W.rows_per_scale * W.groups
-    zero = None if zeros is None else _own(zeros, which) + groups
-    weight, scale = _own(weights, which) + channels * (W.size_k // W.packing), _own(scales, which) + groups
+    zero = None if zeros is None else pointer_of(zeros, which) + groups
+    weight, scale = (
+        pointer_of(weights, which) + channels * (W.size_k // W.packing),
+        pointer_of(scales, which) + groups,
+    )
     tokens = tl.program_id(1).to(tl.int64) * CONFIG.tokens + tl.arange(0, CONFIG.tokens)
     STEPS: tl.constexpr = (W.size_k + CONFIG.block_k - 1) // CONFIG.block_k
     split = tl.program_id(2) if CONFIG.splits > 1 else 0
@@ -93,14 +67,14 @@ def mma_kernel(
     """`packed_kernel` for one tile of four or eight tokens."""
     rows = ()
     for first in tl.static_range(0, CONFIG.block_n * (1 if ACT is None else 2), 8):
-        own, channel, _, _ = _rows(SIZES_N, ACT, CONFIG.block_n, first + thread_row(CONFIG))
+        own, channel, _, _ = program_rows(SIZES_N, ACT, CONFIG.block_n, first + thread_row(CONFIG))
         groups = channel // W.rows_per_scale * W.groups
-        row = (_own(weights, own) + channel * (W.size_k // 2), _own(scales, own) + groups)
-        rows = rows + (row if zeros is None else row + (_own(zeros, own) + groups,),)
+        row = (pointer_of(weights, own) + channel * (W.size_k // 2), pointer_of(scales, own) + groups)
+        rows = rows + (row if zeros is None else row + (pointer_of(zeros, own) + groups,),)
     if not W.permuted:
         x += tl.minimum(thread_row(CONFIG) % CONFIG.tokens, token_count - 1).to(tl.int64) * x_stride
     total = mma_product(x, rows, True, W, CONFIG)
-    which, channels, columns, exists = _rows(SIZES_N, ACT, CONFIG.block_n)
+    which, channels, columns, exists = program_rows(SIZES_N, ACT, CONFIG.block_n)
     total = _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, ACT)
     tokens = tl.arange(0, CONFIG.tokens)[None, :]
     tl.store(out + tokens * OUT_N + columns, total, exists & (tokens < token_count))
@@ -174,10 +148,13 @@ def int4_gemv_kernel(
     RUNS: tl.constexpr = CONFIG.block_k // 32
     STEPS: tl.constexpr = (W.size_k + CONFIG.block_k - 1) // CONFIG.block_k
     EARLY: tl.constexpr = min(CONFIG.stages, STEPS)
-    which, channels, columns, exists = _rows(SIZES_N, ACT, CONFIG.block_n)
-    weight = (_own(weights, which) + channels * (W.size_k // 2)).to(tl.pointer_type(tl.uint32))
+    which, channels, columns, exists = program_rows(SIZES_N, ACT, CONFIG.block_n)
+    weight = (pointer_of(weights, which) + channels * (W.size_k // 2)).to(tl.pointer_type(tl.uint32))
     groups = channels // W.rows_per_scale * W.groups
-    scale, zero = _own(scales, which) + groups, None if zeros is None else _own(zeros, which) + groups
+    scale, zero = (
+        pointer_of(scales, which) + groups,
+        None if zeros is None else pointer_of(zeros, which) + groups,
+    )
     fetched = ()
     for step in tl.static_range(EARLY):
         fetched = fetched + (_fetch(weight, scale, zero, step, W, RUNS),)
@@ -199,10 +176,13 @@ def dequantize_kernel(
     weights, scales, zeros, global_scales, out, SIZES_N: tl.constexpr, W: tl.constexpr, CONFIG: tl.constexpr
 ):
     """All the weights as one matrix, for the vendor's GEMM."""
-    which, channels, rows, exists = _rows(SIZES_N, None, CONFIG.block_n)
+    which, channels, rows, exists = program_rows(SIZES_N, None, CONFIG.block_n)
     groups = channels // W.rows_per_scale * W.groups
-    zero = None if zeros is None else _own(zeros, which) + groups
-    weight, scale = _own(weights, which) + channels * (W.size_k // W.packing), _own(scales, which) + groups
+    zero = None if zeros is None else pointer_of(zeros, which) + groups
+    weight, scale = (
+        pointer_of(weights, which) + channels * (W.size_k // W.packing),
+        pointer_of(scales, which) + groups,
+    )
     await_inputs(CONFIG.overlap)
     values = dequantized(weight, scale, zero, tl.program_id(1), W, CONFIG.block_k)
     values = _finished(values, which, channels, None, global_scales, out.dtype.element_ty, None)

@@ -214,19 +214,3 @@ def packed_product(x, live, weight, scale, zero, first, count, W: tl.constexpr, 
         if W.waits:  # any use of the sums makes Triton wait for them
             total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, False, 1)
     return total * SUM_LIFT if W.ptx and W.format != "int4" else total
-
-
-@triton.jit
-def stacked_rows(rows, BLOCK_N: tl.constexpr):
-    """Each row's half and channel, in a tile where one thread gets a channel's gate and its up."""
-    RUN: tl.constexpr = min(BLOCK_N, 8)
-    return rows // RUN % 2, rows // (2 * RUN) * RUN + rows % RUN
-
-
-@triton.jit
-def halves(total):
-    """The gate and up of `stacked_rows`."""
-    BLOCK_N: tl.constexpr = total.shape[0] // 2
-    RUN: tl.constexpr = min(BLOCK_N, 8)
-    runs = tl.permute(tl.reshape(total, (BLOCK_N // RUN, 2, RUN, total.shape[1])), (0, 2, 3, 1))
-    return tl.split(tl.reshape(runs, (BLOCK_N, total.shape[1], 2)))

@@ -167,20 +167,40 @@ def _by_mma(
         )
         x = fragments
     constant = (sizes_n, out.shape[-1], options, act_and_mul_options(spec.gate), config)
-    launch = launch_options(target, config.warps)
+    # A lone weight may follow attention. Merged ones inherit the L1 that it has restored.
+    launch = launch_options(target, config.warps, needs_l1=len(sizes_n) == 1)
     mma_kernel[(_programs(sizes_n, config, spec),)](x, *tensors, out, count, stride, *constant, **launch)
+
+
+def dequantize(weight: QuantWeight, dtype: torch.dtype, target: Target) -> QuantWeight:
+    """Experts in `dtype`."""
+    assert weight.scale is not None
+    tensors = [(as_bytes(weight.weight),), (as_bytes(weight.scale),)]
+    others = [
+        None if own is None else (own.contiguous(),) for own in (weight.zero_point, weight.global_scale)
+    ]
+    options, shape = weight_options(weight, dtype, target), weight.weight.shape[:2]
+    with on_device(weight.weight):
+        matrix = _dequantized((*tensors, *others), (shape.numel(),), options, dtype, target)
+    return QuantWeight(matrix.view(*shape, -1), bias=weight.bias)
+
+
+def _dequantized(
+    tensors: Any, sizes_n: tuple[int, ...], options: Any, dtype: torch.dtype, target: Target
+) -> Tensor:
+    config = PackedConfig(0, 16 if target.is_gpu else 256, 256, 1, 4, target.overlaps_launches)
+    matrix: Tensor = tensors[0][0].new_empty(sum(sizes_n), options.size_k, dtype=dtype)
+    grid = (_programs(sizes_n, config), -(-options.size_k // config.block_k))
+    dequantize_kernel[grid](
+        *tensors, matrix, sizes_n, options, config, **launch_options(target, config.warps)
+    )
+    return matrix
 
 
 def _by_library(spec: PackedLinearSpec, target: Target, x: Tensor, tensors: Any, options: Any) -> Tensor:
     weights, scales, zeros, biases, global_scales = tensors
-    sizes_n, size_k = tuple(map(len, weights)), x.shape[1]
-    config = PackedConfig(0, 16 if target.is_gpu else 256, 256, 1, 4, target.overlaps_launches)
-    matrix = x.new_empty(sum(sizes_n), size_k)
-    grid, launch = (
-        (_programs(sizes_n, config), -(-size_k // config.block_k)),
-        launch_options(target, config.warps),
-    )
-    dequantize_kernel[grid](weights, scales, zeros, global_scales, matrix, sizes_n, options, config, **launch)
+    sizes_n = tuple(map(len, weights))
+    matrix = _dequantized((weights, scales, zeros, global_scales), sizes_n, options, x.dtype, target)
     out = F.linear(x, matrix, biases and torch.cat(biases).to(x.dtype))
     if spec.gate is None:
         return out

@@ -59,7 +59,7 @@ def gemv_config(size_n: int, size_k: int, gated: bool, target: Target) -> Packed
         return PackedConfig(1, 256, 512, 1, 4, False)
     step = 32 * target.wave_size
     if size_k > 6 * step:
-        rows, early, warps = 4, 1, 2
+        rows, early, warps = 4, 1, 4 if target.arch == "sm_100" else 2  # there more steps would spill
     elif target.vendor != "nvidia":  # more would spill
         rows, early, warps = 4, 1, 1
     else:
