@@ -212,7 +212,7 @@ def _engines(_: Cases) -> Rows:
         "8,192",
         "32 x 512",
     ]
-    for run in json.loads(ENGINE_RESULTS.read_text())["runs"]:
+    for run in json.loads(RESULTS.with_name("engines-h100.json").read_text())["runs"]:
         rows = {row["workload"]: row for row in run["rows"]}
         cells = (_figure(rows[name][key]) if name in rows else "" for name, key in columns)
         yield [run["model"], run["engine"], *cells]
@@ -223,7 +223,7 @@ def _architectures(_: Cases) -> Rows:
     columns += [(name, "step_ms") for name in ("512", "8192", "32x512")]
     steps = ["Step: 512", "8,192", "32 x 512"]
     yield ["Model", "Engine", "Start, s", "First token: 64", "512", "8,192", *steps, "Cache at 32,768, MB"]
-    for run in json.loads(RESULTS.with_name("engines-h200.json").read_text())["runs"]:
+    for run in json.loads(ENGINE_RESULTS.read_text())["runs"]:
         rows = {row["workload"]: row for row in run["rows"]}
         cells = (_figure(rows[name][key]) if name in rows else "" for name, key in columns)
         cache = _figure(rows["cache"]["bytes"] / 1e6) if "cache" in rows else ""
