@@ -23,6 +23,7 @@ from fusewright.compat.batching import IS_KNOWN_ENGINE
 from fusewright.disk_cache import DiskCache
 from fusewright.files import cache_folder, write_atomically
 from fusewright.hf import verdicts
+from fusewright.ops.dispatch import without_providers
 from fusewright.target import named_target
 from tests.support.drafts import vary_drafts
 from tests.support.environment import DEVICE
@@ -72,7 +73,7 @@ def start(model=None, config=None, quantize=None):
     """Its logits, once they are seen to be those of the same model uncompiled."""
     model = fw.optimize(model or llama(), OWN_ATTENTION | (config or {}), quantize)
     logits = model(tokens()).logits
-    with model.forward.uncompiled():
+    with model.forward.uncompiled(), without_providers():
         assert relative_error(logits, model(tokens()).logits) < 1e-5
     start.notes = [note.message for note in fw.report(model).notes if note.code == "not_stored"]
     return logits
@@ -184,8 +185,9 @@ def test_a_loaded_call_notices_what_a_traced_one_does(part, before, work, monkey
     else:
         monkeypatch.setattr(modeling_llama, "rotate_half", torch.zeros_like)
     after = model(tokens()).logits
-    assert torch.equal(after, model.forward.__uncompiled__(tokens()).logits) and work()[0] == 1
-    assert not torch.equal(after, before)
+    assert work()[0] == 1 and not torch.equal(after, before)
+    changed = with_attribute(llama()) if part == "an attribute" else llama()
+    assert torch.equal(after, start(changed, {"compile_cache_mib": 0}))
 
 
 def test_a_loaded_call_keeps_no_input_and_yields_to_torch_s_stance(before, work):
