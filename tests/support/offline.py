@@ -18,6 +18,8 @@ from triton.backends.compiler import GPUTarget
 
 from fusewright.target import named_target
 
+_THE_VENDOR_S = "linear, FP8 per channel, prefill"
+
 
 class AbsentGpu:
     def __init__(self, target):
@@ -100,8 +102,8 @@ def doctor_launches(target):
                 name,
                 partial(run_all_reduce, spec, target, peers, *operands, patience=0, shots=spec.rehearsal),
             )
-        elif not (TritonProvider().declines(Call(spec, operands, target)) or name.endswith("prefill")):
-            yield name, partial(OPS[spec.op].launch, spec, target, *operands)  # prefill is the vendor's
+        elif not (TritonProvider().declines(Call(spec, operands, target)) or name == _THE_VENDOR_S):
+            yield name, partial(OPS[spec.op].launch, spec, target, *operands)
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def example_weight(make: Examples, format: str, group: int, *sizes: int, zeros: 
         torch.float32 if kind.has_global_scale else None,
     )
     fake = QuantWeight.of(
-        format, *(own and torch.empty(1, 1, dtype=own, device=make.device) for own in dtypes)
+        format, *(own and torch.empty(2, 2, dtype=own, device=make.device) for own in dtypes)
     )
     shapes = [(*rows, size_k // kind.packing), *[(*rows, size_k // group)] * 2, rows, rows]
     return QuantWeight.of(format, *random_like(fake, shapes, size_k**-0.5, make.noise))
