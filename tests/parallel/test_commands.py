@@ -32,7 +32,7 @@ def test_run_starts_its_ranks_and_only_the_first_prints(tmp_path):
     word_tokenizer().save_pretrained(tmp_path)
     expected = one_layer().generate(torch.tensor([[5, 6]], device=DEVICE), max_new_tokens=4)[0, 2:]
     command = [sys.executable, "-m", "fusewright", "run", tmp_path, "--prompt", "w5 w6", "--tp", "2"]
-    options = ["--max-new-tokens", "4", "--report", tmp_path / "report.json"]
+    options = ["--max-new-tokens", "4", "--verbose", "--report", tmp_path / "report.json"]
     options += ["--config", "providers=reference"] * (DEVICE.type == "cpu")
     done = subprocess.run([*command, *options], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
