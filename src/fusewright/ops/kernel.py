@@ -30,6 +30,12 @@ def rounded(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def run_sums(tile, RUN: tl.constexpr):
+    """Sums of neighbors that one thread holds, along the last dimension."""
+    return tl.sum(tl.reshape(tile, tile.shape[:-1] + [tile.shape[-1] // RUN, RUN]), len(tile.shape))
+
+
+@triton.jit
 def dynamic_scale(amax, QUANT: tl.constexpr):
     if QUANT.amax_min > 0:
         amax = tl.maximum(amax, QUANT.amax_min)

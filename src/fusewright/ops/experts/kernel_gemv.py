@@ -8,16 +8,17 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.experts.kernel import COUNTS, k_offset, packed_sums, row_offset
-from fusewright.ops.kernel import await_inputs, dynamic_scale, gated, prefetch, rounded, to_codes, unrolled
+from fusewright.ops.kernel import (
+    await_inputs,
+    dynamic_scale,
+    gated,
+    prefetch,
+    rounded,
+    run_sums,
+    to_codes,
+    unrolled,
+)
 from fusewright.ops.router.kernel import local_experts
-
-
-@triton.jit
-def _in_runs(products, RUN: tl.constexpr):
-    """Sums of neighbors that one thread holds."""
-    return tl.sum(
-        tl.reshape(products, (products.shape[0], products.shape[1], products.shape[2] // RUN, RUN)), 3
-    )
 
 
 @triton.jit
@@ -34,7 +35,7 @@ def _plain_sums(x, live, starts, factor, QUANT: tl.constexpr, OP: tl.constexpr, 
         if QUANT is not None:
             values = rounded(to_codes(values / factor, QUANT), starts.dtype.element_ty)
         products = tl.load(starts + k_offset(offs_k, OP), inside, other=0.0).to(tl.float32) * values
-        total += products if RUN == 1 else _in_runs(products, RUN)
+        total += products if RUN == 1 else run_sums(products, RUN)
     return tl.sum(total, 2, keep_dims=True)
 
 

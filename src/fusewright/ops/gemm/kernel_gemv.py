@@ -10,7 +10,7 @@ applied last.
 import triton
 import triton.language as tl
 
-from fusewright.ops.kernel import gated, prefetch_lines, rounded
+from fusewright.ops.kernel import gated, prefetch_lines, rounded, run_sums
 from fusewright.ops.kernel_rows import halves, pointer_of, program_rows
 
 
@@ -24,12 +24,6 @@ def _steps(rows, SIZE_K: tl.constexpr, BLOCK_K: tl.constexpr):
         else:
             tiles = tiles + (tl.load(rows + offs_k, offs_k < SIZE_K, other=0.0),)
     return tiles
-
-
-@triton.jit
-def _in_runs(tile, RUN: tl.constexpr):
-    """Sums of neighbors that one thread holds."""
-    return tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1] // RUN, RUN)), 2)
 
 
 @triton.jit(do_not_specialize=["is_settled"])
@@ -73,10 +67,10 @@ def dense_gemv_kernel(
             is_own = (offs_k < SIZE_K) & (tl.program_id(0) == 0)
             tl.store(residual_out + offs_k, values.to(residual_out.dtype.element_ty), is_own)
         if NORM is not None:
-            squares += _in_runs(values * values, RUN)
+            squares += run_sums(values * values, RUN)
         if norm_weight is not None:
             values *= gains[step].to(tl.float32) + NORM.weight_offset
-        total += _in_runs(tiles[step].to(tl.float32) * values, RUN)
+        total += run_sums(tiles[step].to(tl.float32) * values, RUN)
     if NORM is not None:
         gain = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / SIZE_K + NORM.eps)
     result = tl.sum(total, 1, keep_dims=True) * gain + shift
