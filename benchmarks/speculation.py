@@ -40,7 +40,7 @@ _WIDTHS = (1, 4, 8, 16)
 _CONTEXT, _TURN, _TURNS = 8192, 64, 8
 _QUESTIONS, _NEW_TOKENS = 16, 256
 _LOOKUP = {"prompt_lookup_num_tokens": 15}
-_VLLM_DRAFTS = ("none 0", "ngram 15")
+_VLLM_DRAFTS = ("none 0", "ngram 5", "ngram 15", "ngram_gpu 5")
 Answer = Callable[
     [list[int]], tuple[list[int], int, int]
 ]  # its tokens, and how many were drafted and accepted
