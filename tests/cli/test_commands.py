@@ -48,7 +48,7 @@ def test_run_streams_the_unmodified_model_s_answer(fusewright, folder):
     assert [line.partition(":")[0] for line in rest] == ["Memory", "Roofline", "Fused"]
     assert "Loading" in err and "Tracing decode" in err and "Compiling decode" in err
     graphs = [graph.name for graph in fw.Report.from_dict(json.loads(stored.read_text())).graphs]
-    assert graphs == (["decode"] if DEVICE.type == "cpu" else ["prefill", "decode"])
+    assert graphs == (["decode"] if DEVICE.type == "cpu" else ["prefill", "sample", "decode"])
 
 
 def test_run_names_what_costs_speed_and_prints_the_report_if_asked(fusewright, folder):

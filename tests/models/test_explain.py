@@ -31,7 +31,8 @@ SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
 
 def outline(report):
-    return {site.id: (site.status, site.parts, site.provider, site.source) for site in report.sites}
+    sites = [site for site in report.sites if site.graph != "sample"]  # a plan has no call to take it from
+    return {site.id: (site.status, site.parts, site.provider, site.source) for site in sites}
 
 
 def real_report(model, config, quantize=None):

@@ -143,6 +143,7 @@ def test_lengths_batch_sizes_and_a_growing_cache_do_not_recompile(monkeypatch):
         assert torch.equal(*both(pair, input_ids=tokens(batch, length), max_new_tokens=12))
     assert [graph.name for graph in fw.report(pair[1]).graphs] == [
         "prefill",
+        "sample",
         "decode",
         "prefill.2",
         "decode.2",

@@ -210,6 +210,13 @@ class Generation:
         )
         return updated
 
+    def overridden(self) -> str | None:
+        """Which of the steps between two tokens is not Transformers' usual one."""
+        for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation"):
+            if getattr(getattr(self._model, name), "__func__", None) is not getattr(GenerationMixin, name):
+                return f"the model's own {name}"
+        return None
+
     def decoding(self) -> contextlib.AbstractContextManager[Any]:
         context: contextlib.AbstractContextManager[Any]
         context = getattr(self._model, "_optimize_model_for_decode", contextlib.nullcontext)()

@@ -126,6 +126,12 @@ class StepGraphs:
             self._steps[key] = _Step(None, [])
         return self._launch(StepShape(0, 0, 0), self._latest(key), code, args, None)
 
+    def buffers_like(self, shape: StepShape, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those into which `run` would copy these inputs. Given its own buffer, it copies nothing."""
+        step = self._steps.get(shape)
+        held = tree_unflatten(step.buffers, step.signature[0]) if step else {}
+        return {name: held[name] for name, x in inputs.items() if _kind(held.get(name)) == _kind(x)}
+
     def _latest(self, key: Hashable) -> _Step:
         self._steps.move_to_end(key)
         if len(self._steps) > MAX_GRAPHS:
@@ -134,14 +140,13 @@ class StepGraphs:
 
     def _with_inputs(self, shape: StepShape, inputs: dict[str, Any]) -> _Step:
         leaves, structure = tree_flatten(inputs)
-        kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves]
-        signature = (structure, kinds, self._peers())
+        signature = (structure, list(map(_kind, leaves)), self._peers())
         if shape not in self._steps or self._steps[shape].signature != signature:
             buffers = [x.new_empty(x.shape) if isinstance(x, Tensor) else x for x in leaves]
             self._misses += shape in self._steps
             self._steps[shape] = _Step(signature, buffers)
         for buffer, leaf in zip(self._latest(shape).buffers, leaves, strict=True):
-            if isinstance(leaf, Tensor):
+            if isinstance(leaf, Tensor) and leaf is not buffer:
                 buffer.copy_(leaf)
         return self._steps[shape]
 
@@ -186,6 +191,10 @@ class StepGraphs:
         what = f"steps of {tokens} or more tokens" if tokens else "drafting and sampling"
         self._on_fallback(f"{what} run without CUDA graphs: {why}")
         return None
+
+
+def _kind(leaf: Any) -> Any:
+    return (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else leaf
 
 
 def _storages(items: Sequence[Any]) -> list[Any]:

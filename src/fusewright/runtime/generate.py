@@ -14,9 +14,10 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from fusewright.compat.transformers import CACHE_ARGUMENT, given_cache
 from fusewright.runtime import conversation
+from fusewright.runtime.in_place import decode_in_place
 from fusewright.runtime.request import Request, can_run_ahead, draw, start_copy
 from fusewright.runtime.runner import ModelRunner
-from fusewright.runtime.sampling import Sampler
+from fusewright.runtime.sampling import Choice, Sampler
 from fusewright.runtime.speculation.loop import Speculation
 
 
@@ -69,7 +70,10 @@ def _serve(
             request.model_kwargs = request.steps.advance(outputs, request.model_kwargs)
             if not (speculation and speculation.decode(request, outputs)):
                 runner.hidden_layers = ()
-                _decode(request, outputs, sampler)
+                logits = outputs.logits[:, -1]
+                choice = sampler.for_call(request, logits) if sampler else None
+                if not decode_in_place(request, runner, logits, choice):
+                    _decode(request, outputs, choice)
     final = request.model_kwargs[CACHE_ARGUMENT]
     if exports and final is cache:
         final = conversation.export(cache, model.config, request.length - 1, given)
@@ -81,8 +85,7 @@ def _serve(
     return GenerateDecoderOnlyOutput(sequences=request.ids, **kept)
 
 
-def _decode(request: Request, outputs: Any, sampler: Sampler | None) -> None:
-    sample = sampler.for_call(request, outputs.logits[:, -1]) if sampler else None
+def _decode(request: Request, outputs: Any, sample: Choice | None) -> None:
     # A step past a table of positions would fail, where stopping first would not have.
     safe = min(request.max_length, request.max_positions)
     for index in itertools.count():

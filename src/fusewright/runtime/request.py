@@ -1,14 +1,17 @@
 """One call of `generate`, as Transformers has prepared it, and what it has given so far."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import EosTokenCriteria, MaxLengthCriteria, PreTrainedModel
 
 from fusewright.compat.capture import DRAWING
 from fusewright.compat.transformers import Generation, max_positions
+from fusewright.models.modules import origin
 
 _LONG_PROMPT = 2048
 
@@ -46,6 +49,11 @@ class Request:
         self.pad = (
             self.steps.pad_token(config) if any(hasattr(item, "eos_token_id") for item in criteria) else None
         )
+        limits = [item for item in criteria if type(item) is MaxLengthCriteria]
+        self._ends = [item for item in criteria if type(item) is EosTokenCriteria]
+        self.max_ids = min((item.max_length for item in limits), default=math.inf)
+        others = (item for item in criteria if type(item) not in (MaxLengthCriteria, EosTokenCriteria))
+        self.other_criterion = next((origin(item)[1] for item in others), None)
         self.running = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
         self.runs_ahead = False  # a step may start before the host knows that it is needed
         self.scores: tuple[Tensor, ...] | None = (
@@ -59,6 +67,12 @@ class Request:
     def length(self) -> int:
         """Of all tokens so far."""
         return self._unseen + self.ids.shape[1]
+
+    @functools.cached_property
+    def eos(self) -> Tensor:
+        """The tokens that end a sequence, or else one that is never chosen."""
+        given = [item.eos_token_id.to(self.ids.device).flatten() for item in self._ends]
+        return torch.cat(given) if given else self.ids.new_full([1], -1)
 
     @property
     def callbacks(self) -> list[Any]:

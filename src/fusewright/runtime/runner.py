@@ -66,6 +66,7 @@ class ModelRunner:
         self._forward, self._max_length = self._model.forward, max_length
         self._max_positions = max_positions(self._model)
         in_model = self._forward.foreign_code()
+        self.has_foreign_model = in_model is not None
         self._splits, self._foreign = self._chunks and not in_model, in_model or foreign_code(callbacks)
         if self._foreign and self.graphs:
             cost = "runs prefill without CUDA graphs, and " if in_model else ""
@@ -153,6 +154,12 @@ class ModelRunner:
         if slots > self.cache.capacity:
             self._expire()
             self.cache.grow(grown_capacity(self.cache.capacity, slots, self._max_length))
+
+    def in_decode_buffers(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Copies, where possible in the tensors that the graph of a decode step reads."""
+        shape = StepShape(self.cache.batch, 1, self.cache.capacity)
+        held = self.graphs.buffers_like(shape, inputs) if self.graphs else {}
+        return {name: held.get(name, torch.empty_like(x)).copy_(x) for name, x in inputs.items()}
 
     def _placed_step(self, inputs: dict[str, Any], query_len: int) -> Any:
         cache, cursor = self.cache, self.cache.cursor

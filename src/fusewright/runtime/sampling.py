@@ -1,8 +1,8 @@
 """Puts one op, under a CUDA graph, in the place of Transformers' usual processors and its draw."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from fusewright.compat.capture import DRAWING
 from fusewright.ops.sample.spec import SampleSpec, Settings
 from fusewright.ops.spec import TorchOp
 from fusewright.reporting.site import Code, Reason
+from fusewright.runtime.cuda_graphs import Code as Captured
 from fusewright.runtime.request import Request
 from fusewright.runtime.workspace import Workspace
 
@@ -30,43 +31,63 @@ _MOST_TOP_K = 256  # the kernel's passes grow with its square
 Selector = Callable[[Tensor, bool, bool, Reason | None], TorchOp | None]
 
 
+class Choice(NamedTuple):
+    """Gives each step's tokens, for one call. Without an op they are the likeliest."""
+
+    space: Workspace
+    op: TorchOp | None = None
+    noise: Tensor | None = None
+    seen: Tensor | None = None
+    settings: Tensor | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        tokens: Tensor = self.then(logits, _flattened)[0]
+        return tokens
+
+    def then(self, logits: Tensor, code: Captured, *args: Any) -> Sequence[Any]:
+        """Runs `code(tokens, *args)` in the same graph, with tokens of `[batch, 1]`."""
+        if self.noise is not None:
+            with DRAWING:
+                self.noise.exponential_()
+        operands = (self.space.holding("logits", logits), self.noise, self.seen, self.settings)
+        return self.space.call(_choose, self.op, *operands, code, *args)
+
+
+def _choose(
+    op: TorchOp | None, logits: Tensor, noise: Tensor | None, seen: Tensor | None, settings: Tensor | None,
+    code: Captured, *args: Any,
+) -> Sequence[Any]:  # fmt: skip
+    (tokens,) = op(logits, noise, seen, settings, SampleSpec().encode()) if op else [logits.argmax(1, True)]
+    if seen is not None:
+        seen.scatter_(1, tokens, True)
+    return code(tokens, *args)
+
+
+def _flattened(tokens: Tensor) -> list[Tensor]:
+    return [tokens[:, 0]]
+
+
 class Sampler:
     def __init__(self, select: Selector, space: Workspace) -> None:
         self._select, self._space = select, space
 
-    def for_call(self, request: Request, logits: Tensor) -> Callable[[Tensor], Tensor] | None:
-        """What gives each step's tokens from logits like these. Greedy needs none without a penalty."""
+    def for_call(self, request: Request, logits: Tensor) -> Choice | None:
+        """For logits like these. `None` leaves the choice to Transformers' code."""
         draws, space = bool(request.config.do_sample), self._space
-        if not (draws or any(type(processor) in _PROCESSORS for processor in request.processors)):
-            return None
         settings = _settings(request, logits)
         if isinstance(settings, str):
-            self._select(logits, draws, False, Reason(Code.UNSUPPORTED, settings))
+            if draws or any(type(processor) in _PROCESSORS for processor in request.processors):
+                self._select(logits, draws, False, Reason(Code.UNSUPPORTED, settings))
             return None
         if (op := self._select(logits, draws, settings.penalty != 1, None)) is None:
-            return None
+            return None if draws or request.processors else Choice(space)
         noise, seen = space.buffer("noise", *logits.shape, dtype=torch.float32) if draws else None, None
         if settings.penalty != 1:
             penalized = request.processors[0](request.ids, torch.ones_like(logits, dtype=torch.float32))
             seen = space.holding("seen", penalized != 1)
         held = space.buffer("settings", len(settings), dtype=torch.float32)
         held.copy_(torch.tensor(settings, dtype=torch.float32, device="cpu"), non_blocking=True)
-
-        def sample(logits: Tensor) -> Tensor:
-            if noise is not None:
-                with DRAWING:
-                    noise.exponential_()
-            tokens: Tensor = space.call(_sample, op, space.holding("logits", logits), noise, seen, held)[0]
-            return tokens
-
-        return sample
-
-
-def _sample(op: TorchOp, logits: Tensor, noise: Tensor | None, seen: Tensor | None, settings: Tensor) -> Any:
-    (tokens,) = op(logits, noise, seen, settings, SampleSpec().encode())
-    if seen is not None:
-        seen.scatter_(1, tokens, True)
-    return [tokens[:, 0]]
+        return Choice(space, op, noise, seen, held)
 
 
 def _settings(request: Request, logits: Tensor) -> Settings | str:

@@ -10,12 +10,13 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from fusewright.compat.transformers import CACHE_ARGUMENT, Generation, max_positions
+from fusewright.runtime.in_place import unknown_input
 from fusewright.runtime.request import Request, draw
 from fusewright.runtime.runner import ModelRunner, extended
 from fusewright.runtime.speculation.drafter import Accepted, Draft, Drafter
 from fusewright.runtime.speculation.length import StepCost
 from fusewright.runtime.speculation.loop import WARPERS, Speculation
-from fusewright.runtime.speculation.steps import DraftSteps, unknown_input, widest_step
+from fusewright.runtime.speculation.steps import DraftSteps, widest_step
 from fusewright.runtime.workspace import Workspace
 
 

@@ -1,6 +1,5 @@
 """Draft, verify, accept. As in plain decoding, each step starts before the host has read the last."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import generation
 
+from fusewright.runtime.in_place import unknown_input
 from fusewright.runtime.request import Request, draw, start_copy
 from fusewright.runtime.runner import ModelRunner
 from fusewright.runtime.shapes import MAX_DRAFT_STEP
 from fusewright.runtime.speculation import accept
 from fusewright.runtime.speculation.drafter import Accepted, Drafter
 from fusewright.runtime.speculation.length import DraftCounts, DraftLength, StepCost
-from fusewright.runtime.speculation.steps import DraftSteps, unknown_input, widest_step
+from fusewright.runtime.speculation.steps import DraftSteps, widest_step
 from fusewright.runtime.workspace import Workspace
 
 # They read nothing but one row of scores, so all of a step's positions can pass through them at once.
@@ -57,7 +57,11 @@ class Speculation:
             request.model.forward.note_slow_path(f"{WITHOUT_DRAFTS}, because of its {name}")
             return False
         self._request = request
-        self._read_callbacks()
+        # Other callbacks may read the ids or have a state. They get the calls of plain decoding, and no more.
+        self._by_token = bool(request.other_criterion) or any(
+            type(item) not in WARPERS for item in request.processors
+        )
+        self._outcome = accept.Outcome(self._space, len(request.ids), request.eos, request.pad)
         hidden = torch.cat(runner.hidden_states, 1) if runner.hidden_states else None
         runner.hidden_states.clear()
         with self.drafter.serving(request, inputs.get("position_ids"), hidden):
@@ -71,24 +75,11 @@ class Speculation:
         self._steps.settle()
         return True
 
-    def _read_callbacks(self) -> None:
-        request = self._request
-        ends = [item for item in request.criteria if type(item) is generation.EosTokenCriteria]
-        limits = [item for item in request.criteria if type(item) is generation.MaxLengthCriteria]
-        self._max_ids = min((item.max_length for item in limits), default=math.inf)
-        # Other callbacks may read the ids or have a state. They get the calls of plain decoding, and no more.
-        self._by_token = len(ends) + len(limits) < len(request.criteria) or any(
-            type(item) not in WARPERS for item in request.processors
-        )
-        eos = [item.eos_token_id.to(request.ids).flatten() for item in ends]
-        eos_ids = torch.cat(eos) if eos else request.ids.new_full([1], -1)
-        self._outcome = accept.Outcome(self._space, len(request.ids), eos_ids, request.pad)
-
     def _judge(self, step: _Step) -> _Step | None:
         """Gives out the step's tokens, and returns the next step if any sequence goes on."""
         request, outcome, width = self._request, self._outcome, step.logits.shape[1]
         before, length, is_prompt, following = request.ids, request.length, not self._has_run, None
-        room = max(self._max_ids - before.shape[1], 1)
+        room = max(request.max_ids - before.shape[1], 1)
         if room <= width:
             outcome.stops[:, int(room) - 1].fill_(True)
         start, span = 0, 1 if self._by_token else width

@@ -7,25 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.runtime.media import without_media_layout
 from fusewright.runtime.runner import ModelRunner
 from fusewright.runtime.shapes import MAX_DRAFT_STEP
 from fusewright.runtime.workspace import Workspace
 
 _MOST_HISTORY = 2**32  # bytes of recurrent states
-_TEXT_INPUTS = ("input_ids", "position_ids", "attention_mask", CACHE_ARGUMENT)
-
-
-def unknown_input(inputs: dict[str, Any], runner: ModelRunner) -> str | None:
-    """Of a decode step, one that cannot be extended to a draft."""
-    inputs = without_media_layout(inputs)
-    if inputs.get(CACHE_ARGUMENT) is not runner.cache:
-        return "cache"
-    if getattr(inputs.get("attention_mask"), "shape", ())[1:] != (runner.cache.cursor.length + 1,):
-        return "attention_mask"
-    others = (name for name, item in inputs.items() if not isinstance(item, int | float | str | None))
-    return next((name for name in others if name not in _TEXT_INPUTS), None)
 
 
 def widest_step(runner: ModelRunner) -> int:
