@@ -86,7 +86,7 @@ def test_later_turns_compile_one_more_graph_and_replay_it(graphs, fed):
     converse(stock, model, left_padded(1, 7), None, fed, [5] * 4)
     before = graphs.copy()
     converse(stock, model, left_padded(1, 8), DynamicCache(), fed, [5] * 4)
-    assert [graph.name for graph in fw.report(model).graphs] == ["prefill", "sample", "decode", "prefill.2"]
+    assert [graph.name for graph in fw.report(model).graphs] == ["prefill", "decode", "prefill.2"]
     assert (graphs - before).keys() == {"replays"} and notes(model) == ""
 
 
