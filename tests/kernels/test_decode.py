@@ -42,7 +42,7 @@ def test_norm_then_linear(target, norm, gate, depth, weighted):
     assert [torch.equal(item, x + residual) for item in total] == [True] * bool(norm.residual_dtype)
 
 
-@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("splits", [1, 3, None])  # left to the launcher, 16 bits take `short_kernel`
 @pytest.mark.parametrize(
     ("position", "first", "last"), [(0, 0, 0), (130, 20, 130), (-1, 0, 199), (50, 0, 120), (150, 0, 99)]
 )
@@ -71,3 +71,20 @@ def test_rope_then_attention(target, splits, position, first, last, extras, dtyp
     )
     assert_same_rounding(caches[0], written[0])
     assert_same_rounding(caches[1], written[1])
+
+
+@pytest.mark.parametrize("length", [5, 128, 300])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_short_cache_s_dead_slots_play_no_part(target, length, masked):
+    """The kernel reads them, since it does not wait for the mask. Each sequence has its own padding."""
+    q, k, v = randn(2, 1, 10, 64).transpose(1, 2).split([8, 1, 1], 1)
+    position, keys = torch.tensor([length * 2 // 3], device=DEVICE), torch.arange(length, device=DEVICE)
+    mask = ((keys <= position) & (keys >= torch.tensor([[0], [2]], device=DEVICE)))[:, None, None]
+    mask, caches = mask if masked else None, randn(2, 2, 1, length, 64)
+    spec = RopeAttentionSpec(RopeCacheSpec(), AttentionSpec(0.2))
+    heads = (q, k, None, None, randn(1, 1, 1, 64) / 2, randn(1, 1, 1, 64) / 2, v, position)
+    rotated, *written = spec.rope.reference(*heads, None, None, *caches)
+    if masked:
+        caches.masked_fill_(~mask.mT, float("nan"))
+    (out,) = run_rope_attention(spec, target, *heads, mask, None, None, None, *caches)
+    assert_close_to_exact(out, spec.attention.reference(rotated.double(), *written, mask, None)[0], steps=2)

@@ -61,6 +61,7 @@ ESSENTIALS = [
     "experts: wide",
     "experts: FP8 blocks",
     "slots",
+    "attention: with rope",
     "attention: with rope, FP8 cache",
     "sample",
 ]
@@ -113,7 +114,7 @@ def test_kernels_compile_and_fit(gpu, cases):
         assert not kernel["races"], f"{case} leaves a wgmma in flight whose operand is in registers"
         if kernel["fp8"]:
             assert_native_fp8(gpu, case, kernel)
-        loads_in_a_loop = kernel["name"] != "chunk_kernel" and not kernel["by_threads"]
+        loads_in_a_loop = kernel["name"] not in ("chunk_kernel", "short_kernel") and not kernel["by_threads"]
         assert kernel["by_threads"] <= kernel["one_value_a_thread"], case
         if kernel["matrix"] and loads_in_a_loop and named_target(gpu).vendor == "nvidia":
             assert kernel["pipelined"], case

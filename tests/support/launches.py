@@ -251,6 +251,7 @@ def decode_launches(target, fp8):
             run_norm_linear, gated, target, x, x, x[0], [empty(3072, 1024)] * 2, []
         ),
         "attention: with rope": attend(1, 1024),
+        "attention: with rope, narrow": attend(1, 1024, heads=64, width=64),
         "attention: with rope, long": attend(1, 32768),
         "attention: with rope, FP8 cache": attend(1, 1024, fp8),
         "attention: with rope, FP8 cache, many sequences": attend(32, 2048, fp8, 40),

@@ -9,7 +9,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusewright.graph.nodes import shape, static_size, value
-from fusewright.ops.attn.spec import FEW_TOKENS, AttentionSpec, LatentAttentionSpec, RopeAttentionSpec
+from fusewright.ops.attn.spec import (
+    FEW_TOKENS,
+    LONG_CACHE,
+    AttentionSpec,
+    LatentAttentionSpec,
+    RopeAttentionSpec,
+)
 from fusewright.ops.inputs import (
     BF16,
     CheckCase,
@@ -34,11 +40,11 @@ from fusewright.ops.rotary.inputs import (
 from fusewright.ops.rotary.spec import RopeCacheSpec
 from fusewright.ops.row.inputs import NORM
 
-SHORT_CACHE, _LONG_CACHE = 150, 1100  # a long one is split between programs
+SHORT_CACHE, _SPLIT_CACHE = 150, 1100  # the second is split between programs
 
 
-def _lengths(cache: Node) -> list[int]:
-    return sorted({capped_shape(cache, {2: limit})[2] for limit in (SHORT_CACHE, _LONG_CACHE)})
+def _lengths(cache: Node, long: int = _SPLIT_CACHE) -> list[int]:
+    return sorted({capped_shape(cache, {2: limit})[2] for limit in (SHORT_CACHE, long)})
 
 
 def attention_inputs(region: Region) -> Iterator[CheckCase]:
@@ -62,7 +68,7 @@ def rope_attention_inputs(region: Region) -> Iterator[CheckCase]:
     assert isinstance(region.spec, RopeAttentionSpec)
     q, k, _, _, cos, sin, _, positions, mask, sinks, _, _, k_cache, _ = region.operands
     gentle = (2 * region.spec.attention.scale * math.sqrt(traced_shape(q)[3])) ** -0.5
-    for seed, length in enumerate(_lengths(k_cache)):
+    for seed, length in enumerate(_lengths(k_cache, LONG_CACHE + 52)):
         noise = Noise(seed)
         data = rope_data(region, region.spec.rope.norm, noise, length) | score_data(
             mask, sinks, noise, length
@@ -114,6 +120,7 @@ def examples(make: Examples) -> dict[str, Example]:
         "attention, masked prefill": partial(_attention, make, max(few, FEW_TOKENS + 1)),
         "attention, causal with sinks": partial(_attention, make, 2 * few + 1, causal=True),
         "rope + attention": partial(_rope_attention, make, BF16),
+        "rope + attention on a short cache": partial(_rope_attention, make, BF16, make.keys * 3 // 4),
         "attention, a draft on an FP8 cache": partial(_attention, make, 5, dtype=make.fp8),
         "rope + attention on an FP8 cache": partial(_rope_attention, make, make.fp8),
     }
@@ -140,7 +147,8 @@ def _attention(
     return AttentionSpec(128**-0.5, causal), (q, k, v, mask, sinks, *scales)
 
 
-def _rope_attention(make: Examples, dtype: torch.dtype) -> SpecAndOperands:
-    _, operands = rope_example(make, RopeCacheSpec(NORM), 1, dtype)
+def _rope_attention(make: Examples, dtype: torch.dtype, dropped: int = 0) -> SpecAndOperands:
+    _, (*heads, position, k_scale, v_scale, k, v) = rope_example(make, RopeCacheSpec(NORM), 1, dtype)
+    caches, mask = [own[:, :, dropped:].clone() for own in (k, v)], _example_mask(make)[..., dropped:]
     spec = RopeAttentionSpec(RopeCacheSpec(NORM), AttentionSpec(128**-0.5))
-    return spec, (*operands[:-4], _example_mask(make), None, *operands[-4:])
+    return spec, (*heads, position - dropped, mask, None, k_scale, v_scale, *caches)

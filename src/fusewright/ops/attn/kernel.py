@@ -13,7 +13,7 @@ With `OP.rope_dim`, the keys are the values too, and `v` holds further columns o
 import triton
 import triton.language as tl
 
-from fusewright.ops.kernel import await_inputs
+from fusewright.ops.kernel import await_inputs, prefetch_vector
 from fusewright.ops.rotary.kernel import (
     at,
     cache_slot,
@@ -122,6 +122,13 @@ def store_share(state, out, log_sums, tokens, heads, live, OP: tl.constexpr):
 
 
 @triton.jit
+def prefetch_norms(q_weight, k_weight, OP: tl.constexpr, CONFIG: tl.constexpr):
+    if CONFIG.overlap and q_weight is not None:
+        prefetch_vector(q_weight, OP.span, 32)
+        prefetch_vector(k_weight, OP.span, 32)
+
+
+@triton.jit
 def _add_pairs(results, decay, weights, v_rows, inside, OP: tl.constexpr):
     """Even and odd columns of FP8 values apart, since only 16 bits can be transposed as they are loaded."""
     HALF: tl.constexpr = OP.v_span // 2
@@ -180,6 +187,10 @@ def attention_kernel(
     heads = kv_head * OP.group + rows % OP.group
     k += batch * k_strides[0] + kv_head * k_strides[1]
     v += batch * v_strides[0] + kv_head * v_strides[1]
+    alike, stores = 0, True
+    if ROWS == 8:
+        alike, stores = 0 * rows, rows == 0
+    prefetch_norms(q_weight, k_weight, OP, CONFIG)
     await_inputs(CONFIG.overlap)
 
     key_scale = None
@@ -189,10 +200,12 @@ def attention_kernel(
     if position is None:
         query = read_rows(q_rows, live, OP.head_dim, OP.span)
     else:  # `new` is the key, the value, cos and sin
-        queries, slot = read_heads(q_rows, live, q_weight, HEAD), tl.load(position)
-        tables = read_tables(new[2] + batch * new_strides[2][0], new[3] + batch * new_strides[3][0], HEAD)
-        new_heads = read_heads(at(new[0], new_strides[0], batch, kv_head, 0), True, k_weight, HEAD)
-        new_value = read_rows(at(new[1], new_strides[1], batch, kv_head, 0), True, OP.v_head_dim, V_SPAN)
+        queries, slot = read_heads(q_rows, True, q_weight, HEAD, alike), tl.load(position)
+        tables = read_tables(
+            new[2] + batch * new_strides[2][0] + alike, new[3] + batch * new_strides[3][0] + alike, HEAD
+        )
+        new_heads = read_heads(at(new[0], new_strides[0], batch, kv_head, alike), True, k_weight, HEAD, alike)
+        new_value = read_rows(at(new[1], new_strides[1], batch, kv_head, alike), True, OP.v_head_dim, V_SPAN)
     rope_query = None
     if q_rope is not None:
         rope_rows = at(q_rope, q_rope_strides, batch, heads, tokens.to(tl.int64))
@@ -279,8 +292,8 @@ def attention_kernel(
             new_key = for_cache(rotate(new_heads, tables, HEAD, NORM), k_scale, kv_head, k)
             stored_value = for_cache(new_value, v_scale, kv_head, v)
             if block == 0:
-                tl.store(k + slot * k_strides[2] + cols, new_key)
-                tl.store(v + slot * v_strides[2] + cols, stored_value)
+                tl.store(k + slot * k_strides[2] + cols + alike, new_key, stores)
+                tl.store(v + slot * v_strides[2] + cols + alike, stored_value, stores)
             new_product = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1, keep_dims=True)
             if k_scale is not None:
                 new_product *= key_scale

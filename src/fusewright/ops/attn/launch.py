@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.attn.kernel import attention_kernel, join_kernel, ranges_kernel
+from fusewright.ops.attn.kernel_short import short_kernel
 from fusewright.ops.attn.launch_config import (
     AttentionConfig,
     choose_config,
     decode_split_count,
     for_decode,
     join_warps,
+    rotating_rows,
+    short_config,
     split_count,
 )
 from fusewright.ops.attn.library import has_attention, library_attention
@@ -84,9 +87,14 @@ def joining_splits(
 
 
 def run_attention(
-    spec: AttentionSpec, target: Target, *operands: Any, splits: int | None = None, **step: Any
+    spec: AttentionSpec,
+    target: Target,
+    *operands: Any,
+    splits: int | None = None,
+    rows: int | None = None,
+    **step: Any,
 ) -> list[Tensor]:
-    """The mask is boolean, and the same for every head. `step` is for the two launchers below."""
+    """The mask is boolean, and the same for every head. `rows` and `step` are for the two launchers below."""
     q, k, v, mask, sinks, *scales = operands
     step |= dict(zip(("k_scale", "v_scale"), map(contiguous, scales), strict=False))
     is_latent = "q_rope" in step
@@ -101,6 +109,7 @@ def run_attention(
     if (v.itemsize, q.itemsize) == (1, 2) and few_tokens and op.v_head_dim == op.v_span >= 32:
         op = op._replace(in_pairs=rows_start_at(16, v), ptx=takes_ptx(target))
     config = op.config(mask is not None, q.itemsize, batch, target)
+    config = config._replace(rows=rows or config.rows)
     blocks = -(-tokens * op.group // config.rows)
     programs = batch * op.kv_heads * blocks
     if few_tokens:
@@ -109,10 +118,7 @@ def run_attention(
         )
         splits = splits or decode_split_count(programs, length, config, target)
     splits = splits or split_count(programs, length, target)
-    mask_strides, ranges = (0, 0), None
-    if mask is not None:
-        mask = dense_rows(mask.expand(-1, -1, -1, length)).expand(batch, 1, tokens, length).view(torch.uint8)
-        mask_strides = (mask.stride(0) if batch > 1 else 0, mask.stride(2) if tokens > 1 else 0)
+    (mask, mask_strides), ranges = _mask_rows(mask, batch, tokens, length), None
     heads = [dense_rows(tensor) for tensor in (q, k, v)]
     layout = (*(tensor.stride()[:3] for tensor in heads), *mask_strides, tokens, length)
     grid = (programs, 1, splits)
@@ -126,6 +132,14 @@ def run_attention(
             *heads, mask, ranges, contiguous(sinks), *results, *layout, op, config, **step, **options
         )
     return [out]
+
+
+def _mask_rows(mask: Tensor | None, batch: int, tokens: int, length: int) -> tuple[Any, tuple[int, int]]:
+    """As bytes, with the strides of sequences and tokens."""
+    if mask is None:
+        return None, (0, 0)
+    mask = dense_rows(mask.expand(-1, -1, -1, length)).expand(batch, 1, tokens, length).view(torch.uint8)
+    return mask, (mask.stride(0) if batch > 1 else 0, mask.stride(2) if tokens > 1 else 0)
 
 
 def run_rope_attention(
@@ -143,8 +157,22 @@ def run_rope_attention(
         "HEAD": head_options(spec.rope, q, cos),
         "NORM": norm_options(spec.rope.norm, q_weight is not None),
     }
-    cached = (q, k_cache, v_cache, mask, sinks, *scales)
-    return run_attention(spec.attention, target, *cached, splits=splits, **step, **ASSERTING)
+    op, length = AttentionOptions.of(spec.attention, q, v_cache, 1), k_cache.shape[2]
+    rows = rotating_rows(op.group, op.span, (q.itemsize, k_cache.itemsize), target)
+    config = (
+        short_config(len(q) * op.kv_heads, length, rows, target) if rows and len(q) and not splits else None
+    )
+    if config is None:
+        cached = (q, k_cache, v_cache, mask, sinks, *scales)
+        return run_attention(spec.attention, target, *cached, splits=splits, rows=rows, **step, **ASSERTING)
+    (out,), heads = spec.allocate(*operands), (dense_rows(q), k_cache, v_cache)
+    mask, (mask_stride, _) = _mask_rows(mask, len(q), 1, length)
+    layout = (*(tensor.stride()[:3] for tensor in heads), mask_stride, length)
+    grid = (len(q), op.kv_heads, -(-length // config.keys) + 1)
+    options = launch_options(target, config.warps, config.stages) | ASSERTING
+    with joining_splits(out, grid[2], op, target) as results:
+        short_kernel[grid](*heads, mask, contiguous(sinks), *results, *layout, op, config, **step, **options)
+    return [out]
 
 
 def run_latent_attention(spec: LatentAttentionSpec, target: Target, *operands: Any) -> list[Tensor]:

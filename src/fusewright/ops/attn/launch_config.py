@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple
 
+from fusewright.ops.attn.spec import LONG_CACHE
 from fusewright.ops.launch import power_of_two
 from fusewright.target import Target
 
 _MOST_SPLITS = 32
 _SHORTEST_SPLIT = 64
-_LONG_CACHE = 2048
 
 
 class AttentionConfig(NamedTuple):
@@ -63,11 +63,26 @@ def for_decode(
     config: AttentionConfig, crowded: bool, length: int, key_bytes: int, is_fp8: bool, target: Target
 ) -> AttentionConfig:
     """On a contiguous cache. A second loop takes registers, and pays only if instructions are the bound."""
-    is_long = length >= _LONG_CACHE
+    is_long = length >= LONG_CACHE
     config = config._replace(skips_mask=is_fp8 or (is_long and config.rows > 16))
-    if crowded and (is_long or is_fp8) and config.rows == 16 and key_bytes <= 512 and target.arch == "sm_90":
+    is_lean = config.rows == 8 or (config.rows == 16 and (is_long or is_fp8))
+    if crowded and is_lean and key_bytes <= 512 and target.arch == "sm_90":
         return config._replace(warps=4, stages=3)
     return config
+
+
+def rotating_rows(group: int, span: int, itemsizes: tuple[int, int], target: Target) -> int | None:
+    """The least tile for narrow 16-bit heads, each of whose rows a program rotates. AMD's MFMA has 16."""
+    if group > 8 or span > 128 or itemsizes != (2, 2):
+        return None
+    return 16 if target.vendor == "amd" else 8
+
+
+def short_config(programs: int, length: int, rows: int, target: Target) -> AttentionConfig | None:
+    """If the cache is short, and each of its blocks gets a core."""
+    config = AttentionConfig(rows, 128, 0, 1, 256 // target.wave_size, target.overlaps_launches)
+    fits = length < LONG_CACHE and programs * (-(-length // config.keys) + 1) <= target.cores
+    return config if fits else None
 
 
 def split_count(programs: int, length: int, target: Target) -> int:
@@ -78,7 +93,7 @@ def split_count(programs: int, length: int, target: Target) -> int:
 def decode_split_count(programs: int, length: int, config: AttentionConfig, target: Target) -> int:
     """Three small programs fit on a core, and hide each other's waits."""
     crowding = min(3 * target.cores // programs, length // (3 * _SHORTEST_SPLIT), 2 * _MOST_SPLITS)
-    return max(split_count(programs, length, target), crowding if config.rows == 16 else 1)
+    return max(split_count(programs, length, target), crowding if config.rows <= 16 else 1)
 
 
 def join_warps(values: int) -> int:

@@ -13,6 +13,7 @@ from fusewright.ops.rotary.spec import CACHE_OPERANDS, RopeCacheSpec
 from fusewright.ops.spec import Spec, on_one_device, working_dtype
 
 FEW_TOKENS = 16  # up to so many of each sequence, as in a draft, are tiled like decode
+LONG_CACHE = 2048  # from so many keys on, reading them takes longer than waiting for them
 
 
 @dataclass(frozen=True)

@@ -83,9 +83,9 @@ def _tile(problem: Problem, tokens: int, target: Target) -> tuple[int, int, int]
     """A program that has a core to itself needs twice the bytes in flight of those that share one."""
     block_n, step = 64, BLOCK if problem.blocks else 256  # bytes of each row
     shares_cores = problem.size_n > block_n * target.cores and tokens < 64
-    in_flight = (1024 if problem.gated else 768) if shares_cores else 1536
+    in_flight = (1280 if problem.gated else 768) if shares_cores else 1536
     plain_fp8 = problem.fp8 and not (problem.blocks or problem.gated)
     if plain_fp8 and tokens == 64 and problem.size_n > 192 * target.cores:
         block_n, step, in_flight = 128, 128, 384  # half as many programs read the tokens, three to a core
-    room = target.shared_memory * 7 // 8 // ((block_n * (1 + problem.gated) + tokens) * step)
+    room = target.shared_memory * 15 // 16 // ((block_n * (1 + problem.gated) + tokens) * step)
     return block_n, step // problem.itemsize, max(1, min(in_flight // step, room, target.max_stages))

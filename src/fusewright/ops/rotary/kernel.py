@@ -48,10 +48,14 @@ def _with_partners(rows, live, HEAD: tl.constexpr):
 
 
 @triton.jit
-def read_heads(rows, live, weight, HEAD: tl.constexpr):
-    """Apart from `rotate`, so that a caller can start all its loads before it waits for one."""
+def read_heads(rows, live, weight, HEAD: tl.constexpr, alike=0):
+    """Apart from `rotate`, so that a caller can start all its loads before it waits for one.
+
+    `alike` may be a zero for each row. A load that it is added to gets the rows' layout, in which a warp
+    holds whole heads. That saves barriers, and takes registers.
+    """
     values = _with_partners(rows, live, HEAD)
-    return values, values if weight is None else _with_partners(weight, True, HEAD)
+    return values, values if weight is None else _with_partners(weight + alike, True, HEAD)
 
 
 @triton.jit
