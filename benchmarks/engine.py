@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from fusewright.errors import BenchmarkError
 from fusewright.files import write_atomically
 from fusewright.hf.configs import load_config
 from fusewright.hf.loading import random_model
+from fusewright.runtime.request import Request
 from fusewright.tools.bench.peers import PEER_OPTIONS, quantize_with_torchao
 
 # Gives each prompt so many new tokens, and returns the very last. Keywords are `SAMPLING`.
@@ -40,11 +42,15 @@ WORKLOADS = {
     "32x512": ([512] * 32, 64),
     "padded": ([64, 128, 192, 256], 1),
 }
-EXTRA_WORKLOADS = {"512-sampled": ([512], 256), "32768": ([32768], 64), "32x8192": ([8192] * 32, 256)}
+EXTRA_WORKLOADS = {"512-sampled": ([512], 256), "1000": ([1000], 1), "64x512": ([512] * 64, 64)}
+# For Fusewright alone. Their prefill takes seconds, so each is one call.
+LONG_WORKLOADS = {"32768": [32768], "131072": [131072], "32x8192": [8192] * 32}
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 CACHE_TOKENS = 32768  # the workload "cache" has Fusewright hold so many, and gives its cache's bytes
 PACKED = ("w4a16", "mxfp4")  # the precisions that are loaded from a checkpoint
-_REPEATS, _WARM_UPS, _MOST_CALLS = 5, 3, 12
+_REPEATS, _WARM_UPS, _MOST_CALLS, _LONG_STEPS = 5, 3, 12, 64
+# vLLM's default goes up to 512 too, in more steps. With 64 sequences it would end at 128.
+VLLM_GRAPHS = [1, 2, 4, *range(8, 65, 8), 128, 256, 512]
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
@@ -122,8 +128,11 @@ def _stock(config: Any, precision: str, folder: Path) -> Generate:
     return _transformers(model, options)
 
 
-def _vllm(config: Any, precision: str, folder: Path) -> Generate:
-    os.environ.update(VLLM_ENVIRONMENT)
+def _vllm(
+    config: Any, precision: str, folder: Path, environment: dict[str, str] | None = None, cache_gib: int = 4,
+    **backends: Any,
+) -> Generate:  # fmt: skip
+    os.environ.update(VLLM_ENVIRONMENT | (environment or {}))
     from vllm import LLM, SamplingParams
 
     config.architectures = [type(random_model(config, torch.device("meta"))).__name__]
@@ -135,7 +144,6 @@ def _vllm(config: Any, precision: str, folder: Path) -> Generate:
             config.quantization_config = DESCRIPTIONS[precision]
         config.save_pretrained(folder / "checkpoint")
     # Its defaults for the delta rule and for heads of 512 need packages that an install may lack.
-    backends: dict[str, Any] = {}
     if importlib.util.find_spec("flashinfer") is None:
         backends["additional_config"] = {"gdn_prefill_backend": "triton"}
     if importlib.util.find_spec("cutlass") is None and config.model_type.startswith("gemma4"):
@@ -150,7 +158,8 @@ def _vllm(config: Any, precision: str, folder: Path) -> Generate:
         max_num_batched_tokens=16384,
         enable_prefix_caching=False,
         gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=4 * 2**30,
+        kv_cache_memory_bytes=cache_gib * 2**30,
+        compilation_config={"cudagraph_capture_sizes": VLLM_GRAPHS},
         **backends,
     )
 
@@ -165,14 +174,18 @@ def _vllm(config: Any, precision: str, folder: Path) -> Generate:
     return generate
 
 
-def _marlin(config: Any, precision: str, folder: Path) -> Generate:
-    """On Hopper vLLM prefers Machete for int4, which is faster only in prefill."""
-    os.environ["VLLM_DISABLED_KERNELS"] = "MacheteLinearKernel"
-    return _vllm(config, precision, folder)
-
-
-ENGINES = {"fusewright": _fusewright, "vllm": _vllm, "vllm-marlin": _marlin, "stock": _stock}
-EXTRA_ENGINES = {"fusewright-fp8-cache": functools.partial(_fusewright, kv_cache_dtype="fp8")}
+ENGINES: dict[str, Callable[..., Generate]] = {
+    "fusewright": _fusewright,
+    "vllm": _vllm,
+    # On Hopper vLLM prefers Machete for int4, which is faster only in prefill.
+    "vllm-marlin": functools.partial(_vllm, environment={"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}),
+    "stock": _stock,
+}
+EXTRA_ENGINES = {
+    "fusewright-fp8-cache": functools.partial(_fusewright, kv_cache_dtype="fp8"),
+    "vllm-triton-experts": functools.partial(_vllm, moe_backend="triton"),
+    "vllm-plugin": functools.partial(_vllm, environment={"FUSEWRIGHT_VLLM": "1"}),
+}
 
 
 def settled(call: Callable[[], float]) -> float:
@@ -211,10 +224,34 @@ def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any
     return row
 
 
+def measure_long(generate: Any, workload: str, vocabulary: int) -> dict[str, Any]:
+    """The median time between the tokens of one call, its cache's bytes, and the GPU's at the peak."""
+    lengths, times, publish = LONG_WORKLOADS[workload], list[float](), Request.publish
+    for first in (3, 0):  # the later chunks of a long prompt have a mask, as padding has
+        generate([[first, *range(3, 66)]] * len(lengths), 2)
+    prompts = [random.choices(range(3, vocabulary), k=length) for length in lengths]
+
+    def noted(request: Request, tokens: torch.Tensor) -> None:
+        times.append(time.perf_counter())
+        publish(request, tokens)
+
+    torch.cuda.reset_peak_memory_stats()
+    with mock.patch.object(Request, "publish", noted):
+        timing.wall_seconds(lambda: generate(prompts, _LONG_STEPS))
+    memory = {"bytes": generate.cache_bytes(), "peak_bytes": torch.cuda.max_memory_allocated()}
+    return {"workload": workload, "step_ms": float(np.median(np.diff(times))) * 1e3} | memory
+
+
 @torch.no_grad()
 def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
     config, rows, began = load_config(shape), [], running_seconds(folder)
-    generate = (ENGINES | EXTRA_ENGINES)[engine](config, precision, folder)
+    longest = max(LONG_WORKLOADS.get(workload, [0])[0] for workload in workloads) + _LONG_STEPS
+    if longest > getattr(
+        config, "max_position_embeddings", longest
+    ):  # as YaRN would, which changes no kernel
+        config.max_position_embeddings = 2 * longest
+    roomy = {"cache_gib": 7} if engine.startswith("vllm") and "64x512" in workloads else {}
+    generate = (ENGINES | EXTRA_ENGINES)[engine](config, precision, folder, **roomy)
     torch.cuda.empty_cache()
     shutil.rmtree(folder / "checkpoint", ignore_errors=True)
     (folder / "loaded").touch()
@@ -224,7 +261,9 @@ def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str)
     packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine.partition("-")[0]])]
     versions = {name: importlib.metadata.version(name) for name in packages}
     for workload in workloads:
-        if workload != "cache":
+        if workload in LONG_WORKLOADS:
+            rows.append(measure_long(generate, workload, config.vocab_size))
+        elif workload != "cache":
             rows.append(measure(generate, workload, config.vocab_size))
         elif hasattr(generate, "cache_bytes"):
             generate([[3] * (CACHE_TOKENS - 2)], 2)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.chart import engines_chart
-from benchmarks.engine import ENGINES, EXTRA_ENGINES, EXTRA_WORKLOADS, PACKED, WORKLOADS
+from benchmarks.engine import ENGINES, EXTRA_ENGINES, EXTRA_WORKLOADS, LONG_WORKLOADS, PACKED, WORKLOADS
 from benchmarks.publish import ENGINE_CHART
 from benchmarks.side_by_side import Case, run_cases
 from benchmarks.tables import ENGINE_RESULTS
@@ -32,10 +32,15 @@ class Model(NamedTuple):
     gib: int  # while it runs
     bf16_gib: int  # its weights before they are quantized
 
+    @property
+    def file(self) -> Path:
+        return Path("benchmarks", "shapes", f"{self.shape}.json")
+
 
 MODELS = {
     "30b": Model("Qwen3-30B-A3B FP8", "qwen3-30b-a3b", "fp8", 40, 60),
     "14b": Model("Qwen3-14B FP8", "qwen3-14b", "fp8", 26, 30),
+    "14b-block": Model("Qwen3-14B block FP8", "qwen3-14b", "block", 26, 0),
     "14b-w4": Model("Qwen3-14B W4A16", "qwen3-14b", "w4a16", 19, 0),
     "oss": Model("gpt-oss-20b MXFP4", "gpt-oss-20b", "mxfp4", 20, 0),
     "0.6b": Model("Qwen3-0.6B bf16", "qwen3-0.6b", "bf16", 8, 2),
@@ -47,20 +52,24 @@ MODELS = {
 
 
 def runs_on(engine: str, model: Model) -> bool:
-    """Stock Transformers dequantizes 4-bit weights."""
-    return {"vllm-marlin": model.precision == "w4a16", "stock": model.precision not in PACKED}.get(
-        engine, True
-    )
+    """Stock Transformers dequantizes 4-bit weights. Block scales are there for the plug-in."""
+    if model.precision == "block":
+        return engine in ("vllm", "vllm-plugin")
+    return {
+        "vllm-marlin": model.precision == "w4a16",
+        "vllm-triton-experts": model.precision == "fp8" and "experts" in model.file.read_text(),
+        "stock": model.precision not in PACKED,
+    }.get(engine, True)
 
 
 def case_for(name: str, engine: str, workloads: Sequence[str]) -> Case:
     model, arguments = MODELS[name], " ".join(workloads)
     gib = model.bf16_gib + 8 if engine == "stock" else model.gib  # torchao leaves experts in bf16
     if engine.startswith("vllm"):  # its cache is of a fixed size
-        arguments = " ".join(own for own in workloads if own not in ("32768", "32x8192"))
-    elif "32x8192" in workloads:
-        gib += 48
-    command = f"{engine} benchmarks/shapes/{model.shape}.json {model.precision} {arguments}"
+        arguments = " ".join(own for own in workloads if own not in LONG_WORKLOADS)
+    elif LONG_WORKLOADS.keys() & set(workloads):
+        gib += 48 if "32x8192" in workloads else 24
+    command = f"{engine} {model.file} {model.precision} {arguments}"
     loading = 0 if engine.startswith("vllm") else model.bf16_gib
     return Case(
         f"{name}-{engine}", command, gib, compilers=4, module="benchmarks.engine", loading_gib=loading
@@ -82,7 +91,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--engine", action="append", choices=ENGINES | EXTRA_ENGINES)
-    parser.add_argument("--workload", action="append", choices=[*WORKLOADS, *EXTRA_WORKLOADS, "cache"])
+    parser.add_argument(
+        "--workload", action="append", choices=[*WORKLOADS, *EXTRA_WORKLOADS, *LONG_WORKLOADS, "cache"]
+    )
     parser.add_argument("--output", type=Path, default=ENGINE_RESULTS)
     parser.add_argument("--chart", type=Path, default=ENGINE_CHART)
     parser.add_argument("--seconds", type=float, default=3600, help="Give up after so long.")

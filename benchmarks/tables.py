@@ -12,6 +12,7 @@ from typing import Any
 RESULTS = Path(__file__).with_name("results.json")
 ENGINE_RESULTS = RESULTS.with_name("engines.json")
 SPECULATION_RESULTS = RESULTS.with_name("speculation.json")
+SERVER_RESULTS = RESULTS.with_name("servers.json")
 
 Cases = dict[str, Any]
 Rows = Iterator[list[str]]  # the first is the heading
