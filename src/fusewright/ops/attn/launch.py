@@ -106,10 +106,12 @@ def run_attention(
     op = AttentionOptions.of(spec, q, k if is_latent else v, few_tokens)
     if is_latent:
         op = op._replace(rope_dim=v.shape[3], rope_span=max(power_of_two(v.shape[3]), 16))
-    if (v.itemsize, q.itemsize) == (1, 2) and few_tokens and op.v_head_dim == op.v_span >= 32:
-        op = op._replace(in_pairs=rows_start_at(16, v), ptx=takes_ptx(target))
     config = op.config(mask is not None, q.itemsize, batch, target)
     config = config._replace(rows=rows or config.rows)
+    # 64 rows take wgmma, and there ptxas 12.8 leaves the descriptor of the second product of a pair unset.
+    has_pairs = few_tokens and config.rows < 64 and op.v_head_dim == op.v_span >= 32
+    if has_pairs and (v.itemsize, q.itemsize) == (1, 2):
+        op = op._replace(in_pairs=rows_start_at(16, v), ptx=takes_ptx(target))
     blocks = -(-tokens * op.group // config.rows)
     programs = batch * op.kv_heads * blocks
     if few_tokens:
