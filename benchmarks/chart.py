@@ -10,6 +10,7 @@ _ENGINES = {
     "fusewright": ("Fusewright", "#1f6feb"),
     "vllm": ("vLLM", "#e8a13a"),
     "vllm-marlin": ("vLLM, Marlin", "#c97f12"),
+    "vllm-triton-experts": ("vLLM, Triton experts", "#c97f12"),
     "stock": ("stock torch.compile", "#9aa4af"),
 }
 _PANELS = {"first_token_ms": "First token, ms", "step_ms": "Each later token, ms"}
@@ -46,15 +47,18 @@ def roofline_chart(cases: Cases) -> str:
 
 
 def engines_chart(stored: dict[str, Any]) -> str:
-    """Each model with a prompt of 512 tokens, or else with the first that was run. Bars scale by model."""
+    """Each model that has a peer, with a prompt of 512 tokens or else its first. Bars scale by model."""
     by_model: dict[str, dict[str, Any]] = {}
-    for run in sorted(stored["runs"], key=lambda run: (run["model"], list(_ENGINES).index(run["engine"]))):
+    runs = [run for run in stored["runs"] if run["engine"] in _ENGINES]
+    for run in sorted(runs, key=lambda run: (run["model"], list(_ENGINES).index(run["engine"]))):
         rows = {row["workload"]: row for row in run["rows"]}
         workload = "512" if "512" in rows else next(iter(rows))
         by_model.setdefault(run["model"], {})[run["engine"]] = rows[workload]
     parts, y = [_text(12, 20, f"{stored['gpu']}, prompt {workload}. Shorter is better.")], _TOP
     parts += [_text(_BARS + _PANEL * i, 44, title) for i, title in enumerate(_PANELS.values())]
     for model, engines in by_model.items():
+        if len(engines) == 1:
+            continue
         parts.append(_text(12, y + 12, model))
         for engine, row in engines.items():
             name, color = _ENGINES[engine]

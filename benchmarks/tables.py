@@ -199,36 +199,29 @@ def _all_reduce(cases: Cases) -> Rows:
 
 
 def _engines(_: Cases) -> Rows:
-    columns = [(name, "first_token_ms") for name in ("64", "512", "8192", "32x512", "padded")]
-    columns += [(name, "step_ms") for name in ("512", "8192", "32x512")]
-    yield [
-        "Model",
-        "Engine",
-        "First token: 64",
-        "512",
-        "8,192",
-        "32 x 512",
-        "padded",
-        "Step: 512",
-        "8,192",
-        "32 x 512",
-    ]
-    for run in json.loads(RESULTS.with_name("engines-h100.json").read_text())["runs"]:
-        rows = {row["workload"]: row for row in run["rows"]}
-        cells = (_figure(rows[name][key]) if name in rows else "" for name, key in columns)
-        yield [run["model"], run["engine"], *cells]
-
-
-def _architectures(_: Cases) -> Rows:
     columns = [(name, "first_token_ms") for name in ("64", "512", "8192")]
     columns += [(name, "step_ms") for name in ("512", "8192", "32x512")]
     steps = ["Step: 512", "8,192", "32 x 512"]
     yield ["Model", "Engine", "Start, s", "First token: 64", "512", "8,192", *steps, "Cache at 32,768, MB"]
     for run in json.loads(ENGINE_RESULTS.read_text())["runs"]:
         rows = {row["workload"]: row for row in run["rows"]}
+        if "512" not in rows:
+            continue
         cells = (_figure(rows[name][key]) if name in rows else "" for name, key in columns)
         cache = _figure(rows["cache"]["bytes"] / 1e6) if "cache" in rows else ""
         yield [run["model"], run["engine"], _figure(run["start_s"]), *cells, cache]
+
+
+def _long_contexts(_: Cases) -> Rows:
+    def cell(row: Any) -> str:
+        memory = f" ({row['bytes'] / 1e9:.1f} / {row['peak_bytes'] / 1e9:.1f})" if "bytes" in row else ""
+        return _figure(row["step_ms"]) + memory
+
+    names = ("512-sampled", "32768", "131072", "32x8192")
+    yield ["Model", "Engine", "512, sampled", "32,768", "131,072", "32 x 8,192"]
+    for run in json.loads(ENGINE_RESULTS.read_text())["runs"]:
+        if rows := {row["workload"]: row for row in run["rows"] if row["workload"] in names}:
+            yield [run["model"], run["engine"], *(cell(rows[name]) if name in rows else "" for name in names)]
 
 
 def _draft_steps(_: Cases) -> Rows:
@@ -252,7 +245,7 @@ TABLES = {
     "draft steps": _draft_steps,
     "draft speeds": _draft_speeds,
     "engines": _engines,
-    "architectures": _architectures,
+    "long contexts": _long_contexts,
     "norms": _norms,
     "layers": _layers,
     "generate": _generate,
