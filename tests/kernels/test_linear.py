@@ -6,10 +6,10 @@ import torch
 from fusewright.dtypes import relative_error
 from fusewright.ops import OPS
 from fusewright.ops.gemm.launch import run_linear
-from fusewright.ops.gemm.library import joined, library_linear
+from fusewright.ops.gemm.library import has_matmul, joined, library_linear
 from fusewright.ops.gemm.spec import LinearSpec
 from fusewright.ops.row.spec import ActAndMul
-from fusewright.target import detect_target
+from fusewright.target import detect_target, named_target
 from tests.support.environment import DEVICE
 from tests.support.numerics import FP8_TYPES, assert_close_to_exact, randn
 
@@ -106,6 +106,21 @@ def test_weights_in_one_block_but_out_of_order_are_not_joined():
 )
 def test_real_sizes(target, kind, tokens, widths, size_k):
     assert_right(run_linear, target, *problem(kind, tokens, widths, size_k))
+
+
+def as_cublas(a, b, a_scale, b_scale, bias, fast, out):
+    assert a_scale.stride() == (1, len(a)) and len(a) % 4 == 0
+    out.copy_(LinearSpec(out.dtype, blocks=True).reference(a, a_scale, [b.T], [b_scale.T], [])[0])
+
+
+@pytest.mark.parametrize("tokens", [1, 36, 37, 39])
+def test_the_library_takes_block_scales_for_any_number_of_tokens(tokens, monkeypatch):
+    if (target := detect_target(DEVICE)).arch != "sm_90":
+        monkeypatch.setattr("fusewright.ops.gemm.library.scaled_mm", as_cublas)
+        target = named_target("h100")
+    spec, (x, *others) = problem("block", tokens, [256, 128], 512)
+    assert has_matmul(spec, target, x, others[1])
+    assert_right(library_linear, target, spec, (x[None], *others))
 
 
 @pytest.mark.parametrize("size_k", [512, pytest.param(17408, marks=pytest.mark.gpu)])

@@ -81,6 +81,10 @@ class FusewrightFp8Linear(_Offered, _Kernel):
 class FusewrightFp8BlockLinear(_Offered, _BlockKernel):
     blocks = True
 
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        self.quant_fp8.column_major_scales = True  # as cuBLAS reads them
+
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         out: Tensor = self._kernel(A, As, [B], [Bs.float()], [])[0]
         return out

@@ -42,8 +42,8 @@ def linear_inputs(region: Region) -> Iterator[CheckCase]:
     fixed = _parameters(weights, biases, noise, may_cut=not scales)
     factor = size_k**-0.5 if scales else 1.0
     fixed |= {node: in_layout_of(value(node), noise.uneven(traced_shape(node)) * factor) for node in scales}
-    many = region.spec.crossover(value(x)) + 4
-    symbolic = [count for count in (5, 24, 40) if count < many - 4] + [many]
+    many = region.spec.crossover(value(x)) + 5
+    symbolic = [count for count in (5, 24, 40) if count < many - 5] + [many]
     counts = symbolic if has_symbolic_rows(x) else [min(traced, many) or 5]
     for count in counts:
         rows = Rows(traced, count)

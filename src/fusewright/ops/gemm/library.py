@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusewright.compat.dispatch import scaled_mm
 from fusewright.dtypes import PLAIN_DTYPES, dtype_name
+from fusewright.graph.alignment import ALIGNMENT
 from fusewright.ops.gemm.spec import LinearSpec
 from fusewright.ops.traced import Traced
 from fusewright.ops.weight import BLOCK
@@ -38,7 +39,7 @@ def has_matmul(spec: LinearSpec, target: Target, x: Tensor, weights: Sequence[Te
     native = target.is_gpu and dtype_name(x.dtype) == target.fp8_dtype and spec.dtype != torch.float32
     if spec.blocks:  # cuBLAS wants its scales aligned to 16 bytes
         whole = all(len(weight) % BLOCK == 0 for weight in weights) and x.shape[-1] % (4 * BLOCK) == 0
-        return native and target.has_block_matmul and whole and x.numel() // x.shape[-1] % 4 == 0
+        return native and target.has_block_matmul and whole
     return native and x.shape[-1] % 16 == 0 and all(len(weight) % 16 == 0 for weight in weights)
 
 
@@ -47,8 +48,12 @@ def library_linear(spec: LinearSpec, target: Target, x: Tensor, *operands: Any) 
     x_scale, weights, scales, biases = operands
     if x.numel() == 0 or not has_matmul(spec, target, x, weights):
         return spec.reference(x, x_scale, weights, scales, biases)
+    rows = x.reshape(-1, x.shape[-1])
+    if spec.blocks and len(rows) % ALIGNMENT:  # each column of the scales must be aligned too
+        more = _padded(rows.view(torch.uint8)).view(x.dtype), _padded(x_scale.reshape(len(rows), -1))
+        return [library_linear(spec, target, *more, *operands[1:])[0][: len(rows)].view(*x.shape[:-1], -1)]
     (out,) = spec.allocate(x, x_scale, weights)
-    rows, results = x.reshape(-1, x.shape[-1]), out.view(-1, out.shape[-1])
+    results = out.view(-1, out.shape[-1])
     if (merged := joined(weights)) is not None:
         groups = [(merged, slice(None), results)]
     else:
@@ -66,6 +71,10 @@ def library_linear(spec: LinearSpec, target: Target, x: Tensor, *operands: Any) 
         else:
             torch.addmm(bias, rows, weight.T, out=result)
     return [out]
+
+
+def _padded(rows: Tensor) -> Tensor:
+    return torch.cat([rows, rows[-1:].expand(-len(rows) % ALIGNMENT, -1)])
 
 
 def _column_scales(spec: LinearSpec, weights: Sequence[Tensor], scales: Sequence[Tensor]) -> Tensor:
