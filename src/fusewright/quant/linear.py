@@ -7,7 +7,6 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from fusewright import ops
 from fusewright.compat.dispatch import autocast_dtype
 from fusewright.compat.fake import lacks_values
 from fusewright.compat.modules import apply_keeping_dtypes, drop_library_forward
@@ -15,7 +14,6 @@ from fusewright.dtypes import PLAIN_DTYPES
 from fusewright.models.shards import row_maxima
 from fusewright.ops.dispatch import needs_gradients
 from fusewright.ops.packed.op import packed_linear
-from fusewright.ops.row.quant import Quant
 from fusewright.ops.weight import QuantWeight
 from fusewright.quant.fp8 import (
     FNUZ,
@@ -28,6 +26,7 @@ from fusewright.quant.fp8 import (
     to_checkpoint,
 )
 from fusewright.quant.layouts import Fp8Layout
+from fusewright.quant.product import quantized_product
 from fusewright.quant.quantize import NOT_FINITE, quantize_under, scales_like
 from fusewright.target import Target
 
@@ -39,7 +38,6 @@ class Fp8Linear(nn.Linear):
     """Made from a layer in place, so its parameters keep the names that its checkpoint gave them."""
 
     layout: Fp8Layout
-    quant: Quant
     stored_scale_dtype: torch.dtype
     weight_only = False  # by its layout, or since the GPU has no FP8 GEMM
 
@@ -83,8 +81,6 @@ class Fp8Linear(nn.Linear):
         """Hold the weight, and quantize the input, in this FP8 type."""
         convert(self, *_names(self.layout), dtype)
         vars(self.weight)[_SCALED] = True
-        scheme = self.layout.scheme
-        self.quant = Quant(scheme, dtype=dtype, column_major_scales=scheme == "group")
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.dtype in PLAIN_DTYPES:
@@ -109,14 +105,9 @@ class Fp8Linear(nn.Linear):
                 self.weight, getattr(self, self.layout.weight_scale), self.layout.blocks
             )
             return packed_linear(input, weight._replace(format="fp8", bias=self.bias))
-        static = getattr(self, self.layout.input_scale) if self.layout.scheme == "static" else None
-        if torch.compiler.is_compiling():  # the same nodes as the op gives, for less tracing
-            qdata, *scales = self.quant.reference(input, static)
-        else:
-            qdata, *scales = (out for out in ops.quantize(input, self.quant, scale=static) if out is not None)
-        x_scale, scale = scales[0] if static is None else static, getattr(self, self.layout.weight_scale)
-        options: dict[str, Any] = {"blocks": self.layout.blocks, "out_dtype": input.dtype}
-        return ops.linear(qdata, self.weight, self.bias, x_scale=x_scale, weight_scale=scale, **options)
+        scheme, scale = self.layout.scheme, getattr(self, self.layout.weight_scale)
+        static = getattr(self, self.layout.input_scale) if scheme == "static" else None
+        return quantized_product(input, static, self.weight, scale, self.bias, scheme)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         apply_keeping_dtypes(self, fn, recurse)
