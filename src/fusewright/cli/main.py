@@ -11,7 +11,7 @@ import typer
 from fusewright import __version__
 from fusewright.cli import bench, doctor, explain, run, serve, tune, verify
 from fusewright.cli.options import progress, with_dotted_settings
-from fusewright.compat.noise import silence_imports
+from fusewright.compat.noise import silence_libraries
 from fusewright.errors import (
     BenchmarkError,
     CollectiveError,
@@ -50,7 +50,7 @@ def overview(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 def main() -> None:
     gc.set_threshold(50_000)  # tracing makes many objects, and each collection would walk all of torch's
-    silence_imports()
+    silence_libraries()
     show_others = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *where: Any) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from fusewright.compat.noise import silence_imports
+from fusewright.compat.noise import silence_libraries
 from fusewright.errors import ModelError
 from fusewright.integrations.serve.messages import EngineOptions, Failure, Job, Load, Ready, Token
 
@@ -87,7 +87,7 @@ class EngineClient:
 
 
 def _run_engine(options: EngineOptions, pipe: Connection) -> None:
-    silence_imports()
+    silence_libraries()
     from fusewright.integrations.serve.worker import run_worker
 
     run_worker(options, pipe)
