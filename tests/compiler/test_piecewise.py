@@ -138,10 +138,13 @@ def test_a_graph_that_cannot_be_cut_is_compiled_whole_and_says_why(compiled, mod
     assert [why in note.message for note in backend.report.notes] == [True]
 
 
+KINDS = {"llama4_text": 7}  # of subgraph, since its masks, RoPE and experts each have a period of their own
+
+
 @pytest.mark.parametrize(
     ("family", "depth", "steps", "quantize"),
-    [("llama", DEPTH, 1, None), slow("qwen3", 6, 3, "fp8"), slow("gpt_oss", 8, 3, None)]
-    + [pytest.param(family, 10, 3, None, marks=pytest.mark.slow) for family in FAMILIES],
+    [("llama", DEPTH, 1, None), slow("qwen3", 6, 3, "fp8")]
+    + [pytest.param(own, 2 * KINDS.get(own, 5), 3, None, marks=pytest.mark.slow) for own in FAMILIES],
 )
 def test_a_deep_model_has_the_sites_and_results_of_its_whole_graph(compiled, family, depth, steps, quantize):
     def run(once):
@@ -155,7 +158,7 @@ def test_a_deep_model_has_the_sites_and_results_of_its_whole_graph(compiled, fam
     truth = generated_logits(in_fp32(deep_model(family, depth)), inputs, steps)
     (error, report, graphs), (whole_error, whole_report, whole_graphs) = run(True), run(False)
     assert (whole_graphs, report.notes) == (1, whole_report.notes)
-    assert 3 <= graphs <= 5
+    assert 3 <= graphs <= KINDS.get(family, 5)
     assert {site.id: site for site in report.sites} == {site.id: site for site in whole_report.sites}
     assert error <= 1.5 * whole_error
 
