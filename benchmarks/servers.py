@@ -6,6 +6,7 @@ The servers start side by side as memory allows, and all others are stopped whil
 """
 
 import argparse
+import functools
 import json
 import os
 import socket
@@ -72,18 +73,23 @@ def _greedy_text(url: str, first: int) -> str:
 def work(folder: Path, server: str, checkpoint: str) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    switch = {"FUSEWRIGHT_VLLM": "1"} if server == "vllm-plugin" else {}
+    environment = os.environ | VLLM_ENVIRONMENT | {"FUSEWRIGHT_VLLM": str(int(server == "vllm-plugin"))}
     url, began, rows = f"http://127.0.0.1:{port}", running_seconds(folder), list[dict[str, Any]]()
-    _await_health(
-        url, subprocess.Popen(command(server, checkpoint, port), env=os.environ | VLLM_ENVIRONMENT | switch)
-    )
-    start = {"start_s": running_seconds(folder) - began}
-    texts = [_greedy_text(url, first) for first in range(3, 3200, 200)]
-    for load in LOADS:
-        timing.wall_seconds(
-            lambda load=load: rows.append(serving.measure(url, "none", *load, _TOKENS, _TOKENS))
-        )
-        print(start, rows[-1], file=sys.stderr, flush=True)
+
+    def measure(clients: int, requests: int) -> None:
+        rows.append(serving.measure(url, "none", clients, requests, _TOKENS, _TOKENS))
+
+    process = subprocess.Popen(command(server, checkpoint, port), env=environment)
+    try:
+        _await_health(url, process)
+        start = {"start_s": running_seconds(folder) - began}
+        texts = [_greedy_text(url, first) for first in range(3, 3200, 200)]
+        for load in LOADS:
+            timing.wall_seconds(functools.partial(measure, *load))
+            print(start, rows[-1], file=sys.stderr, flush=True)
+    finally:
+        process.kill()  # its engine ends with this case's process group
+        process.wait()
     write_atomically(folder / "result.json", json.dumps({"rows": rows, "first_tokens": texts} | start))
 
 

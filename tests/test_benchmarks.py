@@ -1,5 +1,6 @@
 """The scripts behind docs/benchmarks.md."""
 
+import itertools
 import json
 import sys
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from benchmarks import (
     engines,
     headline,
     publish,
+    servers,
     side_by_side,
     speculation,
     tables,
@@ -178,3 +180,31 @@ def test_drafts_and_turns_are_timed_through_generate(monkeypatch):
         assert model.generate.drafts.drafted == 3 * model.generate.drafts.steps
         assert len(speculation.turns_ms(model, 100, 2)) == 2
     assert fw.report(model).notes == [] and len(set(speculation.edit_prompts())) == 10
+
+
+def test_a_long_workload_is_one_call_that_gives_its_step_and_its_cache(monkeypatch):
+    for name in ("reset_peak_memory_stats", "max_memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    clock = itertools.accumulate([100, 1, 50, *[1] * 100])  # a slow step plays no part
+    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    monkeypatch.setitem(engine.LONG_WORKLOADS, "2x70", [70] * 2)
+    model = fw.optimize(tiny_model(num_hidden_layers=1), FAST_KERNELS)
+    generate = engine._transformers(model, lambda batch, length: {})
+    generate.cache_bytes = model.generate.cache_bytes
+    with uncompiled(model):
+        row = engine.measure_long(generate, "2x70", 96)
+    per_token = 4 * model.config.num_key_value_heads * model.config.head_dim
+    assert (row["step_ms"], row["bytes"]) == (1000, 2 * 192 * per_token)
+
+
+@pytest.mark.slow
+def test_a_server_is_started_on_a_random_checkpoint_and_put_under_load(tmp_path, monkeypatch):
+    pytest.importorskip("tests.support.servers")
+    config, folder = tiny_config(vocab_size=3300, max_position_embeddings=4096), tmp_path / "model"
+    checkpoint.write_packed(config, "fp8", folder, DEVICE)
+    checkpoint.write_tokenizer(config.vocab_size, folder)
+    monkeypatch.setattr(servers, "LOADS", ((2, 3),))
+    monkeypatch.setattr(servers, "_TOKENS", 10)
+    servers.work(tmp_path, "fusewright", str(folder))
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert [row["requests"] for row in result["rows"]] == [3] and len(set(result["first_tokens"])) > 1
