@@ -64,7 +64,7 @@ def test_every_triton_kernel_runs_and_passes(doctor):
         code, out, _ = doctor("--json")
     found = json.loads(out)
     assert (code, found["format"], found["passed"]) == (0, 1, True), with_status(found, "failed")
-    one_core = {"join_kernel"} if DEVICE.type == "cpu" else set()  # which has no keys to split
+    one_core = {"join_kernel", "short_kernel"} if DEVICE.type == "cpu" else set()  # which splits no keys
     unused = {"slots_kernel"} | one_core  # that one runs before AITER's experts
     unused |= set() if TARGETS[0].vendor == "nvidia" else {"mma_kernel", "fragments_kernel"}
     assert launched >= ALL_KERNELS - unused - ({"wide_kernel"} if TARGETS[0].arch != "sm_90" else set())

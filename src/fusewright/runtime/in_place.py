@@ -34,11 +34,11 @@ def unknown_input(inputs: dict[str, Any], runner: ModelRunner) -> str | None:
 
 def decode_in_place(request: Request, runner: ModelRunner, logits: Tensor, choice: Choice | None) -> bool:
     """From the prompt's last logits. False, with nothing done, if the call needs Transformers' steps."""
-    if runner.has_foreign_model:  # it may keep an input, and is in the report already
+    if request.keeps_scores or runner.has_foreign_model:  # which may keep an input, and has its own note
         return False
     if choice is None:
         names = (origin(processor)[1] for processor in request.processors)
-        return _declined(request, runner, ", ".join(names))
+        return _declined(request, runner, ", ".join(names) or "Transformers' sampling")
     if name := request.other_criterion or request.steps.overridden():
         return _declined(request, runner, name)
     inputs = without_media_layout(request.decode_inputs(logits.new_zeros(len(logits), 1, dtype=torch.int64)))
@@ -65,7 +65,7 @@ def decode_in_place(request: Request, runner: ModelRunner, logits: Tensor, choic
 
 
 def _declined(request: Request, runner: ModelRunner, name: str) -> bool:
-    if name and runner.graphs and not foreign_code(request.callbacks):  # which has a note of its own
+    if runner.graphs and not foreign_code(request.callbacks):  # which has a note of its own
         request.model.forward.note_slow_path(f"generate() prepares each step on the host, because of {name}")
     return False
 

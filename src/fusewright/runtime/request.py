@@ -75,6 +75,10 @@ class Request:
         return torch.cat(given) if given else self.ids.new_full([1], -1)
 
     @property
+    def keeps_scores(self) -> bool:
+        return self.scores is not None or self.logits is not None
+
+    @property
     def callbacks(self) -> list[Any]:
         return [*self.processors, *self.criteria, *([] if self.streamer is None else [self.streamer])]
 

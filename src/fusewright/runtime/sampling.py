@@ -92,7 +92,7 @@ class Sampler:
 
 def _settings(request: Request, logits: Tensor) -> Settings | str:
     """Or else why the op cannot stand for the call's processors."""
-    if request.scores is not None or request.logits is not None:
+    if request.keeps_scores:
         return "the call returns its scores or logits"
     if logits.device != request.ids.device:
         return "the logits are on another device than the ids"
