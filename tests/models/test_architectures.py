@@ -22,6 +22,7 @@ from fusewright.models.record import record_of
 from fusewright.ops.dispatch import without_providers
 from fusewright.quant.linear import Fp8Linear
 from fusewright.runtime import attention
+from fusewright.runtime.sampling import Choice
 from tests.support.architectures import ARCHITECTURES, WINDOW, tiny_architecture
 from tests.support.environment import DEVICE
 from tests.support.graphs import FAST_KERNELS
@@ -124,6 +125,28 @@ def test_the_swaps(name, tmp_path_factory):
     (plain, _), (quantized, packed) = (optimized(build, expected, own, False) for own in (None, "fp8"))
     assert record_of(quantized).verdicts.keys() == record_of(plain).verdicts.keys()
     hold_to_the_page(name, outcome(plain, packed), lock)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_inputs_that_move_on_in_place(name, monkeypatch):
+    """The other tests ask for logits, and so get Transformers' steps."""
+    options = left_padded(2, WINDOW - 2) | {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
+
+    def stock_logits(model):
+        output = model.generate(**options, return_dict_in_generate=True, output_logits=True)
+        return comparable(torch.cat(output.logits))
+
+    try:
+        build, expected = tiny_architecture(name, stock_logits)
+    except Exception as error:
+        pytest.skip(f"stock raised {error!r}")
+    model, rows, then = fw.optimize(build(), FAST_KERNELS), [], Choice.then
+    monkeypatch.setattr(Choice, "then", lambda *given: rows.append(given[1].clone()) or then(*given))
+    with model.forward.uncompiled(), without_providers():
+        model.generate(**options)
+    if not rows:
+        pytest.skip("it keeps Transformers' loop or processors")
+    assert errors(comparable(torch.cat(rows)), expected).max() < 1e-4
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

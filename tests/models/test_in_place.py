@@ -7,6 +7,7 @@ from transformers import MaxTimeCriteria
 import fusewright as fw
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.runtime import cuda_graphs, generate, shapes
+from fusewright.runtime.runner import ModelRunner
 from tests.support.drafts import run_ahead
 from tests.support.graphs import FAST_KERNELS
 from tests.support.models import left_padded, tiny_model, tokens
@@ -95,3 +96,16 @@ def test_a_model_s_own_inputs_are_kept(models, monkeypatch):
         monkeypatch.setattr(model, "prepare_inputs_for_generation", from_the_start)
     assert torch.equal(*both(models, input_ids=tokens()))
     assert "the model's own prepare_inputs_for_generation" in notes(models[1])
+
+
+def test_what_a_step_does_to_its_inputs_does_not_reach_the_next(models, in_place_only, monkeypatch):
+    run = ModelRunner.run
+
+    def spoiling(self, inputs):
+        output = run(self, inputs)
+        if self.is_placed:
+            inputs["input_ids"].zero_(), inputs["position_ids"].zero_()
+        return output
+
+    monkeypatch.setattr(ModelRunner, "run", spoiling)
+    assert torch.equal(*both(models, **left_padded()))

@@ -76,7 +76,11 @@ class _Steps:
         self._model, self._runner, self._choice, self._capacity = request.model, runner, choice, 0
         self._slots = runner.cache.cursor.slots.resize_(1).fill_(runner.cache.cursor.length - 1)
         positions, space, batch = inputs.get("position_ids"), choice.space, len(request.ids)
-        self._inputs = inputs if positions is None else inputs | {"position_ids": positions - 1}
+        # From slots to positions, which are made anew for each step, since a model may change its inputs.
+        self._shifts = (
+            None if positions is None else space.holding("shifts", positions - runner.cache.cursor.length)
+        )
+        self._inputs = inputs
         self._padding: tuple[Tensor, ...] = ()
         if request.pad is not None and batch > 1:  # a lone sequence takes no step after its end
             running = space.buffer("running", batch, 1, dtype=torch.bool).fill_(True)
@@ -91,7 +95,8 @@ class _Steps:
             self._inputs["attention_mask"] = F.pad(mask, (0, self._capacity - mask.shape[1]))
             own = {name: self._inputs[name] for name in _PER_STEP if self._inputs.get(name) is not None}
             self._inputs |= self._runner.in_decode_buffers(own)
-        self._choice.then(logits, _advance, *map(self._inputs.get, _PER_STEP), self._slots, *self._padding)
+        given = (*map(self._inputs.get, _PER_STEP), self._slots, self._shifts, *self._padding)
+        self._choice.then(logits, _advance, *given)
         tokens: Tensor = self._inputs["input_ids"]
         return tokens
 
@@ -101,15 +106,16 @@ class _Steps:
 
 
 def _advance(
-    tokens: Tensor, ids: Tensor, positions: Tensor | None, mask: Tensor, slots: Tensor, *padding: Tensor
-) -> tuple[()]:
+    tokens: Tensor, ids: Tensor, positions: Tensor | None, mask: Tensor, slots: Tensor, shifts: Tensor | None,
+    *padding: Tensor,
+) -> tuple[()]:  # fmt: skip
     if padding:
         running, eos, pad = padding
         torch.where(running, tokens, pad, out=ids)
         running &= (ids != eos).all(1, keepdim=True)
     else:
         ids.copy_(tokens)
-    if positions is not None:
-        positions += 1
     mask.index_fill_(1, slots.add_(1), 1)
+    if shifts is not None:
+        torch.add(shifts, slots, out=positions)
     return ()
