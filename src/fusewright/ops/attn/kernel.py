@@ -200,7 +200,10 @@ def attention_kernel(
     if position is None:
         query = read_rows(q_rows, live, OP.head_dim, OP.span)
     else:  # `new` is the key, the value, cos and sin
-        queries, slot = read_heads(q_rows, True, q_weight, HEAD, alike), tl.load(position)
+        queries, slot = (
+            read_heads(q_rows, True if ROWS == 8 else live, q_weight, HEAD, alike),
+            tl.load(position),
+        )
         tables = read_tables(
             new[2] + batch * new_strides[2][0] + alike, new[3] + batch * new_strides[3][0] + alike, HEAD
         )
