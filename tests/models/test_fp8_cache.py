@@ -1,5 +1,7 @@
 """`kv_cache_dtype="fp8"`"""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import DynamicCache
@@ -30,7 +32,8 @@ def eagerly(model, inputs, **options):
 
 
 @pytest.mark.parametrize(
-    ("make", "inputs"), [(tiny_model, left_padded()), slow(deep_model, {"input_ids": tokens()})]
+    ("make", "inputs"),
+    [(tiny_model, left_padded()), slow(partial(deep_model, depth=7), {"input_ids": tokens()})],
 )
 def test_quantizing_and_dequantizing_are_fused(make, inputs, without_cpp, graphs):
     model = fw.optimize(make("qwen3"), FP8 | {"providers": "triton"})

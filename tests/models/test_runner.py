@@ -331,10 +331,11 @@ def test_a_graph_break_is_named_as_the_reason_for_no_graphs(graphs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "quantize"), [("qwen3", "fp8"), ("qwen3_moe", None), ("gpt_oss", None), ("llama4_text", None)]
+    ("family", "depth", "quantize"),
+    [("qwen3", 5, "fp8"), ("qwen3_moe", 5, None), ("gpt_oss", 10, None), ("llama4_text", 14, None)],
 )
-def test_replays_of_a_deep_model_give_the_same_bits(family, quantize, graphs):
-    model = fw.optimize(deep_model(family), FAST_KERNELS, quantize)
+def test_replays_of_a_deep_model_give_the_same_bits(family, depth, quantize, graphs):
+    model = fw.optimize(deep_model(family, depth), FAST_KERNELS, quantize)
     for inputs in ({"input_ids": tokens(1, 100)}, left_padded()):
         first, *later = (logits(model, **inputs) for _ in range(4))
         assert all(torch.equal(first, other) for other in later)
