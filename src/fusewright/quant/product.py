@@ -4,6 +4,7 @@ Dynamo, which traces every layer, gets them as one node. That is decomposed befo
 subgraphs that differ.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -23,12 +24,13 @@ def quantized_product(
     if torch.compiler.is_compiling():
         traced: Tensor = torch.ops.fusewright.quantized_product(x, static, weight, scale, bias, scheme)
         return traced
-    quantized = [out for out in ops.quantize(x, _quant(weight, scheme), scale=static) if out is not None]
-    return _product(x, quantized, static, weight, scale, bias, scheme)
+    quantized = ops.quantize(x, _quant(weight.dtype, scheme), scale=static)
+    return _product(x, [out for out in quantized if out is not None], static, weight, scale, bias, scheme)
 
 
-def _quant(weight: Tensor, scheme: Any) -> Quant:
-    return Quant(scheme, dtype=weight.dtype, column_major_scales=scheme == "group")
+@functools.cache
+def _quant(dtype: torch.dtype, scheme: Any) -> Quant:
+    return Quant(scheme, dtype=dtype, column_major_scales=scheme == "group")
 
 
 def _product(x: Tensor, quantized: list[Tensor], *others: Any) -> Tensor:
@@ -39,7 +41,7 @@ def _product(x: Tensor, quantized: list[Tensor], *others: Any) -> Tensor:
 
 def _decomposed(x: Tensor, static: Tensor | None, weight: Tensor, *others: Any) -> Tensor:
     with without_providers():
-        return _product(x, _quant(weight, others[-1]).reference(x, static), static, weight, *others)
+        return _product(x, _quant(weight.dtype, others[-1]).reference(x, static), static, weight, *others)
 
 
 torch.library.define(

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.compat.transformers import CACHE_ARGUMENT
-from fusewright.models.modules import foreign_code, origin
+from fusewright.models.modules import origin
 from fusewright.runtime.media import without_media_layout
 from fusewright.runtime.request import Request, start_copy
 from fusewright.runtime.runner import ModelRunner
@@ -65,7 +65,7 @@ def decode_in_place(request: Request, runner: ModelRunner, logits: Tensor, choic
 
 
 def _declined(request: Request, runner: ModelRunner, name: str) -> bool:
-    if runner.graphs and not foreign_code(request.callbacks):  # which has a note of its own
+    if runner.graphs and not runner.foreign:  # which has a note of its own
         request.model.forward.note_slow_path(f"generate() prepares each step on the host, because of {name}")
     return False
 

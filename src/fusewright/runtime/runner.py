@@ -67,12 +67,10 @@ class ModelRunner:
         self._max_positions = max_positions(self._model)
         in_model = self._forward.foreign_code()
         self.has_foreign_model = in_model is not None
-        self._splits, self._foreign = self._chunks and not in_model, in_model or foreign_code(callbacks)
-        if self._foreign and self.graphs:
+        self._splits, self.foreign = self._chunks and not in_model, in_model or foreign_code(callbacks)
+        if self.foreign and self.graphs:
             cost = "runs prefill without CUDA graphs, and " if in_model else ""
-            why = (
-                f"generate() {cost}checks the model again at every step, since {self._foreign} may change it"
-            )
+            why = f"generate() {cost}checks the model again at every step, since {self.foreign} may change it"
             self._forward.note_slow_path(why)
         try:
             self._forward.runners[id(self.cache)] = self
@@ -175,7 +173,7 @@ class ModelRunner:
         if not self.graphs:
             return step(inputs)
         undo = functools.partial(self._undo, shape.query_len) if can_undo else None
-        return self.graphs.run(shape, inputs, step, pure=self._foreign is None, undo=undo)
+        return self.graphs.run(shape, inputs, step, pure=self.foreign is None, undo=undo)
 
     def _lengthened(self, mask: Tensor, query_len: int) -> Tensor:
         """To one size for all steps of a shape. Recurrent layers take a mask's end for the step's tokens."""
@@ -199,7 +197,7 @@ class ModelRunner:
         if shape.hidden_layers:
             inputs = inputs | {HIDDEN_LAYERS: shape.hidden_layers}
         return self._forward.step(
-            inputs | {CACHE_ARGUMENT: self.cache}, launch, may_have_changed=self._foreign is not None
+            inputs | {CACHE_ARGUMENT: self.cache}, launch, may_have_changed=self.foreign is not None
         )
 
     def _expire(self) -> None:
