@@ -245,11 +245,11 @@ def measure_long(generate: Any, workload: str, vocabulary: int) -> dict[str, Any
 @torch.no_grad()
 def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
     config, rows, began = load_config(shape), [], running_seconds(folder)
-    longest = max(LONG_WORKLOADS.get(workload, [0])[0] for workload in workloads) + _LONG_STEPS
-    if longest > getattr(
-        config, "max_position_embeddings", longest
-    ):  # as YaRN would, which changes no kernel
-        config.max_position_embeddings = 2 * longest
+    longest = max(
+        (LONG_WORKLOADS[own][0] + _LONG_STEPS for own in workloads if own in LONG_WORKLOADS), default=0
+    )
+    if longest > getattr(config, "max_position_embeddings", longest):
+        config.max_position_embeddings = 2 * longest  # as YaRN would, which changes no kernel
     roomy = {"cache_gib": 7} if engine.startswith("vllm") and "64x512" in workloads else {}
     generate = (ENGINES | EXTRA_ENGINES)[engine](config, precision, folder, **roomy)
     torch.cuda.empty_cache()
