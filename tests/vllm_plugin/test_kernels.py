@@ -5,36 +5,26 @@ import torch
 import torch.nn.functional as F
 
 import fusewright as fw
-from fusewright.compat.dispatch import TorchDispatchMode
 from tests.support.graphs import assert_matches_eager, per_group, per_token, static
 from tests.support.ranks import rows
-from tests.vllm_plugin.support.blocks import WIDTH, Block, expected_of_experts, experts, run_both_ways
+from tests.vllm_plugin.support.blocks import (
+    WIDTH,
+    Block,
+    expected_of_experts,
+    experts,
+    fp8_layer,
+    run_both_ways,
+    run_counted,
+)
 from tests.vllm_plugin.support.engine import engine, randomized
 
 # isort: split
 from vllm.ir import ops
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.model_executor.layers.quantization import fp8
 
 UNCOMPILED = {"level": 0, "custom_ops": ["none"]}
-
-
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.ours = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.ours += [func._opname] * (func.namespace == "fusewright")
-        return func(*args, **kwargs or {})
-
-
-def run_counted(vllm, layer, *inputs):
-    """The first call may run a check."""
-    vllm.run(layer, *inputs)
-    with Calls() as calls:
-        return vllm.run(layer, *inputs), calls.ours
 
 
 @pytest.mark.parametrize("with_residual", [False, True])
@@ -63,17 +53,6 @@ def test_a_wrong_norm_is_caught_and_vllm_keeps_its_own(aiter):
             out, calls = run_counted(vllm, layer, x)
         assert torch.equal(out, ops.rms_norm.impls["native"].impl_fn(x, layer.weight, 1e-6)) and calls == []
         assert vllm.outcomes() == [("declined", "rms_norm", None, "failed")]
-
-
-def fp8_layer(scheme, monkeypatch):
-    """vLLM scales per token where it has CUTLASS."""
-    monkeypatch.setattr(fp8, "cutlass_fp8_supported", lambda: scheme == "token")
-    blocks = [128, 128] if scheme == "blocks" else None
-    config = fp8.Fp8Config(True, "static" if scheme == "static" else "dynamic", weight_block_size=blocks)
-    layer = ReplicatedLinear(256, 256, quant_config=config)
-    kernel = layer.quant_method.fp8_linear
-    kernel.quant_fp8._forward_method = kernel.quant_fp8.forward_native
-    return randomized(layer)
 
 
 @pytest.mark.parametrize("scheme", ["static", "token", "blocks"])
@@ -123,6 +102,18 @@ def test_experts(options):
         assert_matches_eager(out, expected_of_experts(layer.routed_experts, x, logits))
         assert calls == ["moe_triton"]
         assert vllm.outcomes() == [("fused", "moe", "triton", "passed")]
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("tokens", "ours"), [(1, ["linear_triton"]), (5, [])])
+def test_the_router_s_gemm(tokens, ours, bias, monkeypatch):
+    monkeypatch.setattr(linear, "dispatch_unquantized_gemm", lambda *_: lambda _, *own: F.linear(*own))
+    with engine({"providers": "triton", "kernels": "moe"}, **UNCOMPILED) as vllm:
+        gate, x = GateLinear(64, 8, bias=bias), rows(tokens, 64)
+        gate._cpu_skip_gemm_dispatch = True
+        (out, _), calls = run_counted(vllm, randomized(gate), x)
+        assert_matches_eager(out, F.linear(x, gate.weight, gate.bias))
+        assert calls == ours and [site.check for site in vllm.report.sites] == ["passed"]
 
 
 def test_experts_that_the_kernel_cannot_honor_stay_vllm_s():

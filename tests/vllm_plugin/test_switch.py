@@ -68,7 +68,7 @@ def test_a_kernel_whose_hook_has_moved_is_off_alone(monkeypatch, caplog):
     monkeypatch.setattr(hooks, "_offer", hooks._offer.__wrapped__)
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     assert pass_of(configure("kernels=fp8_linear")) is not None
-    assert "kernel 'fp8_linear' is off" in caplog.text
+    assert "kernel 'fp8_linear' is off for linear layers" in caplog.text
 
 
 @pytest.mark.parametrize(

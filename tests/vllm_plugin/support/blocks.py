@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from fusewright.compat.dispatch import TorchDispatchMode
 from tests.support.graphs import assert_matches_eager
 from tests.support.ranks import rows
 from tests.vllm_plugin.support.engine import Compiled, randomized
@@ -12,6 +13,7 @@ from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul, Swiglu
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.layers.quantization.input_quant_fp8 import GroupShape, QuantFP8
 
 WIDTH = 512
@@ -46,6 +48,18 @@ def norm_then_fp8(scheme, method="forward", **options):
     return Block(forward, norm=RMSNorm(WIDTH), **quantizer(scheme, **options))
 
 
+def fp8_layer(scheme, monkeypatch, outputs=256):
+    """vLLM scales per token where it has CUTLASS."""
+    monkeypatch.setattr(fp8, "cutlass_fp8_supported", lambda: scheme == "token")
+    blocks = [128, 128] if scheme == "blocks" else None
+    config = fp8.Fp8Config(True, "static" if scheme == "static" else "dynamic", weight_block_size=blocks)
+    layer = ReplicatedLinear(256, outputs, quant_config=config)
+    ours = layer.quant_method.fp8_linear
+    for kernel in filter(None, [ours, getattr(ours, "_theirs", None)]):
+        kernel.quant_fp8._forward_method = kernel.quant_fp8.forward_native
+    return randomized(layer)
+
+
 def softmax_top_k(hidden_states, gating_output, topk, renormalize):
     """vLLM's own is in its GPU extension."""
     weights, ids = gating_output.float().softmax(-1).topk(topk)
@@ -68,6 +82,23 @@ def norm_with_three_readers():
 
     layers = {"router": ReplicatedLinear(2880, 4), "shared": ReplicatedLinear(2880, 16)}
     return Block(forward, norm=RMSNorm(2880), experts=experts(3072), **layers)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ours = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.ours += [func._opname] * (func.namespace == "fusewright")
+        return func(*args, **kwargs or {})
+
+
+def run_counted(vllm, layer, *inputs):
+    """The first call may run a check."""
+    vllm.run(layer, *inputs)
+    with Calls() as calls:
+        return vllm.run(layer, *inputs), calls.ours
 
 
 def run_both_ways(engine, block, width=WIDTH, inputs=rows):

@@ -87,9 +87,22 @@ def _silu_and_mul(out, x):
     out.copy_(SiluAndMul.forward_native(x))
 
 
+def _scaled_mm(out, a, b, a_scales, b_scales, bias):
+    def scaled(codes, scales):
+        scales = scales.view(1, 1) if scales.numel() == 1 else scales
+        for dim in (0, 1):
+            scales = scales.repeat_interleave(codes.shape[dim] // scales.shape[dim], dim)
+        return codes.float() * scales
+
+    out.copy_(scaled(a, a_scales) @ scaled(b, b_scales) + (0 if bias is None else bias))
+
+
 # What a GPU build's graphs hold, with its schemas.
 _IN_GRAPHS = {
     "silu_and_mul(Tensor! result, Tensor input)": _silu_and_mul,
+    "cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, Tensor? bias)": (
+        _scaled_mm
+    ),
     "static_scaled_fp8_quant(Tensor! result, Tensor input, Tensor scale, int[]? group_shape=None)": _static,
     "dynamic_scaled_fp8_quant(Tensor! result, Tensor input, Tensor! scale)": _per_tensor,
     "dynamic_per_token_scaled_fp8_quant(Tensor! result, Tensor input, Tensor! scale, Tensor? scale_ub)": (

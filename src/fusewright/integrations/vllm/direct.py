@@ -33,8 +33,9 @@ class Kernel:
 class DirectKernels:
     """Layers of one form share a check, and one site in the report."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = replace(config, level=max(config.level, 1))  # a kernel is asked for by name
+    def __init__(self, config: Config, *, by_default: bool = False) -> None:
+        self.by_default = by_default
+        self._config = replace(config, level=max(config.level, 1))  # a kernel may be asked for by name
         self._selector = Selector(self._config)
         self.chosen: dict[Hashable, Kernel | None] = {}
         self.sites: dict[str, Site] = {}

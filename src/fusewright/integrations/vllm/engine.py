@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Graph
@@ -15,6 +16,7 @@ from fusewright.compiler.pipeline import fuse, prune
 from fusewright.config import Config
 from fusewright.integrations.vllm.aiter_range import at_aiter_range
 from fusewright.integrations.vllm.direct import DirectKernels
+from fusewright.integrations.vllm.host_bound import is_compiling_for, keep_one_way
 from fusewright.integrations.vllm.opaque import opaque_quantizers
 from fusewright.integrations.vllm.settings import Settings
 from fusewright.integrations.vllm.unfold import Unfolder, fold
@@ -33,19 +35,24 @@ class EnginePass(FusionPass):
     def __init__(self, config: Config, settings: Settings) -> None:
         super().__init__(config)
         self.settings = settings
-        self.direct = DirectKernels(config)
+        self.direct = DirectKernels(config, by_default=settings.by_default)
         self._unfolder = Unfolder()
 
     def __repr__(self) -> str:
-        return f"Fusewright({self.config.to_dict()}, kernels={list(self.settings.kernels)})"
+        return f"Fusewright({self.config.to_dict()}, kernels={list(self.settings.offered)})"
 
     def uuid(self) -> str:
         """With torch's name for the group, by which compiled code calls it."""
         group = tensor_parallel_group()
-        facts = (super().uuid(), self.settings.kernels, group and group.device_group.group_name)
+        settings = replace(self.settings, overrides={}, report=None)
+        facts = (super().uuid(), settings, group and group.device_group.group_name)
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def _rewrite(self, graph: Graph) -> list[Site]:
+        is_left = is_compiling_for(self.settings.host_bound)
+        keep_one_way(graph, theirs=is_left)
+        if is_left:
+            return []
         prune(graph, self.config)
         unfolded, declined = self._unfolder.unfold(graph)
         with at_aiter_range(graph) if self._prefers_aiter() else contextlib.nullcontext():
@@ -66,7 +73,14 @@ def pass_of(vllm_config: Any) -> EnginePass | None:
 def kernels_for(name: str) -> DirectKernels | None:
     """Those of the engine whose model is being built, if it has asked for this kernel."""
     own = pass_of(get_current_vllm_config_or_none())
-    return own.direct if own and name in own.settings.kernels else None
+    return own.direct if own and name in own.settings.offered else None
+
+
+def compiles(vllm_config: Any) -> bool:
+    compilation = vllm_config.compilation_config
+    return (
+        compilation.mode.name in ("VLLM_COMPILE", "DYNAMO_TRACE_ONCE") and compilation.backend == "inductor"
+    )
 
 
 def tensor_parallel_group() -> Any:

@@ -13,7 +13,7 @@ from fusewright.dtypes import dtype_name
 from fusewright.integrations.vllm.direct import DirectKernels, Kernel, Layout
 from fusewright.integrations.vllm.engine import kernels_for
 from fusewright.integrations.vllm.expert_weights import PROJECTIONS, read_experts
-from fusewright.integrations.vllm.weights import Held, Kept, Read, require_fresh_weights
+from fusewright.integrations.vllm.weights import Held, Kept, Read, require_fresh_weights, require_measured
 from fusewright.ops.experts.library import MOE
 from fusewright.ops.experts.op import ACTIVATIONS, act_and_mul_for
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
@@ -37,11 +37,12 @@ class _Offered(FusedMoEMethodBase):
     accepts_quantized_input = _off_under_ours("accepts_quantized_input")
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        require_fresh_weights("moe")
         try:
+            require_fresh_weights(self._direct, "moe")
             if unsupported := _unsupported_reason(layer):
                 raise Kept(unsupported)
             found = read_experts(self, layer, self._direct.target)
+            require_measured(self._direct, "moe", found[0])
         except Kept as why:
             self._direct.decline(f"moe({type(self).__name__}, {why})", "moe", str(why))
         else:

@@ -14,31 +14,32 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from fusewright.config import Config
 from fusewright.errors import ConfigError, first_line
+from fusewright.integrations.vllm.defaults import with_defaults
 from fusewright.integrations.vllm.engine import HOOK, EnginePass, pass_of, why_vllm_reduces
+from fusewright.integrations.vllm.host_bound import compile_apart
 from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
 from fusewright.integrations.vllm.settings import SHARED_FLAGS, Settings, logger
 from fusewright.integrations.vllm.worker import announce, connect_ranks, meet_norms
 
-_KERNEL_MODULES = {"fp8_linear": "linear", "packed_linear": "packed", "moe": "experts"}
+_KERNEL_MODULES = {"fp8_linear": ["linear"], "packed_linear": ["packed"], "moe": ["experts", "router"]}
 
 
 def install(settings: Settings) -> None:
     """Kernels are only registered here. Each asks the engine at hand whether it is wanted."""
     norm_provider(settings.config())
     _wrap_once()
-    for name in settings.kernels:
-        if name in _KERNEL_MODULES:
-            _offer(name)
+    for name in settings.offered:
+        for module in _KERNEL_MODULES.get(name, ()):
+            _offer(name, module)
 
 
 @functools.cache
-def _offer(name: str) -> None:
+def _offer(name: str, module: str) -> None:
     try:
-        importlib.import_module(f"{__package__}.{_KERNEL_MODULES[name]}").offer()
+        importlib.import_module(f"{__package__}.{module}").offer()
     except (ImportError, AttributeError) as error:
-        logger.warning(
-            "Fusewright's kernel %r is off, since this vLLM lacks its hook: %s", name, first_line(error)
-        )
+        message = "Fusewright's kernel %r is off for %s layers, since this vLLM lacks their hook: %s"
+        logger.warning(message, name, module, first_line(error))
 
 
 def _in_another_process(config: Config, settings: Settings) -> EnginePass:
@@ -69,6 +70,7 @@ def _wrap_once() -> None:
             _attach(vllm_config, settings)
         finish_config(vllm_config)
         _leave_all_reduce(vllm_config)
+        _apply_defaults(vllm_config)
 
     def start(wrapper: Any) -> None:
         init_device(wrapper)
@@ -91,7 +93,7 @@ def _attach(vllm_config: Any, settings: Settings) -> None:
     config = settings.config(level=int(vllm_config.optimization_level), **_flags(vllm_config))
     inductor[HOOK] = EnginePass(config, settings)
     install(settings)
-    if "norm" in settings.kernels:
+    if "norm" in settings.offered:
         name, priorities = norm_provider(config).name, vllm_config.kernel_config.ir_op_priority
         for op in IR_OPS:
             setattr(priorities, op, list(dict.fromkeys([name, *getattr(priorities, op)])))
@@ -102,6 +104,15 @@ def _leave_all_reduce(vllm_config: Any) -> None:
     if own and own.config.enabled("fuse_allreduce_rms") and why_vllm_reduces(vllm_config, own.settings):
         without = EnginePass(replace(own.config, fuse_allreduce_rms=False), own.settings)
         vllm_config.compilation_config.inductor_compile_config[HOOK] = without
+
+
+def _apply_defaults(vllm_config: Any) -> None:
+    if (own := pass_of(vllm_config)) is None:
+        return
+    if (settings := with_defaults(vllm_config, own.config, own.settings)) != own.settings:
+        vllm_config.compilation_config.inductor_compile_config[HOOK] = EnginePass(own.config, settings)
+        install(settings)
+    compile_apart(vllm_config, settings.host_bound)
 
 
 def _flags(vllm_config: Any) -> dict[str, Any]:

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels import linear as registry
 from vllm.platforms import current_platform
 
 from fusewright.dtypes import dtype_name
 from fusewright.integrations.vllm.direct import Kernel, Layout
-from fusewright.integrations.vllm.engine import kernels_for
+from fusewright.integrations.vllm.engine import kernels_for, pass_of
+from fusewright.integrations.vllm.host_bound import either
 from fusewright.ops.gemm.library import LINEAR
 from fusewright.ops.weight import BLOCK, block_count
 
@@ -17,6 +19,22 @@ _F32 = torch.float32
 # vLLM 0.32 has the second of each pair of names.
 _Kernel: Any = getattr(registry, "Fp8LinearKernel", None) or registry.FP8ScaledMMLinearKernel
 _BlockKernel: Any = getattr(registry, "Fp8BlockLinearKernel", None) or registry.Fp8BlockScaledMMLinearKernel
+# vLLM's kernels that leave a weight's elements in their order, so that ours can read them too.
+_SHARE_WEIGHTS = ("Cutlass", "DeepGemm", "FlashInferFp8Deep")
+
+
+def _candidates(blocks: bool) -> list[Any]:
+    table = registry._POSSIBLE_FP8_BLOCK_KERNELS if blocks else registry._POSSIBLE_FP8_KERNELS
+    candidates: list[Any] = table.setdefault(current_platform._enum, [])
+    return candidates
+
+
+def _next_in_line(layer: Any, blocks: bool) -> Any:
+    """The kernel that vLLM would choose without ours."""
+    table = {current_platform._enum: [own for own in _candidates(blocks) if not issubclass(own, _Offered)]}
+    return registry.choose_scaled_mm_linear_kernel(
+        layer, table, quantization="fp8_block_w8a8" if blocks else "fp8_w8a8"
+    )
 
 
 def _kernel_for(layer: Any, blocks: bool) -> Kernel | None:
@@ -29,6 +47,10 @@ def _kernel_for(layer: Any, blocks: bool) -> Kernel | None:
         key.scale.group_shape for key in (layer.activation_quant_key, layer.weight_quant_key)
     )
     name = f"fp8_linear({rows} x {depth}, {dtype_name(dtype)}, scales {tuple(per_x)} {tuple(per_weight)})"
+    if direct.by_default and not (theirs := _next_in_line(layer, blocks)).__name__.startswith(_SHARE_WEIGHTS):
+        why = f"ours was not measured beside {theirs.__name__}; kernels=fp8_linear asks for it"
+        direct.decline(name, "linear", why)
+        return None
     scales: tuple[Any, Any]
     if blocks:
         known = (per_x, per_weight) == ((1, BLOCK), (BLOCK, BLOCK)) and depth % BLOCK == 0
@@ -49,13 +71,41 @@ def _kernel_for(layer: Any, blocks: bool) -> Kernel | None:
 
 
 class _Offered:
+    """By default vLLM's kernel stands beside ours, on the same weights, for the steps that are left to it."""
+
     blocks: bool
+    _theirs: Any = None
+    _has_weights = True
 
     def __init__(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(layer, *args, **kwargs)  # type: ignore[call-arg]
-        kernel = _kernel_for(layer, self.blocks)
-        assert kernel is not None
-        self._kernel = kernel
+        kernel, own = _kernel_for(layer, self.blocks), pass_of(get_current_vllm_config())
+        assert kernel and own
+        self._kernel, self._direct, self._host_bound = kernel, own.direct, own.settings.host_bound
+        if own.direct.by_default:
+            self._theirs = _next_in_line(layer, self.blocks)(layer, *args, **kwargs)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        def shapes() -> dict[str, Any]:
+            return {name: own.shape for name, own in layer.named_parameters(recurse=False)}
+
+        loaded = shapes()
+        (self._theirs or super()).process_weights_after_loading(layer)  # type: ignore[union-attr]
+        if self._theirs and shapes() != loaded:
+            self._has_weights, name = False, type(self._theirs).__name__
+            self._direct.decline(
+                f"fp8_linear({name})", "linear", "it has padded or repacked a layer's weights"
+            )
+
+    def apply_weights(self, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        ours = super().apply_weights  # type: ignore[misc]
+        if self._theirs is None:
+            return ours(layer, x, *args, **kwargs)
+        theirs = self._theirs.apply_weights
+        if self._has_weights and torch.compiler.is_compiling():
+            return either(ours(layer, x, *args, **kwargs), theirs(layer, x, *args, **kwargs))
+        is_ours = self._has_weights and x.numel() // x.shape[-1] not in self._host_bound
+        return (ours if is_ours else theirs)(layer, x, *args, **kwargs)
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
@@ -92,10 +142,6 @@ class FusewrightFp8BlockLinear(_Offered, _BlockKernel):
 
 def offer() -> None:
     """First in line. `register_linear_kernel` would put them behind kernels that take every layer."""
-    for table, kernel in (
-        (registry._POSSIBLE_FP8_KERNELS, FusewrightFp8Linear),
-        (registry._POSSIBLE_FP8_BLOCK_KERNELS, FusewrightFp8BlockLinear),
-    ):
-        candidates = table.setdefault(current_platform._enum, [])
-        if kernel not in candidates:
-            candidates.insert(0, kernel)
+    for kernel in (FusewrightFp8Linear, FusewrightFp8BlockLinear):
+        if kernel not in _candidates(kernel.blocks):
+            _candidates(kernel.blocks).insert(0, kernel)

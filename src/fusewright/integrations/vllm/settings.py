@@ -21,8 +21,10 @@ _OFF, _ON = ("", "0", "false", "off"), ("1", "true", "on")
 @dataclass(frozen=True)
 class Settings:
     overrides: Mapping[str, Any]  # fields of `Config`
-    kernels: tuple[str, ...] = ()
+    kernels: tuple[str, ...] | None = None
     report: Path | None = None
+    by_default: bool = False  # `kernels` are the default ones, which take only what they were measured on
+    host_bound: range = range(0)  # the token counts that are left to vLLM
 
     @classmethod
     def from_environment(cls) -> Self | None:
@@ -37,6 +39,7 @@ class Settings:
     @classmethod
     def _parse(cls, text: str) -> Self:
         given = read_settings(text, [*(option.name for option in fields(Config)), "kernels", "report"])
+        is_named = "kernels" in given
         kernels, report = as_tuple("kernels", given.pop("kernels", ())), given.pop("report", None)
         for name in kernels:
             if name not in KERNELS:
@@ -45,7 +48,11 @@ class Settings:
             raise ConfigError(f"report must be a file's path, not {report!r}")
         Config(**given)  # so that a bad value stops vLLM before it loads a model
         path = Path(report).expanduser().absolute() if report else None
-        return cls(given, tuple(name for name in KERNELS if name in kernels), path)
+        return cls(given, tuple(name for name in KERNELS if name in kernels) if is_named else None, path)
+
+    @property
+    def offered(self) -> tuple[str, ...]:
+        return self.kernels or ()
 
     def config(self, **from_vllm: Any) -> Config:
         """What the switch says wins over what vLLM's flags do."""

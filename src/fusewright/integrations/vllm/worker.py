@@ -10,7 +10,13 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from fusewright.compat.distributed import lend_all_reduce
-from fusewright.integrations.vllm.engine import EnginePass, pass_of, tensor_parallel_group, why_vllm_reduces
+from fusewright.integrations.vllm.engine import (
+    EnginePass,
+    compiles,
+    pass_of,
+    tensor_parallel_group,
+    why_vllm_reduces,
+)
 from fusewright.integrations.vllm.norms import IR_OPS, norm_provider
 from fusewright.integrations.vllm.settings import SWITCH, logger
 from fusewright.ops.all_reduce.op import connect
@@ -26,7 +32,7 @@ def connect_ranks(vllm_config: Any) -> None:
         own is None
         or group is None
         or not own.config.enabled("fuse_allreduce_rms")
-        or not _compiles(vllm_config)
+        or not compiles(vllm_config)
     ):
         return
     connect(group.device_group, own.config, group.device)
@@ -40,17 +46,10 @@ def _vllm_all_reduce(group_name: str, x: Tensor) -> Tensor:
     return total
 
 
-def _compiles(vllm_config: Any) -> bool:
-    compilation = vllm_config.compilation_config
-    return (
-        compilation.mode.name in ("VLLM_COMPILE", "DYNAMO_TRACE_ONCE") and compilation.backend == "inductor"
-    )
-
-
 def meet_norms(worker: Any) -> None:
     """A norm is checked at its first call, and vLLM's CPU worker warms up only what it compiles."""
     own = pass_of(worker.vllm_config)
-    if own and "norm" in own.settings.kernels and current_platform.is_cpu() and not own.journal.graphs:
+    if own and "norm" in own.settings.offered and current_platform.is_cpu() and not own.journal.graphs:
         worker.model_runner.profile_run()
 
 
@@ -85,7 +84,13 @@ def _idle(vllm_config: Any, own: EnginePass, direct: list[Site]) -> Iterator[Rea
     if why := why_vllm_reduces(vllm_config, own.settings):
         cure = f"{SWITCH}=fuse_allreduce_rms=true asks for ours"
         yield Reason(Code.OWN_ALL_REDUCE, f"the all-reduce is left to vLLM, since {why}; {cure}")
-    for name in own.settings.kernels:
+    if tokens := own.settings.host_bound:
+        yield Reason(
+            Code.SLOW_PATH,
+            f"steps of {tokens.start} to {tokens[-1]} tokens keep vLLM's norms and FP8 GEMMs, which launch "
+            "faster outside a CUDA graph; a larger max_cudagraph_capture_size gives them ours",
+        )
+    for name in () if own.settings.by_default else own.settings.offered:
         if not any(site.id.startswith(IR_OPS if name == "norm" else name) for site in direct):
             yield Reason(Code.NO_MATCH, f"the kernel {name!r} was asked for, but vLLM offered it no layer")
 

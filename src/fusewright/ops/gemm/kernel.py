@@ -45,6 +45,8 @@ def linear_kernel(
     BLOCK_N: tl.constexpr = CONFIG.block_n
     TOKENS: tl.constexpr = CONFIG.tokens
     STEPS: tl.constexpr = (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k
+    SPAN: tl.constexpr = 128 if OP.blocks else CONFIG.block_k  # of one product, which has one scale
+    PARTS: tl.constexpr = CONFIG.block_k // SPAN
     DTYPE: tl.constexpr = out.dtype.element_ty
     first = tl.program_id(0) * BLOCK_N
     weight, size_n, offset = weights[0], tl.full((), SIZES_N[0], tl.int32), tl.zeros((), tl.int32)
@@ -81,17 +83,18 @@ def linear_kernel(
         up_gain, up_shift = _channel_terms(up_scale, None if biases is None else biases[1], channels, OP)
         up = tl.zeros((BLOCK_N, TOKENS), tl.float32)
     for step in tl.range(0, STEPS, num_stages=CONFIG.stages):
-        offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)
-        inside = live & (offs_k[:, None] < OP.size_k) if OP.size_k % CONFIG.block_k != 0 else live
-        values = tl.load(x + tokens * x_stride + offs_k[:, None], inside, other=0.0)
-        block, factor = first // 128 * STEPS + step, 1.0
-        if OP.blocks:
-            factor = tl.load(x_scale + tokens * x_scale_stride + step * x_scale_step, live, other=0.0)
-        total = _accumulate(total, weight + starts, values, scale, block, factor, offs_k[None, :], OP, CONFIG)
-        if ACT is not None:
-            up = _accumulate(
-                up, weights[1] + starts, values, up_scale, block, factor, offs_k[None, :], OP, CONFIG
-            )
+        for part in tl.static_range(PARTS):
+            offs_k = (step * PARTS + part) * SPAN + tl.arange(0, SPAN)
+            inside = live & (offs_k[:, None] < OP.size_k) if OP.size_k % CONFIG.block_k != 0 else live
+            values = tl.load(x + tokens * x_stride + offs_k[:, None], inside, other=0.0)
+            block, factor, offs_k = 0, 1.0, offs_k[None, :]
+            if OP.blocks:
+                column = tl.minimum(step * PARTS + part, OP.size_k // SPAN - 1)
+                block = first // SPAN * (OP.size_k // SPAN) + column + tl.zeros((1, TOKENS), tl.int32)
+                factor = tl.load(x_scale + tokens * x_scale_stride + column * x_scale_step, live, other=0.0)
+            total = _accumulate(total, weight + starts, values, scale, block, factor, offs_k, OP, CONFIG)
+            if ACT is not None:
+                up = _accumulate(up, weights[1] + starts, values, up_scale, block, factor, offs_k, OP, CONFIG)
 
     total = total * gain * token_gain + shift
     if ACT is not None:

@@ -66,7 +66,7 @@ def gemm_config(problem: Problem, target: Target) -> GemmConfig:
     if target.is_gpu:
         tile = _tile(problem, tokens, target)
     else:  # the interpreter's cost is per step
-        tile = (BLOCK, BLOCK, 1) if problem.blocks else (512, 512, 1)
+        tile = (BLOCK, 2 * BLOCK, 1) if problem.blocks else (512, 512, 1)
     return GemmConfig(tokens, *tile, 4, _prefetch(problem, target), target.overlaps_launches)
 
 
@@ -81,7 +81,7 @@ def _prefetch(problem: Problem, target: Target) -> int:
 
 def _tile(problem: Problem, tokens: int, target: Target) -> tuple[int, int, int]:
     """A program that has a core to itself needs twice the bytes in flight of those that share one."""
-    block_n, step = 64, BLOCK if problem.blocks else 256  # bytes of each row
+    block_n, step = 64, 256  # bytes of each row
     shares_cores = problem.size_n > block_n * target.cores and tokens < 64
     in_flight = (1280 if problem.gated else 768) if shares_cores else 1536
     plain_fp8 = problem.fp8 and not (problem.blocks or problem.gated)
