@@ -40,9 +40,13 @@ WORKLOADS = {
     "512": ([512], 256),
     "8192": ([8192], 64),
     "32x512": ([512] * 32, 64),
+}
+EXTRA_WORKLOADS = {
+    "512-sampled": ([512], 256),
+    "1000": ([1000], 1),
+    "64x512": ([512] * 64, 64),
     "padded": ([64, 128, 192, 256], 1),
 }
-EXTRA_WORKLOADS = {"512-sampled": ([512], 256), "1000": ([1000], 1), "64x512": ([512] * 64, 64)}
 # For Fusewright alone. Their prefill takes seconds, so each is one call.
 LONG_WORKLOADS = {"32768": [32768], "131072": [131072], "32x8192": [8192] * 32}
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
@@ -128,12 +132,12 @@ def _stock(config: Any, precision: str, folder: Path) -> Generate:
     return _transformers(model, options)
 
 
-def _vllm(
-    config: Any, precision: str, folder: Path, environment: dict[str, str] | None = None, cache_gib: int = 4,
-    **backends: Any,
-) -> Generate:  # fmt: skip
+def vllm_engine(
+    config: Any, precision: str, folder: Path, environment: dict[str, str] | None = None,
+    cache_gib: float = 4, **backends: Any,
+) -> Any:  # fmt: skip
     os.environ.update(VLLM_ENVIRONMENT | (environment or {}))
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
     config.architectures = [type(random_model(config, torch.device("meta"))).__name__]
     if precision in PACKED:  # the same weights as ours, and so the same routes to experts
@@ -149,7 +153,7 @@ def _vllm(
     if importlib.util.find_spec("cutlass") is None and config.model_type.startswith("gemma4"):
         backends["attention_backend"] = "TRITON_ATTN"
     # Without prefix caching, since every prompt is new. The cache's size is given, since the GPU is shared.
-    engine = LLM(
+    return LLM(
         str(folder / "checkpoint"),
         load_format="auto" if precision in PACKED else "dummy",
         skip_tokenizer_init=True,
@@ -158,10 +162,15 @@ def _vllm(
         max_num_batched_tokens=16384,
         enable_prefix_caching=False,
         gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=cache_gib * 2**30,
+        kv_cache_memory_bytes=int(cache_gib * 2**30),
         compilation_config={"cudagraph_capture_sizes": VLLM_GRAPHS},
         **backends,
     )
+
+
+def _vllm(*args: Any, **kwargs: Any) -> Generate:
+    engine = vllm_engine(*args, **kwargs)
+    from vllm import SamplingParams
 
     def generate(prompts: list[list[int]], new: int, **sampling: Any) -> int:
         settings = SamplingParams(

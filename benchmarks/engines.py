@@ -8,7 +8,6 @@ A run replaces all stored figures of its models, so that a model's engines are c
 
 import argparse
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import torch
 from benchmarks.chart import engines_chart
 from benchmarks.engine import ENGINES, EXTRA_ENGINES, EXTRA_WORKLOADS, LONG_WORKLOADS, PACKED, WORKLOADS
 from benchmarks.publish import ENGINE_CHART
-from benchmarks.side_by_side import Case, run_cases
+from benchmarks.side_by_side import Case, all_results
 from benchmarks.tables import ENGINE_RESULTS
 from fusewright.files import write_atomically
 
@@ -100,26 +99,16 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"unknown model {min(unknown)!r}; choose from {', '.join(MODELS)}")
-    if not torch.cuda.is_available():
-        parser.error("measuring needs a GPU, and torch sees none")
     cases = {
         case_for(name, engine, options.workload or list(WORKLOADS)): (MODELS[name].label, engine)
         for engine in options.engine or ENGINES
         for name in options.models or MODELS
         if runs_on(engine, MODELS[name])
     }
-    gpu = torch.cuda.get_device_properties(0)
-    runs, failures = [], []
-    for case, result in run_cases(list(cases), gpu.total_memory // 2**30, options.seconds):
-        if "error" in result:
-            failures.append(f"{case.name}: {result['error']}")
-        else:
-            runs.append(dict(zip(("model", "engine"), cases[case], strict=True)) | result)
-    if failures:
-        sys.exit("\n".join([*failures, f"{options.output} is unchanged"]))
-    stored = with_runs(
-        json.loads(options.output.read_text()) if options.output.exists() else {}, gpu.name, runs
-    )
+    results = all_results(list(cases), options.seconds)
+    runs = [{"model": model, "engine": own} | results[case.name] for case, (model, own) in cases.items()]
+    earlier = json.loads(options.output.read_text()) if options.output.exists() else {}
+    stored = with_runs(earlier, torch.cuda.get_device_properties(0).name, runs)
     write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
     write_atomically(options.chart, engines_chart(stored))
 

@@ -24,7 +24,7 @@ from benchmarks import serving
 from benchmarks.checkpoint import write_packed, write_tokenizer
 from benchmarks.engine import VLLM_ENVIRONMENT, VLLM_GRAPHS
 from benchmarks.engines import MODELS
-from benchmarks.side_by_side import Case, run_cases, running_seconds
+from benchmarks.side_by_side import Case, all_results, running_seconds
 from benchmarks.tables import SERVER_RESULTS
 from fusewright import timing
 from fusewright.files import write_atomically
@@ -115,9 +115,7 @@ def main() -> None:
             Case(server, f"{server} {folder}", model.gib + 18, compilers=4, module="benchmarks.servers")
             for server in options.server or SERVERS
         ]
-        runs = {case.name: run for case, run in run_cases(cases, gpu.total_memory // 2**30, options.seconds)}
-    if failures := [f"{name}: {run['error']}" for name, run in runs.items() if "error" in run]:
-        sys.exit("\n".join([*failures, f"{options.output} is unchanged"]))
+        runs = all_results(cases, options.seconds)
     stored = {"format": FORMAT, "gpu": gpu.name, "model": model.label, "runs": runs}
     write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
 

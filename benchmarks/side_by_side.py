@@ -64,6 +64,18 @@ def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple
     yield from ((case, {"error": "time ran out"}) for case in (*running, *waiting))
 
 
+def all_results(cases: Sequence[Case], seconds: float) -> dict[str, dict[str, Any]]:
+    """By name, in the cases' order. Exits if there is no GPU, or if any case fails."""
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("measuring needs a GPU, and torch sees none")
+    results = dict(run_cases(cases, torch.cuda.get_device_properties(0).total_memory // 2**30, seconds))
+    if failures := [f"{case.name}: {own['error']}" for case, own in results.items() if "error" in own]:
+        sys.exit("\n".join([*failures, "the stored results are unchanged"]))
+    return {case.name: results[case] for case in cases}
+
+
 def _end(process: subprocess.Popen[str]) -> None:
     """With the processes that it has started, which may hold memory on the GPU."""
     with contextlib.suppress(ProcessLookupError):

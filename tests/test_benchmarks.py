@@ -135,7 +135,7 @@ def test_the_engines_are_stored_and_drawn_only_if_all_have_run(fails, tmp_path, 
             yield case, {"error": "it failed"} if fails and place == 2 else {"rows": rows}
 
     output, drawn = tmp_path / "engines.json", tmp_path / "engines.svg"
-    monkeypatch.setattr(engines, "run_cases", run_cases)
+    monkeypatch.setattr("benchmarks.side_by_side.run_cases", run_cases)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36, name="GPU")
