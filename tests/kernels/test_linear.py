@@ -72,6 +72,11 @@ def test_gates(target, kind, gate, tokens):
     assert_right(run_linear, target, *problem(kind, tokens, [136, 136], 256, bias=True, gate=gate))
 
 
+@pytest.mark.parametrize("tokens", [8, 9, 32])
+def test_block_scales_with_and_without_columns_to_spare(target, tokens):
+    assert_right(run_linear, target, *problem("block", tokens, [136], 640))
+
+
 def test_strided_operands(target):
     spec, (_, _, _, _, biases) = problem("bf16", 3, [32, 32], 64)
     weights = [randn(64, 32).T, randn(32, 80)[:, 8:72]]

@@ -6,6 +6,9 @@ import fusewright as fw
 from fusewright.compat.capture import without_collecting
 from fusewright.ops.experts import launch as launcher
 from fusewright.ops.experts.library import grouped_moe
+from fusewright.ops.experts.spec import MoeOperands, MoeSpec
+from fusewright.ops.row.spec import ActAndMul
+from fusewright.ops.weight import QuantWeight
 from tests.support.environment import DEVICE
 from tests.support.experts import FORMATS, W8A8, WEIGHT_ONLY, Layer
 from tests.support.kernels import launched_kernels
@@ -42,7 +45,7 @@ def assert_right(layer, inputs, exact=None, quantized=False, **options):
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_formats(kind, tokens):
-    sizes = (256, 256) if "block" in kind else (160, 96)
+    sizes = (384, 256) if "block" in kind else (160, 96)
     layer = Layer(kind, 3, *sizes, bias=tokens == 1)
     assert_right(layer, layer.inputs(tokens), quantized=kind in W8A8)
 
@@ -67,6 +70,25 @@ def test_static_scales(kind, tokens):
         "hidden_scale": torch.tensor([8 * step], device=DEVICE),
     }
     assert_right(layer, layer.inputs(tokens), quantized=True, **scales)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_an_input_that_comes_with_a_scale_for_each_block(tokens, target):
+    layer = Layer("fp8 block", 3, 384, 256)
+    x, shares, ids = layer.inputs(tokens)
+    uneven = x * torch.tensor([1, 8, 0.25], dtype=x.dtype, device=DEVICE).repeat_interleave(128)
+    blocks = uneven.float().view(tokens, 3, 128)
+    scales = blocks.abs().amax(2) / 200
+    codes = (blocks / scales[:, :, None]).view_as(x).to(layer.weights[0].dtype)
+    gate_up, down = (
+        QuantWeight(weight, layer.options[f"{name}_scale"], None, None, "w8a8")
+        for name, weight in zip(("gate_up", "down"), layer.weights, strict=True)
+    )
+    spec = MoeSpec(x.dtype, ActAndMul(), "w8a8")
+    given = MoeOperands(codes, scales.T.contiguous().T, shares, ids, None, None, gate_up, down).flat()
+    (ours,) = launcher.run_moe(spec, target, *given)
+    assert worst_row(ours, layer.exact(uneven, shares, ids)) <= 0.12
+    assert worst_row(ours, spec.reference(*given)[0]) <= 0.03
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e6])

@@ -102,6 +102,7 @@ def linear_launches(target, fp8):
         "linear: down": launch(32, (5120,), 17408),
         "linear: per tensor": launch(64, (17408, 17408), 5120, scale=lambda width: (1,)),
         "linear: fast sums": launch(64, (17408, 17408), 5120, fast_accum=True),
+        "linear: blocks, one token": launch(1, qkv, 5120, **blocks),
         "linear: blocks": launch(32, qkv, 5120, **blocks),
         "linear: blocks, many tokens": launch(2047, qkv, 5120, **blocks),
         "linear: gated": launch(8, (17408, 17408), 5120, gate=ActAndMul()),

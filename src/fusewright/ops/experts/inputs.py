@@ -87,6 +87,7 @@ def examples(make: Examples) -> dict[str, Example]:
         "experts": partial(_example, make, few),
         "experts, prefill of large ones": partial(_example, make, 16 * few, shape=make.large_experts),
         "experts, FP8, one token": partial(_example, make, 1, "w8a8", fp8, per_row),
+        "experts, FP8 blocks, one token": partial(_example, make, 1, "w8a8", fp8, per_block),
         "experts, MXFP4, one token": partial(_example, make, 1, "mxfp4", torch.uint8, (1, 32)),
         "experts, FP8 per channel": partial(_example, make, few, "w8a8", fp8, per_row),
         "experts, int4": partial(_example, make, few, "int4", torch.uint8, (1, 128)),

@@ -40,6 +40,37 @@ def _plain_sums(x, live, starts, factor, QUANT: tl.constexpr, OP: tl.constexpr, 
 
 
 @triton.jit
+def _group_sums(
+    x, x_scale, x_scale_step, live, starts, gains, QUANT: tl.constexpr, OP: tl.constexpr, CONFIG: tl.constexpr
+):
+    """For W8A8 with scales along K. A step holds whole groups."""
+    GROUP: tl.constexpr = OP.size_k // OP.groups
+    BLOCK_K: tl.constexpr = CONFIG.block_k
+    STEPS: tl.constexpr = (OP.size_k + BLOCK_K - 1) // BLOCK_K
+    total = tl.zeros((starts.shape[0], starts.shape[1], BLOCK_K // GROUP), tl.float32)
+    for step in tl.range(
+        0, STEPS, num_stages=CONFIG.stages, loop_unroll_factor=unrolled(STEPS, CONFIG.stages)
+    ):
+        offs_k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, None, :]
+        groups = tl.minimum(step * (BLOCK_K // GROUP) + tl.arange(0, BLOCK_K // GROUP), OP.groups - 1)[
+            None, None, :
+        ]
+        inside = live if OP.size_k % BLOCK_K == 0 else live & (offs_k < OP.size_k)
+        values = tl.load(x + offs_k, inside, other=0.0).to(tl.float32)
+        values = tl.reshape(values, (values.shape[0], 1, BLOCK_K // GROUP, GROUP))
+        if x_scale is None:
+            factor = dynamic_scale(tl.max(tl.abs(values), 3), QUANT)
+        else:
+            factor = tl.load(x_scale + groups * x_scale_step, live, other=1.0).to(tl.float32)
+        if QUANT is not None:
+            values = rounded(to_codes(values / factor[:, :, :, None], QUANT), starts.dtype.element_ty)
+        weights = tl.load(starts + k_offset(offs_k, OP), inside, other=0.0).to(tl.float32)
+        sums = run_sums(weights * tl.reshape(values, (values.shape[0], 1, BLOCK_K)), GROUP)
+        total += sums * (tl.load(gains + groups).to(tl.float32) * factor)
+    return tl.sum(total, 2, keep_dims=True)
+
+
+@triton.jit
 def _token_scale(x, live, OP: tl.constexpr, QUANT: tl.constexpr, CONFIG: tl.constexpr):
     SPAN: tl.constexpr = min(OP.span_k, 2048)
     largest = 0.0
@@ -62,13 +93,13 @@ def _by_lane(tile, LANES: tl.constexpr):
     return tl.sum(tl.reshape(tile, (LANES, tile.shape[0] // LANES, tile.shape[1], 1)), 1)
 
 
-@triton.jit(do_not_specialize=[*COUNTS, "x_scale_stride"])
+@triton.jit(do_not_specialize=[*COUNTS, "x_scale_stride", "x_scale_step"])
 def gemv_kernel(
     ids, expert_map, id_count, expert_count, router_weights, x, x_stride, weight, bias, out,
-    scale, zero, global_scale, x_scale, x_scale_stride, QUANT: tl.constexpr, OP: tl.constexpr,
+    scale, zero, global_scale, x_scale, x_scale_stride, x_scale_step, QUANT: tl.constexpr, OP: tl.constexpr,
     W: tl.constexpr, ACT: tl.constexpr, CONFIG: tl.constexpr,
 ):  # fmt: skip
-    """For floats and W8A8 without groups. Packed weights use the tensor cores, and a lane's warps split K."""
+    """Packed weights use the tensor cores, and a lane's warps split K."""
     DTYPE: tl.constexpr = out.dtype.element_ty
     LANES: tl.constexpr = OP.slot_span if ACT is None else 2
     SPLITS: tl.constexpr = 1 if W is None else max(CONFIG.warps // LANES, 1)
@@ -96,13 +127,17 @@ def gemv_kernel(
         share = tl.load(router_weights + pairs, live, other=0.0).to(tl.float32)
     if bias is not None:
         shift = tl.load(bias + experts * OP.rows + rows).to(tl.float32)
-    if OP.format == "w8a8":
+    if OP.format == "w8a8" and OP.groups == 1:
         gain = tl.load(scale + experts * OP.scale_count + rows // OP.rows_per_scale).to(tl.float32)
         if x_scale is None:
             factor = _token_scale(x, live, OP, QUANT, CONFIG)
         else:
             factor = tl.load(x_scale + sources * x_scale_stride, live, other=1.0).to(tl.float32)
-    if W is None:
+    if W is None and OP.groups > 1:
+        gains = scale + experts * OP.scale_count + rows // OP.rows_per_scale * OP.groups
+        factors = None if x_scale is None else x_scale + sources * x_scale_stride
+        sums = _group_sums(x, factors, x_scale_step, live, starts, gains, QUANT, OP, CONFIG)
+    elif W is None:
         sums = _plain_sums(x, live, starts, factor, QUANT, OP, CONFIG) * (gain * factor)
     else:
         first = experts + 0 * lanes

@@ -170,7 +170,7 @@ class _Launch:
         config = self._config_of(projection)
         arguments, options = self._common(x, projection, config, out)
         quant = quant_options(self._quant(x, x_scale, projection))
-        scales = (*self._scales(projection), x_scale, _scale_strides(x_scale)[0])
+        scales = (*self._scales(projection), x_scale, *_scale_strides(x_scale))
         gemv_kernel[-(-out.shape[1] // config.block_n), len(out)](*arguments, *scales, quant, **options)
 
     def _by_gemm(

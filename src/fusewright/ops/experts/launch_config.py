@@ -45,11 +45,6 @@ class Problem(NamedTuple):
         return is_sparse(self.tokens, self.k, self.experts)
 
     @property
-    def suits_gemv(self) -> bool:
-        has_groups = self.gate_up_group or self.down_group
-        return self.sparse and (self.is_packed or not has_groups)
-
-    @property
     def is_packed(self) -> bool:
         return self.format in WEIGHT_ONLY
 
@@ -59,7 +54,7 @@ def choose_config(problem: Problem, target: Target, suits_mma: bool = False) -> 
     per_expert = problem.tokens * problem.k / problem.experts
     if suits_mma and per_expert <= MMA_PAIRS // 2 and problem.tokens > 1:
         tokens = MMA_PAIRS
-    elif problem.suits_gemv and not (problem.is_packed and target.vendor == "amd"):
+    elif problem.sparse and not (problem.is_packed and target.vendor == "amd"):
         tokens = 1
     elif goes_wide(problem, target):
         tokens = 128
@@ -150,7 +145,7 @@ def fitted(moe_config: MoeConfig, problem: Problem, target: Target) -> MoeConfig
         if problem.is_packed:  # its tiles suit the tensor cores, even for one token
             step, least, group = min(max(step, 64), 512), 64, 0
             config = config._replace(block_n=max(config.block_n, 16))
-        step = group or step
+        step = max(step, group) if moe_config.tokens == 1 else group or step
         if moe_config.tokens > 1 and target.is_gpu:
             bits = weights * config.block_n * problem.weight_bits + moe_config.tokens * problem.input_bits
             room = target.shared_memory * 7 // 8

@@ -34,7 +34,7 @@ def stored_config(problem: Problem, target: Target) -> MoeConfig | None:
     except OSError:
         return None
     moe_config = _entries(path, status.st_ino, status.st_mtime_ns).get(_key(problem, target))
-    if moe_config is None or (moe_config.tokens == 1 and not problem.suits_gemv):
+    if moe_config is None or (moe_config.tokens == 1 and not problem.sparse):
         return None
     return fitted(moe_config, problem, target)
 

@@ -2,12 +2,15 @@
 
 A and B are swapped for this small M, since the MMA's M tile is at least 64: the weight is the left operand.
 A program owns `CONFIG.block_n` output channels of one weight, or of both weights of a gate, at full K.
+
+Each product of block-scaled FP8 must be waited for and scaled. So where the MMA has columns to spare, a token
+takes `CONFIG.lanes` of them, each with one block of K and zeros for the others.
 """
 
 import triton
 import triton.language as tl
 
-from fusewright.ops.kernel import await_inputs, gated, prefetch_rows, rounded
+from fusewright.ops.kernel import await_inputs, gated, prefetch_rows, rounded, run_sums
 
 
 @triton.jit
@@ -45,7 +48,8 @@ def linear_kernel(
     BLOCK_N: tl.constexpr = CONFIG.block_n
     TOKENS: tl.constexpr = CONFIG.tokens
     STEPS: tl.constexpr = (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k
-    SPAN: tl.constexpr = 128 if OP.blocks else CONFIG.block_k  # of one product, which has one scale
+    LANES: tl.constexpr = CONFIG.lanes
+    SPAN: tl.constexpr = 128 * LANES if OP.blocks else CONFIG.block_k  # of one product
     PARTS: tl.constexpr = CONFIG.block_k // SPAN
     DTYPE: tl.constexpr = out.dtype.element_ty
     first = tl.program_id(0) * BLOCK_N
@@ -69,7 +73,9 @@ def linear_kernel(
     wanted = first + tl.arange(0, BLOCK_N)[:, None]
     channels = tl.minimum(wanted, size_n - 1)
     starts = channels.to(tl.int64) * OP.weight_stride
-    tokens = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
+    columns = tl.arange(0, TOKENS * LANES)[None, :]
+    lanes = 0 if LANES == 1 else columns % LANES
+    tokens = tl.program_id(1).to(tl.int64) * TOKENS + (columns if LANES == 1 else columns // LANES)
     live = tokens < token_count
     await_inputs(CONFIG.overlap)
 
@@ -77,25 +83,35 @@ def linear_kernel(
     if x_scale is not None and not OP.blocks:
         token_gain = tl.load(x_scale + tokens * x_scale_stride, live, other=0.0)
     gain, shift = _channel_terms(scale, bias, channels, OP)
-    total = tl.zeros((BLOCK_N, TOKENS), tl.float32)
+    total = tl.zeros((BLOCK_N, TOKENS * LANES), tl.float32)
     if ACT is not None:
         up_scale = None if scales is None else scales[1]
         up_gain, up_shift = _channel_terms(up_scale, None if biases is None else biases[1], channels, OP)
-        up = tl.zeros((BLOCK_N, TOKENS), tl.float32)
+        up = tl.zeros((BLOCK_N, TOKENS * LANES), tl.float32)
     for step in tl.range(0, STEPS, num_stages=CONFIG.stages):
         for part in tl.static_range(PARTS):
             offs_k = (step * PARTS + part) * SPAN + tl.arange(0, SPAN)
             inside = live & (offs_k[:, None] < OP.size_k) if OP.size_k % CONFIG.block_k != 0 else live
+            if LANES > 1:
+                inside &= tl.arange(0, SPAN)[:, None] // 128 == lanes
             values = tl.load(x + tokens * x_stride + offs_k[:, None], inside, other=0.0)
             block, factor, offs_k = 0, 1.0, offs_k[None, :]
             if OP.blocks:
-                column = tl.minimum(step * PARTS + part, OP.size_k // SPAN - 1)
-                block = first // SPAN * (OP.size_k // SPAN) + column + tl.zeros((1, TOKENS), tl.int32)
-                factor = tl.load(x_scale + tokens * x_scale_stride + column * x_scale_step, live, other=0.0)
+                group = (step * PARTS + part) * LANES + lanes
+                if OP.size_k % CONFIG.block_k != 0:
+                    group = tl.minimum(group, OP.size_k // 128 - 1)
+                block = first // 128 * (OP.size_k // 128) + group
+                factor = tl.load(x_scale + tokens * x_scale_stride + group * x_scale_step, live, other=0.0)
             total = _accumulate(total, weight + starts, values, scale, block, factor, offs_k, OP, CONFIG)
             if ACT is not None:
                 up = _accumulate(up, weights[1] + starts, values, up_scale, block, factor, offs_k, OP, CONFIG)
 
+    if LANES > 1:
+        total = run_sums(total, LANES)
+        if ACT is not None:
+            up = run_sums(up, LANES)
+        tokens = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
+        live = tokens < token_count
     total = total * gain * token_gain + shift
     if ACT is not None:
         total = gated(rounded(total, DTYPE), rounded(up * up_gain * token_gain + up_shift, DTYPE), ACT)

@@ -21,6 +21,7 @@ class GemmConfig(NamedTuple):
     warps: int
     prefetch: int  # elements of each weight row to fetch into L2 before the input is ready
     overlap: bool
+    lanes: int = 1  # columns of the MMA for each token
 
 
 class Problem(NamedTuple):
@@ -35,7 +36,7 @@ class Problem(NamedTuple):
 
 
 def choose_block_m(tokens: int) -> int:
-    return 1 if tokens == 1 else min(max(power_of_two(tokens), 16), 128)
+    return 1 if tokens == 1 else min(max(power_of_two(tokens), 8), 128)
 
 
 def suits_gemv(problem: Problem) -> bool:
@@ -67,7 +68,8 @@ def gemm_config(problem: Problem, target: Target) -> GemmConfig:
         tile = _tile(problem, tokens, target)
     else:  # the interpreter's cost is per step
         tile = (BLOCK, 2 * BLOCK, 1) if problem.blocks else (512, 512, 1)
-    return GemmConfig(tokens, *tile, 4, _prefetch(problem, target), target.overlaps_launches)
+    lanes = 2 if problem.blocks and problem.tokens <= 8 and tile[1] > BLOCK else 1
+    return GemmConfig(tokens // lanes, *tile, 4, _prefetch(problem, target), target.overlaps_launches, lanes)
 
 
 def _prefetch(problem: Problem, target: Target) -> int:
@@ -81,7 +83,7 @@ def _prefetch(problem: Problem, target: Target) -> int:
 
 def _tile(problem: Problem, tokens: int, target: Target) -> tuple[int, int, int]:
     """A program that has a core to itself needs twice the bytes in flight of those that share one."""
-    block_n, step = 64, 256  # bytes of each row
+    block_n, step = 64, BLOCK if problem.blocks and target.arch != "sm_90" else 256  # bytes of each row
     shares_cores = problem.size_n > block_n * target.cores and tokens < 64
     in_flight = (1280 if problem.gated else 768) if shares_cores else 1536
     plain_fp8 = problem.fp8 and not (problem.blocks or problem.gated)
