@@ -5,13 +5,14 @@ import torch
 
 from tests.support.graphs import assert_matches_eager
 from tests.support.ranks import rows
-from tests.vllm_plugin.support.blocks import Block, experts, fp8_layer, run_counted
+from tests.vllm_plugin.support.blocks import Block, expected_of_experts, experts, fp8_layer, run_counted
 from tests.vllm_plugin.support.engine import Compiled, configure, engine, model_config, randomized
 
 # isort: split
 from vllm.config import KernelConfig, VllmConfig
 from vllm.model_executor import utils
 from vllm.model_executor.kernels import linear as registry
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.platforms import current_platform
 
@@ -107,11 +108,26 @@ def test_a_kernel_of_vllm_s_that_ours_never_met_stays(monkeypatch):
         assert "kernels=fp8_linear asks for it" in vllm.report.sites[0].reason.message
 
 
-@pytest.mark.parametrize("why", [None, "not measured faster", "another process"])
-def test_experts(why, monkeypatch):
-    monkeypatch.setitem(weights._MEASURED_FASTER, "moe", () if why == "not measured faster" else ("float",))
+@pytest.mark.parametrize("why", ["not measured faster", "another process", "not measured beside CPU"])
+def test_experts_that_stay_vllm_s(why, monkeypatch):
+    monkeypatch.setitem(weights._MEASURED_FASTER, "moe", () if "faster" in why else ("float",))
     monkeypatch.setattr(utils, "is_weights_pre_processed", lambda: why == "another process")
     with engine(TRITON) as vllm:
-        randomized(experts(64))
-        (site,) = vllm.report.sites
-        assert why in site.reason.message if why else site.check == "passed"
+        assert randomized(experts(64)).routed_experts.quant_method.moe_kernel is not None
+        assert why in vllm.report.sites[0].reason.message
+
+
+def test_vllm_s_experts_stand_beside_ours_for_longer_steps(monkeypatch):
+    """Its CPU backend stands in for its Triton one, and gives zeros."""
+    monkeypatch.setattr("fusewright.integrations.vllm.experts._KEEP_LAYOUT", ("CPU",))
+    monkeypatch.setattr("fusewright.integrations.vllm.experts._MOST_TOKENS", 10)
+    monkeypatch.setattr(
+        UnquantizedFusedMoEMethod, "apply", lambda _, layer, x, *__, **___: torch.zeros_like(x)
+    )
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "is_monolithic", False)
+    with engine(TRITON) as vllm:
+        layer = randomized(experts(64))
+        for tokens, is_ours in ((4, True), (5, False), (10, True), (11, False)):
+            x, logits = rows(tokens, 64), rows(tokens, 4, seed=1)
+            expected = expected_of_experts(layer.routed_experts, x, logits)
+            assert_matches_eager(vllm.run(layer, x, logits), expected * is_ours)

@@ -33,8 +33,8 @@ class Kernel:
 class DirectKernels:
     """Layers of one form share a check, and one site in the report."""
 
-    def __init__(self, config: Config, *, by_default: bool = False) -> None:
-        self.by_default = by_default
+    def __init__(self, config: Config, by_default: bool = False, host_bound: range = range(0)) -> None:
+        self.by_default, self.host_bound = by_default, host_bound  # as in `Settings`
         self._config = replace(config, level=max(config.level, 1))  # a kernel may be asked for by name
         self._selector = Selector(self._config)
         self.chosen: dict[Hashable, Kernel | None] = {}

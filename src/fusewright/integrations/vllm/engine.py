@@ -35,7 +35,7 @@ class EnginePass(FusionPass):
     def __init__(self, config: Config, settings: Settings) -> None:
         super().__init__(config)
         self.settings = settings
-        self.direct = DirectKernels(config, by_default=settings.by_default)
+        self.direct = DirectKernels(config, settings.by_default, settings.host_bound)
         self._unfolder = Unfolder()
 
     def __repr__(self) -> str:

@@ -17,11 +17,15 @@ from fusewright.integrations.vllm.weights import Held, Kept, Read, require_fresh
 from fusewright.ops.experts.library import MOE
 from fusewright.ops.experts.op import ACTIVATIONS, act_and_mul_for
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
+from fusewright.ops.weight import WEIGHT_ONLY
+
+_KEEP_LAYOUT = ("TRITON", "VLLM_CUTLASS")  # vLLM's backends that read weights as they are stored
+_MOST_TOKENS, _MOST_WITH_BLOCKS = 512, 128  # above which theirs are as fast
 
 
 def _off_under_ours(name: str) -> property:
     """A trait of vLLM's kernel, which its layer would act on."""
-    return property(lambda self: self._kernel is None and getattr(super(_Offered, self), name))
+    return property(lambda self: not self._is_alone and getattr(super(_Offered, self), name))
 
 
 class _Offered(FusedMoEMethodBase):
@@ -30,6 +34,8 @@ class _Offered(FusedMoEMethodBase):
     _direct: DirectKernels
     _kernel: Kernel | None = None
     _held: list[Held]
+    _is_alone = False  # vLLM's kernel is not set up, so ours takes every step
+    _most_tokens: int  # of a step that ours takes beside vLLM's
 
     is_monolithic = _off_under_ours("is_monolithic")
     skip_forward_padding = _off_under_ours("skip_forward_padding")
@@ -37,39 +43,61 @@ class _Offered(FusedMoEMethodBase):
     accepts_quantized_input = _off_under_ours("accepts_quantized_input")
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        self._kernel, self._is_alone = None, False
         try:
             require_fresh_weights(self._direct, "moe")
             if unsupported := _unsupported_reason(layer):
                 raise Kept(unsupported)
             found = read_experts(self, layer, self._direct.target)
             require_measured(self._direct, "moe", found[0])
+            is_shared = self._direct.by_default and _shares_weights(self, layer, found)
         except Kept as why:
             self._direct.decline(f"moe({type(self).__name__}, {why})", "moe", str(why))
         else:
             if kernel := _choose(self._direct, layer, found):
-                for projection in found:
-                    projection.install(layer)
                 self._kernel, self._held = kernel, [projection.held for projection in found]
-                return
-        super().process_weights_after_loading(layer)
+                has_blocks = found[0].tensors.get("scale", torch.empty(1)).shape[-1] > 1
+                self._most_tokens = _MOST_WITH_BLOCKS if has_blocks else _MOST_TOKENS
+                self._is_alone = not is_shared
+        if self._is_alone:
+            for projection in found:
+                projection.install(layer)
+        else:
+            super().process_weights_after_loading(layer)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """Theirs describes tensors that its repacking would have made."""
-        return FUSED_MOE_UNQUANTIZED_CONFIG if self._kernel else super().get_fused_moe_quant_config(layer)
+        return FUSED_MOE_UNQUANTIZED_CONFIG if self._is_alone else super().get_fused_moe_quant_config(layer)
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._kernel is None:
+        if self._kernel is None or (not self._is_alone and self._is_left(len(x))):
             return super().apply(layer, x, topk_weights, topk_ids, *args, **kwargs)
         gate_up, down = (own.of(layer, bias) for own, bias in zip(self._held, _biases(layer), strict=True))
         x_scale, hidden_scale = (own.tensor(layer, "input_scale") for own in self._held)
         given = MoeOperands(x, x_scale, topk_weights, topk_ids, layer.expert_map, hidden_scale, gate_up, down)
         return self._kernel(*given.flat())[0]
 
+    def _is_left(self, tokens: int) -> bool:
+        return tokens > self._most_tokens or tokens in self._direct.host_bound
+
 
 def _biases(layer: Any) -> list[Any]:
     return [getattr(layer, f"{name}_bias", None) for name in PROJECTIONS]
+
+
+def _shares_weights(method: Any, layer: Any, found: list[Read]) -> bool:
+    """Whether vLLM's kernel can stand beside ours. Raises `Kept` where ours must not stand alone."""
+    if found[0].held.format in WEIGHT_ONLY:
+        return False
+    backend = (getattr(method, "fp8_backend", None) or method.unquantized_backend).name
+    if backend not in _KEEP_LAYOUT:
+        raise Kept(f"ours was not measured beside {backend}; kernels=moe asks for it")
+    for own in found:
+        if any(own.held.tensor(layer, role).shape != tensor.shape for role, tensor in own.tensors.items()):
+            raise Kept("ours was not measured with a scale for each expert; kernels=moe asks for it")
+    return True
 
 
 def _unsupported_reason(layer: Any) -> str | None:

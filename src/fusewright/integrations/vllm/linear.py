@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels import linear as registry
 from vllm.platforms import current_platform
 
 from fusewright.dtypes import dtype_name
 from fusewright.integrations.vllm.direct import Kernel, Layout
-from fusewright.integrations.vllm.engine import kernels_for, pass_of
+from fusewright.integrations.vllm.engine import kernels_for
 from fusewright.integrations.vllm.host_bound import either
 from fusewright.ops.gemm.library import LINEAR
 from fusewright.ops.weight import BLOCK, block_count
@@ -79,10 +78,10 @@ class _Offered:
 
     def __init__(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(layer, *args, **kwargs)  # type: ignore[call-arg]
-        kernel, own = _kernel_for(layer, self.blocks), pass_of(get_current_vllm_config())
-        assert kernel and own
-        self._kernel, self._direct, self._host_bound = kernel, own.direct, own.settings.host_bound
-        if own.direct.by_default:
+        kernel, direct = _kernel_for(layer, self.blocks), kernels_for("fp8_linear")
+        assert kernel and direct
+        self._kernel, self._direct = kernel, direct
+        if direct.by_default:
             self._theirs = _next_in_line(layer, self.blocks)(layer, *args, **kwargs)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -104,7 +103,7 @@ class _Offered:
         theirs = self._theirs.apply_weights
         if self._has_weights and torch.compiler.is_compiling():
             return either(ours(layer, x, *args, **kwargs), theirs(layer, x, *args, **kwargs))
-        is_ours = self._has_weights and x.numel() // x.shape[-1] not in self._host_bound
+        is_ours = self._has_weights and x.numel() // x.shape[-1] not in self._direct.host_bound
         return (ours if is_ours else theirs)(layer, x, *args, **kwargs)
 
     @classmethod

@@ -87,7 +87,7 @@ def _idle(vllm_config: Any, own: EnginePass, direct: list[Site]) -> Iterator[Rea
     if tokens := own.settings.host_bound:
         yield Reason(
             Code.SLOW_PATH,
-            f"steps of {tokens.start} to {tokens[-1]} tokens keep vLLM's norms and FP8 GEMMs, which launch "
+            f"steps of {tokens.start} to {tokens[-1]} tokens keep vLLM's own kernels, which launch "
             "faster outside a CUDA graph; a larger max_cudagraph_capture_size gives them ours",
         )
     for name in () if own.settings.by_default else own.settings.offered:
