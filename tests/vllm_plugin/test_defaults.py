@@ -16,11 +16,11 @@ from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.platforms import current_platform
 
-from fusewright.integrations.vllm import defaults, host_bound, linear, weights
+from fusewright.integrations.vllm import defaults, host_bound, linear
 from fusewright.integrations.vllm.engine import pass_of
 
 TRITON = {"providers": "triton"}
-ALL = ("fp8_linear", "packed_linear", "moe")
+ALL = ("fp8_linear", "moe")
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def settled(switch="1", options=(), **settings):
 
 def test_the_defaults():
     assert settled() == (ALL, range(5, 9), [4, 8])
-    assert settled(options={"kernel_config": KernelConfig(moe_backend="triton")})[0] == ALL[:2]
+    assert settled(options={"kernel_config": KernelConfig(moe_backend="triton")})[0] == ALL[:1]
 
 
 @pytest.mark.parametrize(
@@ -108,12 +108,18 @@ def test_a_kernel_of_vllm_s_that_ours_never_met_stays(monkeypatch):
         assert "kernels=fp8_linear asks for it" in vllm.report.sites[0].reason.message
 
 
-@pytest.mark.parametrize("why", ["not measured faster", "another process", "not measured beside CPU"])
+@pytest.mark.parametrize("why", ["rearrange", "another process", "not measured beside CPU"])
 def test_experts_that_stay_vllm_s(why, monkeypatch):
-    monkeypatch.setitem(weights._MEASURED_FASTER, "moe", () if "faster" in why else ("float",))
+    if why == "rearrange":
+        monkeypatch.setattr("fusewright.integrations.vllm.experts.WEIGHT_ONLY", ("float",))
     monkeypatch.setattr(utils, "is_weights_pre_processed", lambda: why == "another process")
     with engine(TRITON) as vllm:
-        assert randomized(experts(64)).routed_experts.quant_method.moe_kernel is not None
+        method = randomized(experts(64)).routed_experts.quant_method
+        assert method.moe_kernel is not None
+        traced = torch.compile(
+            lambda x: x if method.skip_forward_padding else x + 1, backend="eager", fullgraph=True
+        )
+        assert traced(torch.zeros(1)) == 1
         assert why in vllm.report.sites[0].reason.message
 
 
@@ -124,7 +130,6 @@ def test_vllm_s_experts_stand_beside_ours_for_longer_steps(monkeypatch):
     monkeypatch.setattr(
         UnquantizedFusedMoEMethod, "apply", lambda _, layer, x, *__, **___: torch.zeros_like(x)
     )
-    monkeypatch.setattr(UnquantizedFusedMoEMethod, "is_monolithic", False)
     with engine(TRITON) as vllm:
         layer = randomized(experts(64))
         for tokens, is_ours in ((4, True), (5, False), (10, True), (11, False)):

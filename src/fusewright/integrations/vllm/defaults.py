@@ -12,7 +12,7 @@ from fusewright.integrations.vllm.host_bound import host_bound_tokens
 from fusewright.integrations.vllm.settings import Settings
 
 # The option of vLLM's by which a user chooses among its own kernels for the same layers.
-_BACKENDS = {"fp8_linear": "linear_backend", "packed_linear": "linear_backend", "moe": "moe_backend"}
+_BACKENDS = {"fp8_linear": "linear_backend", "moe": "moe_backend"}
 
 
 def with_defaults(vllm_config: Any, config: Config, settings: Settings) -> Settings:

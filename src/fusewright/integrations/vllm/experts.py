@@ -10,22 +10,20 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from fusewright.dtypes import dtype_name
+from fusewright.errors import ConfigError
 from fusewright.integrations.vllm.direct import DirectKernels, Kernel, Layout
 from fusewright.integrations.vllm.engine import kernels_for
 from fusewright.integrations.vllm.expert_weights import PROJECTIONS, read_experts
-from fusewright.integrations.vllm.weights import Held, Kept, Read, require_fresh_weights, require_measured
+from fusewright.integrations.vllm.weights import Held, Kept, Read, require_fresh_weights
 from fusewright.ops.experts.library import MOE
 from fusewright.ops.experts.op import ACTIVATIONS, act_and_mul_for
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec
 from fusewright.ops.weight import WEIGHT_ONLY
 
 _KEEP_LAYOUT = ("TRITON", "VLLM_CUTLASS")  # vLLM's backends that read weights as they are stored
-_MOST_TOKENS, _MOST_WITH_BLOCKS = 512, 128  # above which theirs are as fast
-
-
-def _off_under_ours(name: str) -> property:
-    """A trait of vLLM's kernel, which its layer would act on."""
-    return property(lambda self: not self._is_alone and getattr(super(_Offered, self), name))
+_MOST_TOKENS = 2048  # of a step that ours takes beside theirs, which can be faster above
+# Traits of vLLM's kernel, which its layer would act on.
+_TRAITS = ("is_monolithic", "skip_forward_padding", "has_unpadded_output", "accepts_quantized_input")
 
 
 class _Offered(FusedMoEMethodBase):
@@ -35,30 +33,22 @@ class _Offered(FusedMoEMethodBase):
     _kernel: Kernel | None = None
     _held: list[Held]
     _is_alone = False  # vLLM's kernel is not set up, so ours takes every step
-    _most_tokens: int  # of a step that ours takes beside vLLM's
-
-    is_monolithic = _off_under_ours("is_monolithic")
-    skip_forward_padding = _off_under_ours("skip_forward_padding")
-    has_unpadded_output = _off_under_ours("has_unpadded_output")
-    accepts_quantized_input = _off_under_ours("accepts_quantized_input")
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._kernel, self._is_alone = None, False
         try:
-            require_fresh_weights(self._direct, "moe")
+            require_fresh_weights("moe", Kept if self._direct.by_default else ConfigError)
             if unsupported := _unsupported_reason(layer):
                 raise Kept(unsupported)
             found = read_experts(self, layer, self._direct.target)
-            require_measured(self._direct, "moe", found[0])
-            is_shared = self._direct.by_default and _shares_weights(self, layer, found)
+            if self._direct.by_default:
+                _require_shared_weights(self, layer, found)
         except Kept as why:
             self._direct.decline(f"moe({type(self).__name__}, {why})", "moe", str(why))
         else:
             if kernel := _choose(self._direct, layer, found):
                 self._kernel, self._held = kernel, [projection.held for projection in found]
-                has_blocks = found[0].tensors.get("scale", torch.empty(1)).shape[-1] > 1
-                self._most_tokens = _MOST_WITH_BLOCKS if has_blocks else _MOST_TOKENS
-                self._is_alone = not is_shared
+                self._is_alone = not self._direct.by_default
         if self._is_alone:
             for projection in found:
                 projection.install(layer)
@@ -80,24 +70,21 @@ class _Offered(FusedMoEMethodBase):
         return self._kernel(*given.flat())[0]
 
     def _is_left(self, tokens: int) -> bool:
-        return tokens > self._most_tokens or tokens in self._direct.host_bound
+        return tokens > _MOST_TOKENS or tokens in self._direct.host_bound
 
 
 def _biases(layer: Any) -> list[Any]:
     return [getattr(layer, f"{name}_bias", None) for name in PROJECTIONS]
 
 
-def _shares_weights(method: Any, layer: Any, found: list[Read]) -> bool:
-    """Whether vLLM's kernel can stand beside ours. Raises `Kept` where ours must not stand alone."""
-    if found[0].held.format in WEIGHT_ONLY:
-        return False
+def _require_shared_weights(method: Any, layer: Any, found: list[Read]) -> None:
+    """By default, vLLM's kernel must be able to stand beside ours."""
+    pairs = ((own.held.tensor(layer, role), read) for own in found for role, read in own.tensors.items())
+    if found[0].held.format in WEIGHT_ONLY or any(stored.shape != read.shape for stored, read in pairs):
+        raise Kept("ours would rearrange its weights, and so take long steps too; kernels=moe asks for that")
     backend = (getattr(method, "fp8_backend", None) or method.unquantized_backend).name
     if backend not in _KEEP_LAYOUT:
         raise Kept(f"ours was not measured beside {backend}; kernels=moe asks for it")
-    for own in found:
-        if any(own.held.tensor(layer, role).shape != tensor.shape for role, tensor in own.tensors.items()):
-            raise Kept("ours was not measured with a scale for each expert; kernels=moe asks for it")
-    return True
 
 
 def _unsupported_reason(layer: Any) -> str | None:
@@ -144,10 +131,17 @@ def _choose(direct: DirectKernels, layer: Any, found: list[Read]) -> Kernel | No
     return direct.choose(name, experts, *layouts)
 
 
+def _off_under_ours(trait: Any) -> property:
+    """Without `super`, whose properties torch 2.11 cannot trace."""
+    read = getattr(trait, "fget", lambda _: trait)
+    return property(lambda self: self._kernel is None and read(self))
+
+
 @functools.cache
 def _offered(kind: Any) -> type:
     """Under the same name, by which vLLM's loader tells methods apart. Pickle finds it here."""
-    made = globals()[kind.__name__] = type(kind.__name__, (_Offered, kind), {"__module__": __name__})
+    traits = {name: _off_under_ours(getattr(kind, name)) for name in _TRAITS if hasattr(kind, name)}
+    made = globals()[kind.__name__] = type(kind.__name__, (_Offered, kind), {"__module__": __name__} | traits)
     return made
 
 

@@ -16,14 +16,7 @@ from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearKernel
 from fusewright.dtypes import dtype_name
 from fusewright.integrations.vllm.direct import DirectKernels, Kernel, Layout
 from fusewright.integrations.vllm.engine import kernels_for
-from fusewright.integrations.vllm.weights import (
-    Held,
-    Kept,
-    Read,
-    parameters,
-    require_fresh_weights,
-    require_measured,
-)
+from fusewright.integrations.vllm.weights import Held, Kept, Read, parameters, require_fresh_weights
 from fusewright.ops.packed.op import PACKED_LINEAR
 from fusewright.ops.packed.spec import PackedLinearSpec
 from fusewright.ops.weight import FORMATS, QuantWeight
@@ -92,12 +85,11 @@ def _choose(direct: DirectKernels, found: Read, layer: Any) -> Kernel | None:
 
 
 def _after_loading(direct: DirectKernels, read: Reader, theirs: Any, layer: Any) -> None:
+    require_fresh_weights(NAME)
     try:
-        require_fresh_weights(direct, NAME)
         if getattr(theirs, "input_quant_key", bool)():
             raise Kept("it multiplies in FP4")
         found = read(theirs, layer)
-        require_measured(direct, NAME, found)
     except Kept as why:
         direct.decline(f"{NAME}({type(theirs).__name__}, {why})", "linear", str(why))
     else:

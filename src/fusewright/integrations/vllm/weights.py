@@ -8,13 +8,11 @@ from vllm.model_executor import utils
 
 from fusewright.dtypes import dtype_name
 from fusewright.errors import ConfigError
-from fusewright.integrations.vllm.direct import DirectKernels
 from fusewright.ops.weight import QuantWeight
 from fusewright.quant import stored
 from fusewright.quant.schemes import Scheme
 
 _ROLES = ("weight", "scale", "zero_point", "global_scale")
-_MEASURED_FASTER = {"packed_linear": ("int4",), "moe": ("float", "w8a8", "mxfp4")}
 
 
 class Kept(Exception):
@@ -71,13 +69,7 @@ def parameters(layer: Any, names: dict[str, str]) -> stored.Tensors:
     return {role: getattr(layer, name).data for role, name in names.items()}
 
 
-def require_fresh_weights(direct: DirectKernels, kernel: str) -> None:
+def require_fresh_weights(kernel: str, error: type[Exception] = ConfigError) -> None:
     """Nothing says for whose kernel another process has repacked them."""
     if getattr(utils, "is_weights_pre_processed", bool)():
-        why = f"the kernel {kernel!r} cannot take weights that another process has prepared"
-        raise Kept(why) if direct.by_default else ConfigError(why)
-
-
-def require_measured(direct: DirectKernels, kernel: str, found: Read) -> None:
-    if direct.by_default and found.held.format not in _MEASURED_FASTER[kernel]:
-        raise Kept(f"ours has not measured faster on {found.held.format}; kernels={kernel} asks for it")
+        raise error(f"the kernel {kernel!r} cannot take weights that another process has prepared")

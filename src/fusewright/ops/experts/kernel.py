@@ -44,12 +44,14 @@ def k_offset(offs_k, OP: tl.constexpr):
 
 
 @triton.jit
-def _accumulate(total, x, factor, weight, scale, rows, step, OP: tl.constexpr, CONFIG: tl.constexpr):
-    """`total` plus one step along K, for floats and W8A8."""
+def _accumulate(total, x, factor, weight, scale, rows, first, step, OP: tl.constexpr, CONFIG: tl.constexpr):
+    """`total` plus one step along K, for floats and W8A8. `first` is the first of `rows`."""
     offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[None, :]
     qdata = _read(weight + row_offset(rows, OP) + k_offset(offs_k, OP), offs_k, OP.size_k, CONFIG.block_k)
     if OP.format == "w8a8" and OP.groups > 1:
-        gain = tl.load(scale + rows // OP.rows_per_scale * OP.groups + step).to(tl.float32)
+        is_one_block: tl.constexpr = OP.rows_per_scale % (CONFIG.block_n * OP.row_step) == 0
+        own = first if is_one_block and OP.size_n % CONFIG.block_n == 0 else rows
+        gain = tl.load(scale + own // OP.rows_per_scale * OP.groups + step).to(tl.float32)
         total += tl.dot(qdata, x).to(tl.float32) * (gain * factor)
     elif qdata.dtype == tl.int8:
         total += tl.dot(qdata, x).to(tl.float32)
@@ -171,15 +173,20 @@ def gemm_kernel(
     if W is None:
         total = tl.zeros((wanted.shape[0], lanes.shape[1]), tl.float32)
         up, up_rows = tl.zeros_like(total), rows + OP.up_offset
-        for step in tl.range(0, (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k, num_stages=CONFIG.stages):
+        first = tile * CONFIG.block_n * OP.row_step
+        # Without a count, only the MMA's operands are pipelined. A wide tile's scales would be many copies.
+        STAGES: tl.constexpr = None if OP.groups > 1 and CONFIG.tokens >= 64 else CONFIG.stages
+        for step in tl.range(0, (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k, num_stages=STAGES):
             offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[:, None]
             inside = live if OP.size_k % CONFIG.block_k == 0 else live & (offs_k < OP.size_k)
             values, factor = tl.load(x + sources * x_stride + offs_k, inside, other=0.0), 1.0
             if x_scale is not None and OP.groups > 1:
                 factor = tl.load(x_scale + sources * x_scale_stride + step * x_scale_step, live, other=0.0)
-            total = _accumulate(total, values, factor, weight, scale, rows, step, OP, CONFIG)
+            total = _accumulate(total, values, factor, weight, scale, rows, first, step, OP, CONFIG)
             if ACT is not None:
-                up = _accumulate(up, values, factor, weight, scale, up_rows, step, OP, CONFIG)
+                up = _accumulate(
+                    up, values, factor, weight, scale, up_rows, first + OP.up_offset, step, OP, CONFIG
+                )
         total = _finished(total, gain, scale, bias, rows, OP)
         if ACT is not None:
             up = _finished(up, gain, scale, bias, up_rows, OP)
