@@ -62,12 +62,13 @@ def _await_health(url: str, process: subprocess.Popen[bytes]) -> None:
     sys.exit(f"the server ended with {process.returncode}")
 
 
-def _greedy_text(url: str, first: int) -> str:
-    body = {"prompt": list(range(first, first + 64)), "max_tokens": 1, "temperature": 0}
+def _likeliest_tokens(url: str, first: int) -> list[str]:
+    body = {"prompt": list(range(first, first + 64)), "max_tokens": 1, "temperature": 0, "logprobs": 20}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request, timeout=600) as answer:
-        return str(json.load(answer)["choices"][0]["text"])
+        (scores,) = json.load(answer)["choices"][0]["logprobs"]["top_logprobs"]
+    return sorted(scores, key=scores.get, reverse=True)
 
 
 def work(folder: Path, server: str, checkpoint: str) -> None:
@@ -83,14 +84,16 @@ def work(folder: Path, server: str, checkpoint: str) -> None:
     try:
         _await_health(url, process)
         start = {"start_s": running_seconds(folder) - began}
-        texts = [_greedy_text(url, first) for first in range(3, 3200, 200)]
         for load in LOADS:
             timing.wall_seconds(functools.partial(measure, *load))
             print(start, rows[-1], file=sys.stderr, flush=True)
+        likeliest = [
+            " ".join(own.strip() for own in _likeliest_tokens(url, first)) for first in range(3, 3200, 200)
+        ]
     finally:
         process.kill()  # its engine ends with this case's process group
         process.wait()
-    write_atomically(folder / "result.json", json.dumps({"rows": rows, "first_tokens": texts} | start))
+    write_atomically(folder / "result.json", json.dumps({"rows": rows, "likeliest": likeliest} | start))
 
 
 def write_checkpoint(config: Any, precision: str, folder: Path) -> None:

@@ -207,4 +207,4 @@ def test_a_server_is_started_on_a_random_checkpoint_and_put_under_load(tmp_path,
     monkeypatch.setattr(servers, "_TOKENS", 10)
     servers.work(tmp_path, "fusewright", str(folder))
     result = json.loads((tmp_path / "result.json").read_text())
-    assert [row["requests"] for row in result["rows"]] == [3] and len(set(result["first_tokens"])) > 1
+    assert [row["requests"] for row in result["rows"]] == [3] and len(set(result["likeliest"])) > 1

@@ -61,6 +61,7 @@ def test_the_whole_step_is_fused_and_gives_the_tokens_of_generate(family):
         assert graph.name.startswith("paged_")
         assert [site.check for site in sites_with(report, "attention", graph.name)] == ["passed"] * 2
         assert sites_with(report, "rope", graph.name)
+    assert {site.status for site in sites_with(report, "cache_write", "paged_prefill")} == {"fused"}
 
 
 @paged

@@ -40,7 +40,9 @@ def run_step(forward: Callable[..., Any], kwargs: dict[str, Any], run: Run) -> A
     traits = (tokens == 1, groups[0].write_slots is None, groups[0].page, torch.is_grad_enabled())
     variant = Variant("paged_decode" if decode else "paged_prefill", traits=traits)
     starts = _varying(cu_seqlens_q_of(kwargs), 0)
-    output, writes = run(variant, _step, (forward, given, starts, groups, decode), {})
+    order = torch.arange(tokens, device=starts.device)
+    mark_varying(order, [0])
+    output, writes = run(variant, _step, (forward, given, starts, order, groups, decode), {})
     for group, (slots, rows) in zip(groups, writes, strict=True):
         group.pool.index_copy_(0, slots, rows)
     if lone_row:
@@ -70,14 +72,20 @@ def _with_varying_sizes(group: CacheGroup) -> CacheGroup:
 class _Step(MasklessCache):
     """Stands in for the engine's cache. It keeps what the layers store, and gives them their attention."""
 
-    def __init__(self, cu_seqlens_q: Tensor, groups: list[CacheGroup], decode: bool) -> None:
+    def __init__(self, cu_seqlens_q: Tensor, order: Tensor, groups: list[CacheGroup], decode: bool) -> None:
+        self._order = order
         self._cu_seqlens_q, self._groups, self._decode = cu_seqlens_q, groups, decode
         self.stored: dict[int, tuple[Tensor, Tensor]] = {}
 
     def update(self, k: Tensor, v: Tensor, layer_idx: int, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        self.stored[layer_idx] = (k, v)
+        k, v = self.stored[layer_idx] = self._own_copy(k), self._own_copy(v)
         kwargs[PAGED] = partial(self._attend, layer_idx)
         return k, v
+
+    def _own_copy(self, heads: Tensor) -> Tensor:
+        """Written as to a cache, so that RoPE's kernel copies the values out of the merged projection."""
+        is_dense = heads.shape[2] == 1
+        return heads if is_dense else heads.new_empty(heads.shape).index_copy_(2, self._order, heads)
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         group = next(group for group in self._groups if layer in group.layers)
@@ -95,10 +103,11 @@ def _step(
     forward: Callable[..., Any],
     given: dict[str, Any],
     cu_seqlens_q: Tensor,
+    order: Tensor,
     groups: list[CacheGroup],
     decode: bool,
 ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
-    step, writes = _Step(cu_seqlens_q, groups, decode), []
+    step, writes = _Step(cu_seqlens_q, order, groups, decode), []
     output = forward(**given, cache=step)
     for group in groups:
         rows = [heads[0].transpose(0, 1) for layer in group.layers for heads in step.stored[layer]]
