@@ -11,6 +11,7 @@ _ENGINES = {
     "vllm": ("vLLM", "#e8a13a"),
     "vllm-marlin": ("vLLM, Marlin", "#c97f12"),
     "vllm-triton-experts": ("vLLM, Triton experts", "#c97f12"),
+    "vllm-plugin": ("vLLM with our plug-in", "#79aaf7"),
     "stock": ("stock torch.compile", "#9aa4af"),
 }
 _PANELS = {"first_token_ms": "First token, ms", "step_ms": "Each later token, ms"}

@@ -2,8 +2,8 @@
 
 python -m benchmarks.plugin_agreement HuggingFaceTB/SmolLM2-135M-Instruct gsm8k/test.jsonl
 
-Greedy answers part at a near tie, so each is compared up to there. The yardstick is vLLM against itself,
-with one question at a time and with all in one batch.
+Greedy answers part at a near tie, so two are compared up to there. The yardstick is each engine's distance
+from Transformers in fp32, on that engine's own answers. Questions go alone, and then all in one batch.
 """
 
 import argparse
@@ -15,13 +15,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmarks.engine import VLLM_ENVIRONMENT
 from benchmarks.side_by_side import Case, all_results
 from fusewright.files import write_atomically
+from fusewright.hf.loading import load_model, load_tokenizer
 
 Answers = list[list[tuple[int, float]]]  # each token, with its log-probability
 _QUESTIONS, _NEW_TOKENS = 32, 64
+_PRECISIONS = ("bf16", "fp8")
+
+
+def _chats(problems: str) -> list[list[dict[str, str]]]:
+    lines = Path(problems).read_text(encoding="utf-8").splitlines()[:_QUESTIONS]
+    return [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines]
 
 
 def work(folder: Path, model: str, problems: str, precision: str, switch: str) -> None:
@@ -39,8 +47,7 @@ def work(folder: Path, model: str, problems: str, precision: str, switch: str) -
         kv_cache_memory_bytes=2**29,
         compilation_config={"cudagraph_capture_sizes": [1, 8, 32, 128, 512]},
     )
-    lines = Path(problems).read_text(encoding="utf-8").splitlines()[:_QUESTIONS]
-    chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines]
+    chats = _chats(problems)
 
     def answers(chats: Any) -> Answers:
         settings = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, logprobs=0)
@@ -53,29 +60,46 @@ def work(folder: Path, model: str, problems: str, precision: str, switch: str) -
     write_atomically(folder / "result.json", json.dumps(results))
 
 
-def agreement(first: Answers, second: Answers) -> dict[str, float]:
-    common = [
-        list(takewhile(lambda pair: pair[0][0] == pair[1][0], zip(*pair, strict=False)))
-        for pair in zip(first, second, strict=True)
+def common_gaps(first: Answers, second: Answers) -> list[float]:
+    pairs = (zip(one, other, strict=False) for one, other in zip(first, second, strict=True))
+    common = (pair for own in pairs for pair in takewhile(lambda pair: pair[0][0] == pair[1][0], own))
+    return [abs(one[1] - other[1]) for one, other in common]
+
+
+@torch.no_grad()
+def in_fp32(model: Any, prompts: list[list[int]], answers: Answers) -> Answers:
+    def scored(prompt: list[int], tokens: list[int]) -> list[tuple[int, float]]:
+        scores = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        return [(token, float(row[token])) for token, row in zip(tokens, scores, strict=True)]
+
+    return [
+        scored(prompt, [own[0] for own in answer]) for prompt, answer in zip(prompts, answers, strict=True)
     ]
-    gaps = np.abs([one[1] - other[1] for answer in common for one, other in answer])
-    equal = sum(len(shared) == len(answer) for shared, answer in zip(common, first, strict=True))
-    return {"equal_answers": equal, "tokens": len(gaps), "mean_gap": gaps.mean(), "largest_gap": gaps.max()}
+
+
+def compare(name: str, problems: str, runs: dict[str, Any]) -> None:
+    model, tokenizer = load_model(name, torch.device("cpu"), dtype=torch.float32), load_tokenizer(name)
+    prompts = tokenizer.apply_chat_template(_chats(problems), add_generation_prompt=True, return_dict=False)
+    for precision in _PRECISIONS:
+        stock, ours = ([*run["alone"], *run["batched"]] for run in (runs[f"{precision} {on}"] for on in "01"))
+        errors = [np.mean(common_gaps(own, in_fp32(model, 2 * prompts, own))) for own in (stock, ours)]
+        gaps = common_gaps(stock, ours)
+        equal = sum(
+            [t for t, _ in one] == [t for t, _ in other] for one, other in zip(stock, ours, strict=True)
+        )
+        print(f"{precision}: from fp32, vLLM is {errors[0]:.4f} and the plug-in {errors[1]:.4f};", end=" ")
+        print(f"{np.mean(gaps):.4f} apart on {len(gaps)} tokens; {equal} of {len(ours)} answers are equal")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("problems", help="GSM8K's problems, as JSON lines.")
-    given = list(vars(parser.parse_args()).values())
-    settings = [(precision, switch) for precision in ("bf16", "fp8") for switch in "01"]
+    options = parser.parse_args()
+    given = options.model, options.problems
+    settings = [(precision, switch) for precision in _PRECISIONS for switch in "01"]
     cases = [Case(" ".join(own), shlex.join([*given, *own]), 3, module=__spec__.name) for own in settings]
-    runs = all_results(cases, 3600)
-    for precision in ("bf16", "fp8"):
-        stock, ours = runs[f"{precision} 0"], runs[f"{precision} 1"]
-        print(precision, "vLLM, alone and batched", agreement(stock["alone"], stock["batched"]))
-        for way in ("alone", "batched"):
-            print(precision, f"vLLM and the plug-in, {way}", agreement(stock[way], ours[way]))
+    compare(*given, all_results(cases, 3600))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from typing import Any
 RESULTS = Path(__file__).with_name("results.json")
 ENGINE_RESULTS = RESULTS.with_name("engines.json")
 SPECULATION_RESULTS = RESULTS.with_name("speculation.json")
+LONG_RESULTS = RESULTS.with_name("long_contexts.json")
 SERVER_RESULTS = RESULTS.with_name("servers.json")
 PLUGIN_RESULTS = RESULTS.with_name("plugin_kernels.json")
 
@@ -199,30 +200,62 @@ def _all_reduce(cases: Cases) -> Rows:
     return _by_tokens("Streams", lines, lambda row: f"{_figure(row['fusewright_us'])} ({row['speedup']:.2f})")
 
 
+def _engine_runs(results: Path = ENGINE_RESULTS) -> Iterator[tuple[Any, dict[str, Any]]]:
+    for run in json.loads(results.read_text())["runs"]:
+        yield run, {row["workload"]: row for row in run["rows"]}
+
+
+def _times(rows: dict[str, Any], first_tokens: tuple[str, ...], steps: tuple[str, ...]) -> Iterator[str]:
+    for names, key in ((first_tokens, "first_token_ms"), (steps, "step_ms")):
+        yield from (_figure(rows[name][key]) if name in rows else "" for name in names)
+
+
 def _engines(_: Cases) -> Rows:
-    columns = [(name, "first_token_ms") for name in ("64", "512", "8192")]
-    columns += [(name, "step_ms") for name in ("512", "8192", "32x512")]
-    steps = ["Step: 512", "8,192", "32 x 512"]
+    steps = ["Step: 512", "sampled", "8,192", "32 x 512"]
     yield ["Model", "Engine", "Start, s", "First token: 64", "512", "8,192", *steps, "Cache at 32,768, MB"]
-    for run in json.loads(ENGINE_RESULTS.read_text())["runs"]:
-        rows = {row["workload"]: row for row in run["rows"]}
-        if "512" not in rows:
-            continue
-        cells = (_figure(rows[name][key]) if name in rows else "" for name, key in columns)
+    for run, rows in _engine_runs():
+        cells = _times(rows, ("64", "512", "8192"), ("512", "512-sampled", "8192", "32x512"))
         cache = _figure(rows["cache"]["bytes"] / 1e6) if "cache" in rows else ""
         yield [run["model"], run["engine"], _figure(run["start_s"]), *cells, cache]
 
 
+def _plugin_loads(_: Cases) -> Rows:
+    yield ["Model", "Engine", "First token: 1,000", "64 x 512", "Step: 64 x 512"]
+    for run, rows in _engine_runs():
+        if "64x512" in rows:
+            yield [run["model"], run["engine"], *_times(rows, ("1000", "64x512"), ("64x512",))]
+
+
+def _plugin_kernels(_: Cases) -> Rows:
+    lines = {
+        layer: [
+            {"tokens": int(tokens), "times": (min(times[tokens] for times in peers), ours[tokens])}
+            for tokens in sorted(ours, key=int)
+        ]
+        for layer, engines in json.loads(PLUGIN_RESULTS.read_text())["layers"].items()
+        for ours, *peers in [engines.values()]
+    }
+    return _by_tokens("MLP", lines, lambda row: f"{row['times'][0] / row['times'][1]:.2f}")
+
+
+def _servers(_: Cases) -> Rows:
+    yield ["Clients", "Server", "Output tokens a second", "over vLLM's", "First token, ms: median", "P99"]
+    runs = json.loads(SERVER_RESULTS.read_text())["runs"]
+    for load, peer in enumerate(runs["vllm"]["rows"]):
+        for server, row in ((server, run["rows"][load]) for server, run in runs.items()):
+            speed, firsts = row["output_tokens_per_s"], map(_figure, (row["ttft_ms"], row["p99_ttft_ms"]))
+            ratio = f"{speed / peer['output_tokens_per_s']:.2f}"
+            yield [str(row["clients"]), server, _figure(speed), ratio, *firsts]
+
+
 def _long_contexts(_: Cases) -> Rows:
     def cell(row: Any) -> str:
-        memory = f" ({row['bytes'] / 1e9:.1f} / {row['peak_bytes'] / 1e9:.1f})" if "bytes" in row else ""
-        return _figure(row["step_ms"]) + memory
+        return f"{_figure(row['step_ms'])} ({row['bytes'] / 1e9:.1f} / {row['peak_bytes'] / 1e9:.1f})"
 
-    names = ("512-sampled", "32768", "131072", "32x8192")
-    yield ["Model", "Engine", "512, sampled", "32,768", "131,072", "32 x 8,192"]
-    for run in json.loads(ENGINE_RESULTS.read_text())["runs"]:
-        if rows := {row["workload"]: row for row in run["rows"] if row["workload"] in names}:
-            yield [run["model"], run["engine"], *(cell(rows[name]) if name in rows else "" for name in names)]
+    yield ["Model", "Engine", "32,768", "131,072", "32 x 8,192"]
+    for run, rows in _engine_runs(LONG_RESULTS):
+        cells = (cell(rows[name]) if name in rows else "" for name in ("32768", "131072", "32x8192"))
+        yield [run["model"], run["engine"], *cells]
 
 
 def _draft_steps(_: Cases) -> Rows:
@@ -246,6 +279,9 @@ TABLES = {
     "draft steps": _draft_steps,
     "draft speeds": _draft_speeds,
     "engines": _engines,
+    "plug-in loads": _plugin_loads,
+    "plug-in kernels": _plugin_kernels,
+    "servers": _servers,
     "long contexts": _long_contexts,
     "norms": _norms,
     "layers": _layers,

@@ -113,7 +113,7 @@ def test_real_sizes(target, kind, tokens, widths, size_k):
     assert_right(run_linear, target, *problem(kind, tokens, widths, size_k))
 
 
-def as_cublas(a, b, a_scale, b_scale, bias, fast, out):
+def as_cublas(a, b, a_scale, b_scale, fast, out):
     assert a_scale.stride() == (1, len(a)) and len(a) % 4 == 0
     out.copy_(LinearSpec(out.dtype, blocks=True).reference(a, a_scale, [b.T], [b_scale.T], [])[0])
 
@@ -126,6 +126,16 @@ def test_the_library_takes_block_scales_for_any_number_of_tokens(tokens, monkeyp
     spec, (x, *others) = problem("block", tokens, [256, 128], 512)
     assert has_matmul(spec, target, x, others[1])
     assert_right(library_linear, target, spec, (x[None], *others))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [5, 24, 40, 69])
+def test_the_library_takes_a_deep_fp8_layer_with_a_bias(tokens):
+    spec, operands = problem("channel", tokens, [5120], 17408, bias=True)
+    fast = replace(spec, fast_accum=True)
+    (biased,) = library_linear(fast, detect_target(DEVICE), *operands)
+    (plain,) = library_linear(fast, detect_target(DEVICE), *operands[:4], [])
+    assert torch.equal(biased, plain + operands[4][0])
 
 
 @pytest.mark.parametrize("size_k", [512, pytest.param(17408, marks=pytest.mark.gpu)])

@@ -46,10 +46,8 @@ def unwrapped(items: Iterable[Any]) -> Iterator[Any]:
             yield from unwrapped(getattr(item, name) for name in item.__tensor_flatten__()[0])
 
 
-def scaled_mm(
-    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, fast: bool, out: Tensor
-) -> None:
-    torch._scaled_mm(a, b, a_scale, b_scale, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out)
+def scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, fast: bool, out: Tensor) -> None:
+    torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=out.dtype, use_fast_accum=fast, out=out)
 
 
 def with_own_storage(view: Tensor) -> Tensor:

@@ -89,12 +89,13 @@ def _column_scales(spec: LinearSpec, weights: Sequence[Tensor], scales: Sequence
 def _fp8_matmul(
     spec: LinearSpec, a: Tensor, b: Tensor, scales: Any, bias: Tensor | None, out: Tensor
 ) -> None:
+    """cuBLAS takes no bias with block scales, and with others it has no kernel for some deep shapes."""
     a_scale, b_scale = scales
     if not spec.blocks:
         a_scale = a_scale.reshape(-1, 1).expand(len(a), 1).contiguous()
-        scaled_mm(a, b, a_scale, b_scale, bias, spec.fast_accum, out)
-        return
-    scaled_mm(a, b, a_scale.reshape(len(a), -1).T.contiguous().T, b_scale, None, False, out)
+    else:
+        a_scale = a_scale.reshape(len(a), -1).T.contiguous().T
+    scaled_mm(a, b, a_scale, b_scale, spec.fast_accum and not spec.blocks, out)
     if bias is not None:
         out += bias
 
