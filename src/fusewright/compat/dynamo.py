@@ -41,6 +41,11 @@ def _feeds_a_kernel(node: Node, steps: int) -> bool:
     return steps > 0 and any(_feeds_a_kernel(user, steps - 1) for user in node.users)
 
 
+def is_propagating_shapes(op: Any) -> bool:
+    """Whether Dynamo runs a call of `op` that it has already recorded, only for its result's shape."""
+    return getattr(torch._dynamo.utils.get_current_node(), "target", None) is op
+
+
 def is_users_file(path: str) -> bool:
     """Neither torch's nor ours."""
     return not any(map(Path(path).is_relative_to, _LIBRARIES))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusewright import ops
+from fusewright.compat.dynamo import is_propagating_shapes
 from fusewright.ops.dispatch import without_providers
 from fusewright.ops.row.quant import Quant
 
@@ -40,6 +41,8 @@ def _product(x: Tensor, quantized: list[Tensor], *others: Any) -> Tensor:
 
 
 def _decomposed(x: Tensor, static: Tensor | None, weight: Tensor, *others: Any) -> Tensor:
+    if is_propagating_shapes(torch.ops.fusewright.quantized_product):
+        return x.new_empty([*x.shape[:-1], weight.shape[0]])
     with without_providers():
         return _product(x, _quant(weight.dtype, others[-1]).reference(x, static), static, weight, *others)
 
