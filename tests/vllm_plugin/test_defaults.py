@@ -102,6 +102,29 @@ def test_weights_that_vllm_pads_stay_with_its_kernel(monkeypatch):
         assert "padded" in vllm.report.sites[-1].reason.message
 
 
+def requantized(layer):
+    """As DeepGEMM does."""
+    scales = layer.weight_scale_inv.data
+    powers = scales.log2().ceil().exp2()
+    factors = (scales / powers).repeat_interleave(128, 0).repeat_interleave(128, 1)
+    layer.weight.data.copy_(layer.weight.float() * factors)
+    scales.copy_(powers)
+
+
+def shuffled(layer):
+    layer.weight.data.copy_(layer.weight.float().roll(16, 1))
+
+
+@pytest.mark.usefixtures("cutlass")
+@pytest.mark.parametrize(("change", "calls"), [(requantized, ["linear_triton"]), (shuffled, [])])
+def test_weights_are_shared_only_if_they_still_read_the_same(change, calls, monkeypatch):
+    theirs = registry._POSSIBLE_FP8_BLOCK_KERNELS[current_platform._enum][-1]
+    monkeypatch.setattr(theirs, "process_weights_after_loading", lambda _, layer: change(layer))
+    with engine(TRITON) as vllm:
+        assert run_counted(vllm, fp8_layer("blocks", monkeypatch), rows(3, 256))[1] == calls
+        assert ("declined" in {site.status for site in vllm.report.sites}) == (not calls)
+
+
 def test_a_kernel_of_vllm_s_that_ours_never_met_stays(monkeypatch):
     with engine(TRITON) as vllm:
         assert "Fusewright" not in type(fp8_layer("static", monkeypatch).quant_method.fp8_linear).__name__

@@ -108,6 +108,7 @@ def _choose(direct: DirectKernels, layer: Any, found: list[Read]) -> Kernel | No
     gate_up, down = (own.with_bias(bias) for own, bias in zip(found, _biases(layer), strict=True))
     on_input, sharded = layer.apply_router_weight_on_input, layer.expert_map is not None
     traits = {"biases": down.bias is not None, "sharded": sharded, "weight on input": on_input}
+    traits[f"up to {_MOST_TOKENS} tokens"] = direct.by_default
     facts = [str(found[0]), f"inputs {dtype_name(dtype)}", f"top {layer.top_k}", activation]
     name = f"moe({', '.join([*facts, *filter(traits.get, traits)])})"
     per_token: list[Any] = [

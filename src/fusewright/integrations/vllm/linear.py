@@ -12,7 +12,7 @@ from fusewright.integrations.vllm.direct import Kernel, Layout
 from fusewright.integrations.vllm.engine import kernels_for
 from fusewright.integrations.vllm.host_bound import either
 from fusewright.ops.gemm.library import LINEAR
-from fusewright.ops.weight import BLOCK, block_count
+from fusewright.ops.weight import BLOCK, QuantWeight, block_count
 
 _F32 = torch.float32
 # vLLM 0.32 has the second of each pair of names.
@@ -20,6 +20,7 @@ _Kernel: Any = getattr(registry, "Fp8LinearKernel", None) or registry.FP8ScaledM
 _BlockKernel: Any = getattr(registry, "Fp8BlockLinearKernel", None) or registry.Fp8BlockScaledMMLinearKernel
 # vLLM's kernels that leave a weight's elements in their order, so that ours can read them too.
 _SHARE_WEIGHTS = ("Cutlass", "DeepGemm", "FlashInferFp8Deep")
+_REQUANTIZING = 0.1  # bounds the relative change from DeepGEMM's rounding of scales to powers of two
 
 
 def _candidates(blocks: bool) -> list[Any]:
@@ -69,6 +70,10 @@ def _kernel_for(layer: Any, blocks: bool) -> Kernel | None:
     return direct.choose(name, linear, *layouts, (dtype, [rows]))
 
 
+def _shapes(layer: Any) -> dict[str, torch.Size]:
+    return {name: own.shape for name, own in layer.named_parameters(recurse=False)}
+
+
 class _Offered:
     """By default vLLM's kernel stands beside ours, on the same weights, for the steps that are left to it."""
 
@@ -85,16 +90,24 @@ class _Offered:
             self._theirs = _next_in_line(layer, self.blocks)(layer, *args, **kwargs)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        def shapes() -> dict[str, Any]:
-            return {name: own.shape for name, own in layer.named_parameters(recurse=False)}
+        if self._theirs is None:
+            super().process_weights_after_loading(layer)  # type: ignore[misc]
+            return
+        shapes, rows = _shapes(layer), self._last_rows(layer)
+        self._theirs.process_weights_after_loading(layer)
+        self._has_weights = shapes == _shapes(layer) and bool(
+            (self._last_rows(layer) - rows).norm() <= _REQUANTIZING * rows.norm()
+        )
+        if not self._has_weights:
+            name = f"fp8_linear({type(self._theirs).__name__})"
+            self._direct.decline(name, "linear", "it has padded or repacked a layer's weights")
 
-        loaded = shapes()
-        (self._theirs or super()).process_weights_after_loading(layer)  # type: ignore[union-attr]
-        if self._theirs and shapes() != loaded:
-            self._has_weights, name = False, type(self._theirs).__name__
-            self._direct.decline(
-                f"fp8_linear({name})", "linear", "it has padded or repacked a layer's weights"
-            )
+    def _last_rows(self, layer: Any) -> Tensor:
+        """As our kernel would read them."""
+        own = self._get_layer_params(layer)  # type: ignore[attr-defined]
+        weight, scale = (own.weight, own.block_scale) if self.blocks else (own[0].t(), own[1])
+        stored = QuantWeight.dense(weight.data, scale.data.float(), self.blocks)
+        return stored.dequantize(_F32, slice(-2 * BLOCK, None))
 
     def apply_weights(self, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         ours = super().apply_weights  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""A router's GEMM for few tokens. vLLM calls it inside its experts' op, where the pass does not see it."""
+"""A router's GEMM for one token. vLLM calls it inside its experts' op, where the pass does not see it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +13,6 @@ from fusewright.integrations.vllm.direct import DirectKernels, Kernel
 from fusewright.integrations.vllm.engine import kernels_for
 from fusewright.ops.gemm.library import LINEAR
 
-_MOST_TOKENS = 1
-
 
 @dataclass(frozen=True)
 class _Gemm:
@@ -22,7 +20,7 @@ class _Gemm:
     theirs: Callable[..., Tensor]
 
     def __call__(self, layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if torch.compiler.is_compiling() or len(x) > _MOST_TOKENS:
+        if torch.compiler.is_compiling() or len(x) != 1:
             return self.theirs(layer, x, weight, bias)
         out: Tensor = self.kernel(x, None, [weight], [], [] if bias is None else [bias])[0]
         return out
@@ -35,7 +33,7 @@ def _choose(direct: DirectKernels, weight: Tensor) -> Kernel | None:
         return LINEAR.op(x, None, [weight], [], [bias], dtype, False, False)
 
     layouts = (dtype, [1, width]), (dtype, [experts, width]), (dtype, [experts])
-    return direct.choose(f"router({experts} x {width}, {dtype_name(dtype)})", linear, *layouts)
+    return direct.choose(f"router(one token, {experts} x {width}, {dtype_name(dtype)})", linear, *layouts)
 
 
 def offer() -> None:
