@@ -78,7 +78,10 @@ PARTS = {
         _layers("14b-fp8-prefill-32768", "qwen3-14b", f"{_FP8} --work prefill --context 32768", 14),
         _layers("14b-fp8-decode-256", "qwen3-14b", f"{_FP8} --batch 256", 44),
     ],
-    "startup": [_case("0.6b-startup", "startup", "qwen3-0.6b", "", 4, compilers=4, times_compiling=True)],
+    "startup": [
+        _case("0.6b-startup", "startup", "qwen3-0.6b", "", 4, compilers=4, times_compiling=True),
+        _case("14b-startup", "startup", "qwen3-14b", _FP8, 34, compilers=4, times_compiling=True),
+    ],
     "generate-14b": [
         _case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} {_TUNED_GENERATE}", 30, compilers=4)
     ],

@@ -160,12 +160,11 @@ def _scale(cases: Cases) -> Rows:
 
 def _startup(cases: Cases) -> Rows:
     def cells(case: Any) -> list[str]:
-        stock, ours = case["rows"]
-        pairs = [(stock[key], ours[key]) for key in ("cold_seconds", "warm_seconds")]
-        return [cell for pair in pairs for cell in (_pair(*pair), _figure(pair[1] / pair[0]))]
+        keys = (f"{start}{until}_seconds" for until in ("_first_token", "") for start in ("cold", "warm"))
+        return [_pair(*(row[key] for row in case["rows"])) for key in keys]
 
-    labels = {"0.6b-startup": "Qwen3-0.6B bf16"}
-    return _by_case(["Seconds", "Cold", "Ratio", "Warm", "Ratio"], cases, labels, cells)
+    labels = {"0.6b-startup": "Qwen3-0.6B bf16", "14b-startup": "Qwen3-14B FP8"}
+    return _by_case(["Seconds", "First token: cold", "warm", "Decoding: cold", "warm"], cases, labels, cells)
 
 
 def _experts(cases: Cases) -> Rows:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from functools import partial
 
 import pytest
 
@@ -51,3 +52,10 @@ def test_only_the_switches_that_fused_something_are_tried():
 def test_a_start_that_fails_is_an_error_and_no_time():
     with pytest.raises(BenchmarkError, match=r"torch\.compile failed"):
         next(startup.run(object, fw.Config(), None))
+
+
+@pytest.mark.slow
+def test_a_start_is_timed_to_the_first_token_and_to_decoding():
+    for row in startup.run(partial(tiny_model, max_position_embeddings=1024), fw.Config(), None):
+        for start in ("cold", "warm"):
+            assert 0 < row[f"{start}_first_token_seconds"] < row[f"{start}_seconds"]

@@ -16,6 +16,7 @@ from benchmarks import (
     engine,
     engines,
     headline,
+    plugin_agreement,
     publish,
     servers,
     side_by_side,
@@ -208,3 +209,11 @@ def test_a_server_is_started_on_a_random_checkpoint_and_put_under_load(tmp_path,
     servers.work(tmp_path, "fusewright", str(folder))
     result = json.loads((tmp_path / "result.json").read_text())
     assert [row["requests"] for row in result["rows"]] == [3] and len(set(result["likeliest"])) > 1
+
+
+def test_two_answers_are_compared_until_they_part():
+    first, second = (
+        [[(5, -1.0), (6, -2.0), (7, -3.0)], [(1, -1.0)]],
+        [[(5, -1.5), (9, -2.0), (7, -3.0)], [(1, -1.25)]],
+    )
+    assert plugin_agreement.common_gaps(first, second) == [0.5, 0.25]

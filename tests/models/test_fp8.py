@@ -4,12 +4,13 @@ from transformers import AutoModelForCausalLM
 
 import fusewright as fw
 from fusewright.hf.loading import load_model
+from fusewright.ops.row.quant import Quant
 from fusewright.tools.bench.model import quantize_with_torchao
 from tests.support.checkpoints import write_fp8
 from tests.support.environment import DEVICE
 from tests.support.graphs import TRITON
 from tests.support.marks import slow
-from tests.support.models import generated_logits, sites_with, tiny_model, tokens
+from tests.support.models import deep_model, generated_logits, sites_with, tiny_model, tokens
 from tests.support.numerics import relative_error
 
 pytestmark = pytest.mark.usefixtures("without_cpp")
@@ -147,3 +148,18 @@ def test_zero_rows_stay_zero_and_a_broken_weight_is_not_hidden():
     assert not (mlp.up_proj.weight[3].float() * mlp.up_proj.weight_scale[3]).any()
     assert mlp.down_proj.weight.dtype == torch.bfloat16
     assert model.config.quantization_config["ignore"] == ["model.layers.0.mlp.down_proj", "lm_head"]
+
+
+@pytest.mark.slow
+def test_the_quantizer_is_traced_once_for_layers_that_repeat(monkeypatch):
+    def traces(depth):
+        calls, reference = [], Quant.reference
+        model = fw.optimize(
+            deep_model("llama", depth), {"providers": "reference", "compile_cache_mib": 0}, "fp8"
+        )
+        with monkeypatch.context() as patch, torch._inductor.config.patch(force_disable_caches=True):
+            patch.setattr(Quant, "reference", lambda *own: calls.append(type(own[1])) or reference(*own))
+            model(tokens())
+        return sum(kind is not torch.Tensor for kind in calls)
+
+    assert 0 < traces(9) <= traces(6)

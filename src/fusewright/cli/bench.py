@@ -162,6 +162,7 @@ def startup(
 
     build, case = _builder(name, dtype, quantize, layers)
     columns = {"": "{name}", "cold s": "{cold_seconds:.1f}", "warm s": "{warm_seconds:.1f}"}
+    columns["first token s"] = "{cold_first_token_seconds:.1f} / {warm_first_token_seconds:.1f}"
     results = Results(columns, startup.run(build, config, quantize))
     cold, warm = (results.rows[1][key] / results.rows[0][key] for key in ("cold_seconds", "warm_seconds"))
     results.show(case, f"{cold:.2f} times stock's time cold, and {warm:.2f} warm", as_json, output)

@@ -24,10 +24,11 @@ def run(build: Callable[[], Any], config: Config, quantize: str | None) -> Itera
     for name, settings in (("torch.compile", None), ("fusewright", config)):
         with tempfile.TemporaryDirectory() as caches:
             cold, warm = (_seconds(name, caches, build, settings, quantize) for _ in range(2))
-        yield {"name": name, "cold_seconds": cold, "warm_seconds": warm}
+        firsts = {"cold_first_token_seconds": cold[0], "warm_first_token_seconds": warm[0]}
+        yield {"name": name, "cold_seconds": cold[1], "warm_seconds": warm[1]} | firsts
 
 
-def _seconds(name: str, *arguments: Any) -> float:
+def _seconds(name: str, *arguments: Any) -> list[float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
             return process.submit(_start, *arguments).result()
@@ -35,11 +36,12 @@ def _seconds(name: str, *arguments: Any) -> float:
             raise BenchmarkError(f"the process that started {name} failed: {first_line(error)}") from error
 
 
-def _start(caches: str, build: Callable[[], Any], config: Config | None, quantize: str | None) -> float:
+def _start(caches: str, build: Callable[[], Any], config: Config | None, quantize: str | None) -> list[float]:
+    """The seconds until a call for one token has ended, and then a call that decodes."""
     os.environ.update({name: os.path.join(caches, name) for name in _CACHES})
     model = build()
     prompt = torch.ones(1, _PROMPT, dtype=torch.int64, device=model.device)
-    settings: dict[str, Any] = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    settings: dict[str, Any] = {"do_sample": False, "pad_token_id": 0, "eos_token_id": None}
     began = time.monotonic()
     if config:
         optimize(model, config, quantize)
@@ -47,5 +49,8 @@ def _start(caches: str, build: Callable[[], Any], config: Config | None, quantiz
         settings["cache_implementation"] = "static"
         if quantize:
             quantize_with_torchao(model)
-    model.generate(prompt, attention_mask=prompt, do_sample=False, pad_token_id=0, **settings).cpu()
-    return time.monotonic() - began
+    seconds = []
+    for count in (1, _NEW_TOKENS):
+        model.generate(prompt, attention_mask=prompt, max_new_tokens=count, **settings).cpu()
+        seconds.append(time.monotonic() - began)
+    return seconds
