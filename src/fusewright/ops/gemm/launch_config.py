@@ -83,7 +83,8 @@ def _prefetch(problem: Problem, target: Target) -> int:
 
 def _tile(problem: Problem, tokens: int, target: Target) -> tuple[int, int, int]:
     """A program that has a core to itself needs twice the bytes in flight of those that share one."""
-    block_n, step = 64, BLOCK if problem.blocks and target.arch != "sm_90" else 256  # bytes of each row
+    takes_two_blocks = target.arch == "sm_90" and tokens <= 32  # elsewhere they would spill, or cost stages
+    block_n, step = 64, BLOCK if problem.blocks and not takes_two_blocks else 256  # bytes of each row
     shares_cores = problem.size_n > block_n * target.cores and tokens < 64
     in_flight = (1280 if problem.gated else 768) if shares_cores else 1536
     plain_fp8 = problem.fp8 and not (problem.blocks or problem.gated)
