@@ -50,7 +50,7 @@ def _accumulate(total, x, factor, weight, scale, rows, first, step, OP: tl.const
     qdata = _read(weight + row_offset(rows, OP) + k_offset(offs_k, OP), offs_k, OP.size_k, CONFIG.block_k)
     if OP.format == "w8a8" and OP.groups > 1:
         is_one_block: tl.constexpr = OP.rows_per_scale % (CONFIG.block_n * OP.row_step) == 0
-        own = first if is_one_block and OP.size_n % CONFIG.block_n == 0 else rows
+        own = first if OP.lean_scales and is_one_block and OP.size_n % CONFIG.block_n == 0 else rows
         gain = tl.load(scale + own // OP.rows_per_scale * OP.groups + step).to(tl.float32)
         total += tl.dot(qdata, x).to(tl.float32) * (gain * factor)
     elif qdata.dtype == tl.int8:
@@ -175,7 +175,7 @@ def gemm_kernel(
         up, up_rows = tl.zeros_like(total), rows + OP.up_offset
         first = tile * CONFIG.block_n * OP.row_step
         # Without a count, only the MMA's operands are pipelined. A wide tile's scales would be many copies.
-        STAGES: tl.constexpr = None if OP.groups > 1 and CONFIG.tokens >= 64 else CONFIG.stages
+        STAGES: tl.constexpr = None if OP.lean_scales and CONFIG.tokens >= 64 else CONFIG.stages
         for step in tl.range(0, (OP.size_k + CONFIG.block_k - 1) // CONFIG.block_k, num_stages=STAGES):
             offs_k = step * CONFIG.block_k + tl.arange(0, CONFIG.block_k)[:, None]
             inside = live if OP.size_k % CONFIG.block_k == 0 else live & (offs_k < OP.size_k)

@@ -19,6 +19,7 @@ from fusewright.ops.experts.launch_config import (
     ProjectionConfig,
     choose_config,
     goes_wide,
+    has_blocks_on_hopper,
     unpacks_first,
 )
 from fusewright.ops.experts.spec import MoeOperands, MoeSpec, input_quant
@@ -224,7 +225,7 @@ class _Launch:
         prefetch = _prefetch(weight) if prefetches else 0
         tensors = (self._router_weights, x, x.stride(0), weight, contiguous(projection.bias), out)
         return (*self._routing, *tensors), {
-            "OP": _options(spec, projection, self._problem.k, gated),
+            "OP": _options(spec, projection, self._problem, target, gated),
             "W": packing,
             "ACT": act_and_mul_options(spec.gate if gated else None),
             "CONFIG": GemmConfig(self._config.tokens, *config, prefetch, target.overlaps_launches),
@@ -232,8 +233,8 @@ class _Launch:
         }
 
 
-def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool) -> Any:
-    weight, scale = projection.weight, projection.scale
+def _options(spec: MoeSpec, projection: QuantWeight, problem: Problem, target: Target, gated: bool) -> Any:
+    weight, scale, k = projection.weight, projection.scale, problem.k
     _, rows, stored = weight.shape
     is_pair = gated and spec.gate.projections == 2  # without a gate, the kernels read one projection as both
     size_n, size_k, alternate = rows // (1 + is_pair), projection.size_k, is_pair and spec.interleaved
@@ -256,6 +257,7 @@ def _options(spec: MoeSpec, projection: QuantWeight, k: int, gated: bool) -> Any
         groups=1 if scale is None else scale.shape[2],
         rows_per_scale=1 if scale is None else projection.rows_per_scale,
         scale_count=0 if scale is None else scale.shape[1:].numel(),
+        lean_scales=has_blocks_on_hopper(problem, target),  # elsewhere that spills
         shuffle=spec.shuffle,
     )
 

@@ -65,11 +65,11 @@ def choose_config(problem: Problem, target: Target, suits_mma: bool = False) -> 
     else:
         tokens = 16 if problem.sparse or per_expert <= 8 else 32 if per_expert <= 16 else 64
         tokens = 128 if per_expert > 64 + 64 * (problem.format == "w8a8") or not target.is_gpu else tokens
-        tokens = min(tokens, 64) if _has_blocks_on_hopper(problem, target) else tokens
+        tokens = min(tokens, 64) if has_blocks_on_hopper(problem, target) else tokens
     return with_tokens(tokens, problem, target)
 
 
-def _has_blocks_on_hopper(problem: Problem, target: Target) -> bool:
+def has_blocks_on_hopper(problem: Problem, target: Target) -> bool:
     """Each step waits for its product, so two small programs on a core beat one large one."""
     return problem.format == "w8a8" and problem.gate_up_group > 0 and target.arch == "sm_90"
 
@@ -136,7 +136,7 @@ def _gemm_config(tokens: int, gated: bool, problem: Problem, target: Target) -> 
         threads = 256 if tokens > 64 else 128
         if problem.format == "w8a8":  # each step has an accumulator of its own
             block_n, threads = 64 if gated else 128, 256
-            threads = 128 if tokens == 64 and _has_blocks_on_hopper(problem, target) else threads
+            threads = 128 if tokens == 64 and has_blocks_on_hopper(problem, target) else threads
             stages = 3 if gated and target.arch == "sm_100" else stages  # a fourth spills there
     block_k = step * 8 // max(problem.weight_bits, problem.input_bits // 2)
     return ProjectionConfig(block_n, block_k, stages, max(threads // target.wave_size, 4))
