@@ -128,5 +128,5 @@ def test_the_benchmarks_parts_and_the_plug_in_s_settings(monkeypatch):
     kernels = []
     for name, _, value in switches:
         monkeypatch.setenv(name, value)
-        kernels.append(tuple(Settings.from_environment().kernels))
+        kernels.append(Settings.from_environment().offered)
     assert kernels == [(), ("norm", "fp8_linear", "moe")]
