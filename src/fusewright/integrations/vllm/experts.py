@@ -32,10 +32,14 @@ class _Offered(FusedMoEMethodBase):
     _direct: DirectKernels
     _kernel: Kernel | None = None
     _held: list[Held]
-    _is_alone = False  # vLLM's kernel is not set up, so ours takes every step
+
+    @property
+    def _is_alone(self) -> bool:
+        """vLLM's kernel is not set up, so ours takes every step."""
+        return self._kernel is not None and not self._direct.by_default
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._kernel, self._is_alone = None, False
+        self._kernel = None
         try:
             require_fresh_weights("moe", Kept if self._direct.by_default else ConfigError)
             if unsupported := _unsupported_reason(layer):
@@ -48,7 +52,6 @@ class _Offered(FusedMoEMethodBase):
         else:
             if kernel := _choose(self._direct, layer, found):
                 self._kernel, self._held = kernel, [projection.held for projection in found]
-                self._is_alone = not self._direct.by_default
         if self._is_alone:
             for projection in found:
                 projection.install(layer)
