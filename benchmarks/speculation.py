@@ -25,7 +25,7 @@ from transformers import AutoTokenizer
 import fusewright as fw
 from benchmarks import engine
 from benchmarks.engines import MODELS
-from benchmarks.side_by_side import Case, run_cases
+from benchmarks.side_by_side import Case, all_results
 from benchmarks.tables import SPECULATION_RESULTS
 from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
@@ -273,19 +273,17 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--output", type=Path, default=SPECULATION_RESULTS)
     options = parser.parse_args()
-    if not options.gsm8k.is_file() or not torch.cuda.is_available():
-        parser.error("measuring needs GSM8K's file, and a GPU that torch sees")
-    gpu = torch.cuda.get_device_properties(0)
+    if not options.gsm8k.is_file():
+        parser.error("measuring needs GSM8K's file")
+    results = all_results(cases(options.model, options.gsm8k), 3600)
     stored: dict[str, Any] = {
         "format": FORMAT,
-        "gpu": gpu.name,
+        "gpu": torch.cuda.get_device_name(),
         "model": options.model,
         "shapes": [],
         "text": [],
     }
-    for case, result in run_cases(cases(options.model, options.gsm8k), gpu.total_memory // 2**30, 3600):
-        if "error" in result:
-            sys.exit(f"{case.name}: {result['error']}\n{options.output} is unchanged")
+    for result in results.values():
         for key, rows in result.items():
             stored[key] += rows
     write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
