@@ -112,6 +112,13 @@ def _writing_to_aliases(x, stores):
     return x
 
 
+def _writing_to_a_transpose(x, _):
+    for _ in range(DEPTH):
+        scores = (x.mT @ x).mT.tril_()
+        x = attend(x) @ scores
+    return x
+
+
 def _all_different(x, _):
     for index in range(DEPTH):
         x = attend(x + index)
@@ -124,6 +131,7 @@ def _all_different(x, _):
         (_under_autocast, "spans its layers"),
         (_with_gradients, "changes a setting"),
         (_writing_to_aliases, "share their memory"),
+        (_writing_to_a_transpose, "written in place"),
         (_all_different, "its layers differ"),
     ],
 )

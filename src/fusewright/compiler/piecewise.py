@@ -164,6 +164,9 @@ class PiecewiseGraph:
         )
         if len(set(memory)) < len(memory):  # a write to one would have to show in the other
             raise CannotSplit("two inputs of a layer share their memory")
+        made = set(traced.storages(outputs)).difference(traced.storages(read))
+        if any(made.intersection(traced.storages([n])) and _may_change_strides(n) for n in nodes):
+            raise CannotSplit("a strided tensor that is written in place spans its layers")
         sizes = {symbol: None for node in read for symbol in traced.symbols_in(traced.example(node))}
         if not self._symbols.keys() >= sizes.keys():
             raise CannotSplit("a size between its layers depends on data")
@@ -181,6 +184,12 @@ def cut(module: GraphModule) -> PiecewiseGraph | None:
     if len(runs) <= _FEWEST_LAYERS or torch.is_grad_enabled():
         return None
     return PiecewiseGraph(module, [run for run in runs if run])
+
+
+def _may_change_strides(node: Node) -> bool:
+    """Compiled, an in-place op is its functional form, whose result may be contiguous."""
+    name, value = getattr(node.target, "__name__", str(node.target)), traced.example(node)
+    return name.partition(".")[0].endswith("_") and isinstance(value, Tensor) and not value.is_contiguous()
 
 
 def _is_layers_slice(node: Node, first_run: set[Node]) -> bool:
