@@ -265,8 +265,12 @@ def attention_kernel(
         if ROWS == 16:  # warps then divide the keys, so their sums meet only after the loop
             state = state[0], tl.where(own[None, :] == 0, state[1], 0.0), state[2]
         for step in tl.range(0, skipped, CONFIG.keys, num_stages=CONFIG.stages):
-            solid = (aligned + (skipped_from + step) * turns).to(tl.int64) + own.to(tl.int64)[:, None]
-            k_rows, v_rows = k + solid * k_strides[2], v + solid * v_strides[2]
+            solid, within = (aligned + (skipped_from + step) * turns).to(tl.int64), own.to(tl.int64)[:, None]
+            if V_SPAN > 128:  # each way of adding spills at the other's widths
+                k_rows = k + solid * k_strides[2] + within * k_strides[2]
+                v_rows = v + solid * v_strides[2] + within * v_strides[2]
+            else:
+                k_rows, v_rows = k + (solid + within) * k_strides[2], v + (solid + within) * v_strides[2]
             state = _attend(state, query, rope_query, key_scale, k_rows, v_rows, True, None, OP)
         if ROWS == 16:
             state = state[0], tl.sum(state[1], 1, keep_dims=True), state[2]
@@ -304,6 +308,8 @@ def attention_kernel(
             result = result * new_decay + new_weight * stored_value.to(tl.float32)
     if v_scale is not None:
         result *= value_scale
+    if V_SPAN > 128:  # anew, since keeping them through the loops would spill
+        tokens = rows // OP.group
     store_share((best, total, result), out, log_sums, batch * token_count + tokens, heads, live, OP)
 
 
