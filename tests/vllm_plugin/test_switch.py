@@ -86,7 +86,7 @@ def test_who_has_the_all_reduce(switch, disabled, fused_by_vllm, why, monkeypatc
     config.parallel_config.disable_custom_all_reduce = disabled
     config.compilation_config.pass_config.fuse_allreduce_rms = fused_by_vllm
     monkeypatch.setattr(engine, "current_platform", SimpleNamespace(is_cuda=lambda: True))
-    hooks._leave_all_reduce(config)
+    hooks._settle(config)
     assert pass_of(config).config.enabled("fuse_allreduce_rms") == (why is None)
     notes = [note.message for note in engine_report(config).notes if note.code == "own_all_reduce"]
     assert [why in note for note in notes] == ([True] if why else [])

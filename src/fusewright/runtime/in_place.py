@@ -71,6 +71,8 @@ def _declined(request: Request, runner: ModelRunner, name: str) -> bool:
 
 
 class _Steps:
+    """Unlike `DraftSteps`, it keeps the mask exact, so it serves models that count positions from it."""
+
     def __init__(self, request: Request, runner: ModelRunner, inputs: dict[str, Any], choice: Choice) -> None:
         """`inputs` are for the step that follows the prompt, but for its token."""
         self._model, self._runner, self._choice, self._capacity = request.model, runner, choice, 0

@@ -40,8 +40,10 @@ def run_step(forward: Callable[..., Any], kwargs: dict[str, Any], run: Run) -> A
     traits = (tokens == 1, groups[0].write_slots is None, groups[0].page, torch.is_grad_enabled())
     variant = Variant("paged_decode" if decode else "paged_prefill", traits=traits)
     starts = _varying(cu_seqlens_q_of(kwargs), 0)
-    order = torch.arange(tokens, device=starts.device)
-    mark_varying(order, [0])
+    order = None  # one token's keys are dense as they come
+    if tokens > 1:
+        order = torch.arange(tokens, device=starts.device)
+        mark_varying(order, [0])
     output, writes = run(variant, _step, (forward, given, starts, order, groups, decode), {})
     for group, (slots, rows) in zip(groups, writes, strict=True):
         group.pool.index_copy_(0, slots, rows)
@@ -72,7 +74,9 @@ def _with_varying_sizes(group: CacheGroup) -> CacheGroup:
 class _Step(MasklessCache):
     """Stands in for the engine's cache. It keeps what the layers store, and gives them their attention."""
 
-    def __init__(self, cu_seqlens_q: Tensor, order: Tensor, groups: list[CacheGroup], decode: bool) -> None:
+    def __init__(
+        self, cu_seqlens_q: Tensor, order: Tensor | None, groups: list[CacheGroup], decode: bool
+    ) -> None:
         self._order = order
         self._cu_seqlens_q, self._groups, self._decode = cu_seqlens_q, groups, decode
         self.stored: dict[int, tuple[Tensor, Tensor]] = {}
@@ -84,8 +88,9 @@ class _Step(MasklessCache):
 
     def _own_copy(self, heads: Tensor) -> Tensor:
         """Written as to a cache, so that RoPE's kernel copies the values out of the merged projection."""
-        is_dense = heads.shape[2] == 1
-        return heads if is_dense else heads.new_empty(heads.shape).index_copy_(2, self._order, heads)
+        return (
+            heads if self._order is None else heads.new_empty(heads.shape).index_copy_(2, self._order, heads)
+        )
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         group = next(group for group in self._groups if layer in group.layers)
@@ -103,7 +108,7 @@ def _step(
     forward: Callable[..., Any],
     given: dict[str, Any],
     cu_seqlens_q: Tensor,
-    order: Tensor,
+    order: Tensor | None,
     groups: list[CacheGroup],
     decode: bool,
 ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:

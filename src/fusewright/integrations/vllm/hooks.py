@@ -69,8 +69,7 @@ def _wrap_once() -> None:
         if settings and pass_of(vllm_config) is None:  # a draft model's configuration is a copy
             _attach(vllm_config, settings)
         finish_config(vllm_config)
-        _leave_all_reduce(vllm_config)
-        _apply_defaults(vllm_config)
+        _settle(vllm_config)
 
     def start(wrapper: Any) -> None:
         init_device(wrapper)
@@ -99,18 +98,16 @@ def _attach(vllm_config: Any, settings: Settings) -> None:
             setattr(priorities, op, list(dict.fromkeys([name, *getattr(priorities, op)])))
 
 
-def _leave_all_reduce(vllm_config: Any) -> None:
-    own = pass_of(vllm_config)
-    if own and own.config.enabled("fuse_allreduce_rms") and why_vllm_reduces(vllm_config, own.settings):
-        without = EnginePass(replace(own.config, fuse_allreduce_rms=False), own.settings)
-        vllm_config.compilation_config.inductor_compile_config[HOOK] = without
-
-
-def _apply_defaults(vllm_config: Any) -> None:
+def _settle(vllm_config: Any) -> None:
+    """Decides what depends on vLLM's finished configuration."""
     if (own := pass_of(vllm_config)) is None:
         return
-    if (settings := with_defaults(vllm_config, own.config, own.settings)) != own.settings:
-        vllm_config.compilation_config.inductor_compile_config[HOOK] = EnginePass(own.config, settings)
+    config = own.config
+    if config.enabled("fuse_allreduce_rms") and why_vllm_reduces(vllm_config, own.settings):
+        config = replace(config, fuse_allreduce_rms=False)
+    settings = with_defaults(vllm_config, config, own.settings)
+    if (config, settings) != (own.config, own.settings):
+        vllm_config.compilation_config.inductor_compile_config[HOOK] = EnginePass(config, settings)
         install(settings)
     compile_apart(vllm_config, settings.host_bound)
 
