@@ -13,6 +13,7 @@ RESULTS = Path(__file__).with_name("results.json")
 ENGINE_RESULTS = RESULTS.with_name("engines.json")
 SPECULATION_RESULTS = RESULTS.with_name("speculation.json")
 LONG_RESULTS = RESULTS.with_name("long_contexts.json")
+STARTUP_RESULTS = RESULTS.with_name("startup.json")
 SERVER_RESULTS = RESULTS.with_name("servers.json")
 PLUGIN_RESULTS = RESULTS.with_name("plugin_kernels.json")
 

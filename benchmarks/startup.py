@@ -1,0 +1,76 @@
+"""Cold and warm starts of Fusewright, vLLM and stock torch.compile, from the end of loading weights.
+
+python -m benchmarks.startup
+
+All start side by side, each with compile caches of its own.
+"""
+
+import argparse
+import json
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+import fusewright as fw
+from benchmarks.engine import ENGINES
+from benchmarks.engines import MODELS
+from benchmarks.side_by_side import Case, all_results
+from benchmarks.tables import STARTUP_RESULTS
+from fusewright.files import write_atomically
+from fusewright.hf.configs import load_config
+from fusewright.hf.loading import random_model
+from fusewright.tools.bench.startup import PROMPT_TOKENS, Start, cold_and_warm, start_in_transformers
+
+FORMAT = 1
+CASES = [
+    Case(f"{model}-{engine}-start", f"{engine} {model}", gib, compilers=4, module="benchmarks.startup")
+    for model, gib in (("0.6b", 8), ("14b", 34))
+    for engine in ("fusewright", "vllm", "stock")
+]
+
+
+def _start_vllm(config: Any, precision: str, caches: str) -> tuple[float, Callable[[int], object]]:
+    """Its engine runs in this process, where the end of its loading can be seen."""
+    os.environ.update(VLLM_CACHE_ROOT=caches, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    load, loaded = BaseModelLoader.load_model, list[float]()
+
+    def timed_load(*args: Any, **kwargs: Any) -> Any:
+        model = load(*args, **kwargs)
+        loaded.append(time.monotonic())
+        return model
+
+    with mock.patch.object(BaseModelLoader, "load_model", timed_load):
+        generate = ENGINES["vllm"](config, precision, Path(caches))
+    return loaded[0], partial(generate, [[1] * PROMPT_TOKENS])
+
+
+def work(folder: Path, engine: str, name: str) -> None:
+    config, precision = load_config(str(MODELS[name].file)), MODELS[name].precision
+    start: Start = partial(_start_vllm, config, precision)
+    if engine != "vllm":
+        build = partial(random_model, config, torch.device("cuda"))
+        settings = fw.Config() if engine == "fusewright" else None
+        start = partial(start_in_transformers, build, settings, "fp8" if precision == "fp8" else None)
+    row = {"model": MODELS[name].label} | cold_and_warm(engine, start)
+    write_atomically(folder / "result.json", json.dumps(row))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--output", type=Path, default=STARTUP_RESULTS)
+    options = parser.parse_args()
+    rows = list(all_results(CASES, 3600).values())
+    stored = {"format": FORMAT, "gpu": torch.cuda.get_device_name(), "rows": rows}
+    write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
