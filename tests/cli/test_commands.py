@@ -51,6 +51,12 @@ def test_run_streams_the_unmodified_model_s_answer(fusewright, folder):
     assert graphs == (["decode"] if DEVICE.type == "cpu" else ["prefill", "sample", "decode"])
 
 
+def test_run_warms_up_on_the_fast_path(fusewright, folder, graphs):
+    options = ["--max-new-tokens", 8, "--config", "providers=reference"]
+    code, out, _ = fusewright("run", folder, "--prompt", "w5 w6", *options)
+    assert code == 0 and "Slower" not in out
+
+
 def test_run_names_what_costs_speed_and_prints_the_report_if_asked(fusewright, folder):
     options = ["--config", "providers=reference", "--config", "fuse_act=false", "--verbose"]
     with mock.patch("fusewright.hf.swaps._loop_fault", return_value=Reason(Code.UNCHECKED, "no memory")):

@@ -109,6 +109,7 @@ def _converse(
     """Returns the last answer's tokens a second."""
     from fusewright.cli.chat import Chat, messages
     from fusewright.cli.summary import TimedStreamer
+    from fusewright.runtime.request import EarlyStop
 
     drafts = not options.keys().isdisjoint(("prompt_lookup_num_tokens", "assistant_model"))
     chat, rehearsed = (Chat(model, tokenizer, keeps_cache=prompt is None) for _ in range(2))
@@ -118,7 +119,7 @@ def _converse(
         optimize()
         for _ in range(2):  # a step is captured when it runs again, and a later turn has a graph of its own
             ids = rehearsed.prompt(first) if prompt is None else ids
-            early = [_after(len(ids) + (32 if drafts else 4))]
+            early = [EarlyStop(len(ids) + (32 if drafts else 4))]
             rehearsed.answer(first, ids, **options, eos_token_id=None, stopping_criteria=early)
     rate = None
     for text in messages() if prompt is None else [prompt]:
@@ -137,8 +138,3 @@ def _share_seed() -> None:
     seed = [torch.seed()]
     torch.distributed.broadcast_object_list(seed, 0)
     torch.manual_seed(seed[0])
-
-
-def _after(length: int) -> Any:
-    """Ends the warm-up early, while it keeps the real call's cache and so its CUDA graph."""
-    return lambda ids, *_, **__: ids.new_full(ids.shape[:1], ids.shape[1] >= length).bool()

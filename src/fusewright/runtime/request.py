@@ -16,6 +16,13 @@ from fusewright.models.modules import origin
 _LONG_PROMPT = 2048
 
 
+class EarlyStop(MaxLengthCriteria):
+    """Ends a call early, which keeps the cache of its `max_length`, and so that size's CUDA graphs."""
+
+
+_LIMITS = (MaxLengthCriteria, EarlyStop)
+
+
 class Request:
     def __init__(
         self,
@@ -49,10 +56,10 @@ class Request:
         self.pad = (
             self.steps.pad_token(config) if any(hasattr(item, "eos_token_id") for item in criteria) else None
         )
-        limits = [item for item in criteria if type(item) is MaxLengthCriteria]
+        limits = [item for item in criteria if type(item) in _LIMITS]
         self._ends = [item for item in criteria if type(item) is EosTokenCriteria]
         self.max_ids = min((item.max_length for item in limits), default=math.inf)
-        others = (item for item in criteria if type(item) not in (MaxLengthCriteria, EosTokenCriteria))
+        others = (item for item in criteria if type(item) not in (*_LIMITS, EosTokenCriteria))
         self.other_criterion = next((origin(item)[1] for item in others), None)
         self.running = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
         self.runs_ahead = False  # a step may start before the host knows that it is needed
