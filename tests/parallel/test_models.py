@@ -1,5 +1,6 @@
 """Models that Transformers has sharded, against the unsharded ones."""
 
+import contextlib
 import json
 import shutil
 from dataclasses import replace
@@ -21,6 +22,7 @@ from fusewright.hf.experts.adapters import expert_modules, is_adapted
 from fusewright.hf.loading import load_model
 from fusewright.models.shards import summing_groups
 from fusewright.ops.all_reduce.communicator import communicators
+from fusewright.ops.dispatch import without_providers
 from fusewright.providers.triton import TritonProvider
 from fusewright.reporting.site import Reason
 from tests.support.checkpoints import write_compressed, write_fp8, write_mxfp4
@@ -252,7 +254,9 @@ def test_packed_checkpoints_are_sharded_as_they_load(world, tmp_path):
         )
         sizes = [sum(own.nbytes for own in each.model.layers.parameters()) for each in (model, whole)]
         assert sizes[0] < 0.85 * sizes[1], folder
-        assert relative_error(model(ids).logits, whole(ids).logits) < 1e-4, folder
+        # FP8 tensor cores sum in about 14 bits, so there the result depends on how K is split.
+        with without_providers() if folder.endswith("fp8") else contextlib.nullcontext():
+            assert relative_error(model(ids).logits, whole(ids).logits) < 1e-4, folder
     with pytest.raises(ModelError, match="packed and sharded"):
         model.save_pretrained(tmp_path / "again")
     quantized = fw.prepare(
