@@ -2,7 +2,7 @@
 
 import inspect
 import json
-import resource
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,8 +41,15 @@ def real_report(model, config, quantize=None):
     return fw.report(model)
 
 
+# `getrusage` would count this process's peak too, and those of its earlier children.
+WITH_PEAK = """import atexit, sys
+from fusewright.cli.main import main
+atexit.register(lambda: print(open("/proc/self/status").read(), file=sys.stderr))
+main()"""
+
+
 def explained_by_command(*arguments):
-    printed = subprocess.check_output([sys.executable, "-m", "fusewright", "explain", "--json", *arguments])
+    printed = subprocess.check_output([sys.executable, "-c", WITH_PEAK, "explain", "--json", *arguments])
     return fw.Report.from_dict(json.loads(printed))
 
 
@@ -147,9 +154,9 @@ def test_repeated_layers_get_the_sites_that_tracing_them_gives(family):
         ("qwen3-14b", ["--target", "h100"]),
     ],
 )
-def test_a_full_size_model_is_explained_in_little_memory(shape, options):
+def test_a_full_size_model_is_explained_in_little_memory(shape, options, capfd):
     report = explained_by_command(path := SHAPES / f"{shape}.json", *options)
-    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss < 4 * 2**20  # KiB
+    assert int(re.search(r"VmHWM:\s+(\d+) kB", capfd.readouterr().err)[1]) < 4 * 2**20
     layers = range(json.loads(path.read_text())["num_hidden_layers"])
     norms = {f"model.layers.{i}.{name}_layernorm" for i in layers for name in ("input", "post_attention")}
     plan = load_config(str(path)).base_model_tp_plan or {}
