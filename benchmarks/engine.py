@@ -21,7 +21,6 @@ from transformers import CompileConfig, StaticCache
 
 import fusewright as fw
 from benchmarks.checkpoint import DESCRIPTIONS, write_packed
-from benchmarks.side_by_side import running_seconds
 from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
 from fusewright.errors import BenchmarkError
@@ -38,19 +37,13 @@ Generate = Callable[..., int]
 WORKLOADS = {
     "64": ([64], 1),
     "512": ([512], 256),
+    "512-sampled": ([512], 256),
     "8192": ([8192], 64),
     "32x512": ([512] * 32, 64),
-}
-EXTRA_WORKLOADS = {
-    "512-sampled": ([512], 256),
-    "1000": ([1000], 1),
-    "64x512": ([512] * 64, 64),
-    "padded": ([64, 128, 192, 256], 1),
 }
 # For Fusewright alone. Their prefill takes seconds, so each is one call.
 LONG_WORKLOADS = {"32768": [32768], "131072": [131072], "32x8192": [8192] * 32}
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
-CACHE_TOKENS = 32768  # the workload "cache" has Fusewright hold so many, and gives its cache's bytes
 PACKED = ("w4a16", "mxfp4")  # the precisions that are loaded from a checkpoint
 _REPEATS, _WARM_UPS, _MOST_CALLS, _LONG_STEPS = 5, 3, 12, 64
 # vLLM's default goes up to 512 too, in more steps. With 64 sequences it would end at 128.
@@ -71,17 +64,10 @@ def _transformers(model: Any, options: Callable[[int, int], dict[str, Any]]) -> 
     model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
 
     def generate(prompts: list[list[int]], new: int, **sampling: float) -> int:
-        longest = max(map(len, prompts))
-        padded = np.array([[0] * (longest - len(prompt)) + prompt for prompt in prompts], np.int64)
-        ids = torch.from_numpy(padded).to(model.device)
-        settings = {
-            "max_new_tokens": new,
-            "do_sample": bool(sampling),
-            **sampling,
-            **options(len(prompts), longest),
-        }
+        ids = torch.from_numpy(np.array(prompts, np.int64)).to(model.device)
+        settings = {"max_new_tokens": new, "do_sample": bool(sampling), **sampling, **options(*ids.shape)}
         sequences = model.generate(ids, attention_mask=(ids > 0).long(), **settings).cpu()
-        assert sequences.shape[1] == longest + new
+        assert sequences.shape[1] == ids.shape[1] + new
         return int(sequences[-1, -1])
 
     return generate
@@ -185,15 +171,13 @@ def _vllm(*args: Any, **kwargs: Any) -> Generate:
 
 ENGINES: dict[str, Callable[..., Generate]] = {
     "fusewright": _fusewright,
+    "fusewright-fp8-cache": functools.partial(_fusewright, kv_cache_dtype="fp8"),
     "vllm": _vllm,
     # On Hopper vLLM prefers Machete for int4, which is faster only in prefill.
     "vllm-marlin": functools.partial(_vllm, environment={"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}),
-    "stock": _stock,
-}
-EXTRA_ENGINES = {
-    "fusewright-fp8-cache": functools.partial(_fusewright, kv_cache_dtype="fp8"),
     "vllm-triton-experts": functools.partial(_vllm, moe_backend="triton"),
     "vllm-plugin": functools.partial(_vllm, environment={"FUSEWRIGHT_VLLM": "1"}),
+    "stock": _stock,
 }
 
 
@@ -207,11 +191,7 @@ def settled(call: Callable[[], float]) -> float:
 
 def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any]:
     """Medians. A step is the whole call less the first token, over the tokens that follow."""
-    (lengths, new), chance, row = (
-        (WORKLOADS | EXTRA_WORKLOADS)[workload],
-        random.Random(0),
-        dict[str, Any](workload=workload),
-    )
+    (lengths, new), chance, row = WORKLOADS[workload], random.Random(0), dict[str, Any](workload=workload)
 
     def call(count: int) -> float:
         prompts, began = [chance.choices(range(3, vocabulary), k=n) for n in lengths], time.perf_counter()
@@ -253,36 +233,25 @@ def measure_long(generate: Any, workload: str, vocabulary: int) -> dict[str, Any
 
 @torch.no_grad()
 def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
-    config, rows, began = load_config(shape), [], running_seconds(folder)
+    config, rows = load_config(shape), []
     longest = max(
         (LONG_WORKLOADS[own][0] + _LONG_STEPS for own in workloads if own in LONG_WORKLOADS), default=0
     )
     if longest > getattr(config, "max_position_embeddings", longest):
         config.max_position_embeddings = 2 * longest  # as YaRN would, which changes no kernel
-    roomy = {"cache_gib": 7} if engine.startswith("vllm") and "64x512" in workloads else {}
-    generate = (ENGINES | EXTRA_ENGINES)[engine](config, precision, folder, **roomy)
+    generate = ENGINES[engine](config, precision, folder)
     torch.cuda.empty_cache()
     shutil.rmtree(folder / "checkpoint", ignore_errors=True)
     (folder / "loaded").touch()
-    generate([list(range(3, 67))], 2)
-    start = {"start_s": running_seconds(folder) - began}
-    print(start, file=sys.stderr, flush=True)
     packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine.partition("-")[0]])]
     versions = {name: importlib.metadata.version(name) for name in packages}
     for workload in workloads:
-        if workload in LONG_WORKLOADS:
-            rows.append(measure_long(generate, workload, config.vocab_size))
-        elif workload != "cache":
-            rows.append(measure(generate, workload, config.vocab_size))
-        elif hasattr(generate, "cache_bytes"):
-            generate([[3] * (CACHE_TOKENS - 2)], 2)
-            rows.append({"workload": workload, "bytes": generate.cache_bytes()})
-        print(rows[-1:], file=sys.stderr, flush=True)
+        timed = measure_long if workload in LONG_WORKLOADS else measure
+        rows.append(timed(generate, workload, config.vocab_size))
+        print(rows[-1], file=sys.stderr, flush=True)
     extras = {"bytes": json.loads(file.read_text())} if (file := folder / "bytes.json").exists() else {}
     if precision in PACKED:
         extras["tokens"] = [generate([list(range(first, first + 64))], 1) for first in range(3, 3200, 200)]
     if hasattr(generate, "report"):
         extras["notes"] = [note.message for note in generate.report().notes]
-    write_atomically(
-        folder / "result.json", json.dumps({"versions": versions, "rows": rows} | start | extras)
-    )
+    write_atomically(folder / "result.json", json.dumps({"versions": versions, "rows": rows} | extras))

@@ -2,6 +2,7 @@
 
 python -m benchmarks.engines [MODEL ...] [--engine NAME ...] [--workload NAME ...]
 
+Without options, each model has the engines and workloads of the docs' table.
 Engines start side by side as memory allows, and all others are stopped while one is timed.
 A run replaces all stored figures of its models, so that a model's engines are compared on one machine.
 """
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.chart import engines_chart
-from benchmarks.engine import ENGINES, EXTRA_ENGINES, EXTRA_WORKLOADS, LONG_WORKLOADS, PACKED, WORKLOADS
+from benchmarks.engine import ENGINES, LONG_WORKLOADS, WORKLOADS
 from benchmarks.publish import ENGINE_CHART
 from benchmarks.side_by_side import Case, all_results
 from benchmarks.tables import ENGINE_RESULTS
@@ -30,19 +31,24 @@ class Model(NamedTuple):
     precision: str
     gib: int  # while it runs
     bf16_gib: int  # its weights before they are quantized
+    engines: str = "fusewright vllm"
+    workloads: str = "64 512 8192"
 
     @property
     def file(self) -> Path:
         return Path("benchmarks", "shapes", f"{self.shape}.json")
 
 
+_WITH_STOCK, _BATCHED = "fusewright vllm stock", "64 512 8192 32x512"
 MODELS = {
-    "30b": Model("Qwen3-30B-A3B FP8", "qwen3-30b-a3b", "fp8", 40, 60),
-    "14b": Model("Qwen3-14B FP8", "qwen3-14b", "fp8", 26, 30),
-    "14b-block": Model("Qwen3-14B block FP8", "qwen3-14b", "block", 26, 0),
-    "14b-w4": Model("Qwen3-14B W4A16", "qwen3-14b", "w4a16", 19, 0),
-    "oss": Model("gpt-oss-20b MXFP4", "gpt-oss-20b", "mxfp4", 20, 0),
-    "0.6b": Model("Qwen3-0.6B bf16", "qwen3-0.6b", "bf16", 8, 2),
+    "30b": Model(
+        "Qwen3-30B-A3B FP8", "qwen3-30b-a3b", "fp8", 40, 60, "fusewright vllm vllm-triton-experts vllm-plugin"
+    ),
+    "14b": Model("Qwen3-14B FP8", "qwen3-14b", "fp8", 26, 30, _WITH_STOCK, "64 512 512-sampled 8192 32x512"),
+    "14b-block": Model("Qwen3-14B block FP8", "qwen3-14b", "block", 26, 0, "vllm vllm-plugin"),
+    "14b-w4": Model("Qwen3-14B W4A16", "qwen3-14b", "w4a16", 19, 0, "fusewright vllm vllm-marlin", _BATCHED),
+    "oss": Model("gpt-oss-20b MXFP4", "gpt-oss-20b", "mxfp4", 20, 0, workloads=_BATCHED),
+    "0.6b": Model("Qwen3-0.6B bf16", "qwen3-0.6b", "bf16", 8, 2, _WITH_STOCK, "64 512 512-sampled 8192"),
     "9b": Model("Qwen3.5-9B bf16", "qwen3.5-9b", "bf16", 26, 18),
     "35b": Model("Qwen3.5-35B-A3B FP8", "qwen3.5-35b-a3b", "fp8", 42, 70),
     "glm": Model("GLM-4.7-Flash FP8", "glm-4.7-flash", "fp8", 37, 60),
@@ -50,25 +56,15 @@ MODELS = {
 }
 
 
-def runs_on(engine: str, model: Model) -> bool:
-    """Stock Transformers dequantizes 4-bit weights. Block scales are there for the plug-in."""
-    if model.precision == "block":
-        return engine in ("vllm", "vllm-plugin")
-    return {
-        "vllm-marlin": model.precision == "w4a16",
-        "vllm-triton-experts": model.precision == "fp8" and "experts" in model.file.read_text(),
-        "stock": model.precision not in PACKED,
-    }.get(engine, True)
-
-
-def case_for(name: str, engine: str, workloads: Sequence[str]) -> Case:
-    model, arguments = MODELS[name], " ".join(workloads)
+def case_for(name: str, engine: str, workloads: Sequence[str] | None) -> Case:
+    model = MODELS[name]
+    workloads = workloads or (["512"] if engine == "stock" else model.workloads.split())  # each would compile
     gib = model.bf16_gib + 8 if engine == "stock" else model.gib  # torchao leaves experts in bf16
-    if engine.startswith("vllm"):  # its cache is of a fixed size
-        arguments = " ".join(own for own in workloads if own not in LONG_WORKLOADS)
+    if engine.startswith("vllm"):  # its cache is of a fixed size, and its best sampler needs FlashInfer
+        workloads = [own for own in workloads if own not in (*LONG_WORKLOADS, "512-sampled")]
     elif LONG_WORKLOADS.keys() & set(workloads):
         gib += 48 if "32x8192" in workloads else 24
-    command = f"{engine} {model.file} {model.precision} {arguments}"
+    command = f"{engine} {model.file} {model.precision} {' '.join(workloads)}"
     loading = 0 if engine.startswith("vllm") else model.bf16_gib
     return Case(
         f"{name}-{engine}", command, gib, compilers=4, module="benchmarks.engine", loading_gib=loading
@@ -81,7 +77,7 @@ def with_runs(stored: dict[str, Any], gpu: str, runs: list[dict[str, Any]]) -> d
     kept = [run for run in stored["runs"] if run["model"] not in measured] if stored.get("gpu") == gpu else []
     ordered = sorted(
         kept + runs,
-        key=lambda run: (labels.index(run["model"]), [*ENGINES, *EXTRA_ENGINES].index(run["engine"])),
+        key=lambda run: (labels.index(run["model"]), list(ENGINES).index(run["engine"])),
     )
     return {"format": FORMAT, "gpu": gpu, "runs": ordered}
 
@@ -89,10 +85,8 @@ def with_runs(stored: dict[str, Any], gpu: str, runs: list[dict[str, Any]]) -> d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--engine", action="append", choices=ENGINES | EXTRA_ENGINES)
-    parser.add_argument(
-        "--workload", action="append", choices=[*WORKLOADS, *EXTRA_WORKLOADS, *LONG_WORKLOADS, "cache"]
-    )
+    parser.add_argument("--engine", action="append", choices=ENGINES)
+    parser.add_argument("--workload", action="append", choices=[*WORKLOADS, *LONG_WORKLOADS])
     parser.add_argument("--output", type=Path, default=ENGINE_RESULTS)
     parser.add_argument("--chart", type=Path, default=ENGINE_CHART)
     parser.add_argument("--seconds", type=float, default=3600, help="Give up after so long.")
@@ -100,10 +94,9 @@ def main() -> None:
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"unknown model {min(unknown)!r}; choose from {', '.join(MODELS)}")
     cases = {
-        case_for(name, engine, options.workload or list(WORKLOADS)): (MODELS[name].label, engine)
-        for engine in options.engine or ENGINES
+        case_for(name, engine, options.workload): (MODELS[name].label, engine)
         for name in options.models or MODELS
-        if runs_on(engine, MODELS[name])
+        for engine in options.engine or MODELS[name].engines.split()
     }
     results = all_results(list(cases), options.seconds)
     runs = [{"model": model, "engine": own} | results[case.name] for case, (model, own) in cases.items()]

@@ -1,9 +1,8 @@
-"""The figures of docs/benchmarks.md, in named parts, or case by case.
+"""Layers and ops against stock torch.compile, in named parts, or case by case.
 
 python -m benchmarks.headline PART_OR_CASE ... [--output benchmarks/results.json] [--seconds 3600]
 
-Each case replaces its entry in the output file, and the other entries stay. All but `startup` run side by
-side, so give `batching-tuning` a command of its own, before `batching` and `batching-shallow`.
+Each case replaces its entry in the output file, and the other entries stay.
 """
 
 import argparse
@@ -24,20 +23,14 @@ FORMAT = 1
 # Details, and times that sharing the machine lengthens.
 _NOT_KEPT = ("report", "kernels", "warm_up_seconds", "compile_seconds")
 _FP8, _PREFILL = "--quantize fp8", "--work prefill --context 2048"
-_TUNED_GENERATE = "--work generate --peer tuned"  # the better setting for each of these models' layers
 
 
-def _case(name: str, kind: str, shape: str, options: str, gib: int, **process: Any) -> Case:
-    return Case(name, f"{kind} benchmarks/shapes/{shape}.json {options}".strip(), gib, **process)
+def _case(name: str, kind: str, shape: str, options: str, gib: int) -> Case:
+    return Case(name, f"{kind} benchmarks/shapes/{shape}.json {options}".strip(), gib)
 
 
-def _layers(name: str, shape: str, options: str, gib: int, kind: str = "model") -> Case:
-    return _case(name, kind, shape, f"--layers 3 --vocab 1024 {options}", gib)
-
-
-def _batching(name: str, options: str, gib: int, **process: Any) -> Case:
-    process |= {"flash_stand_in": True, "compilers": 8}
-    return _case(name, "batching", "qwen3-14b", f"{_FP8} {options}", gib, **process)
+def _layers(name: str, shape: str, options: str, gib: int) -> Case:
+    return _case(name, "model", shape, f"--layers 3 --vocab 1024 {options}", gib)
 
 
 PARTS = {
@@ -69,36 +62,6 @@ PARTS = {
         ),
         *(Case(f"all-reduce-{ranks}", f"allreduce --emulate {ranks}", 4) for ranks in (2, 4, 8)),
     ],
-    "fusions": [
-        _layers("14b-fp8-fusions", "qwen3-14b", _FP8, 6, "fusions"),
-        _layers("14b-fusions", "qwen3-14b", "", 5, "fusions"),
-        _layers("30b-fusions", "qwen3-30b-a3b", "", 7, "fusions"),
-    ],
-    "scale": [
-        _layers("14b-fp8-prefill-32768", "qwen3-14b", f"{_FP8} --work prefill --context 32768", 14),
-        _layers("14b-fp8-decode-256", "qwen3-14b", f"{_FP8} --batch 256", 44),
-    ],
-    "startup": [
-        _case("0.6b-startup", "startup", "qwen3-0.6b", "", 4, compilers=4, times_compiling=True),
-        _case("14b-startup", "startup", "qwen3-14b", _FP8, 34, compilers=4, times_compiling=True),
-    ],
-    "generate-14b": [
-        _case("14b-fp8-generate", "model", "qwen3-14b", f"{_FP8} {_TUNED_GENERATE}", 30, compilers=4)
-    ],
-    "generate-30b": [_case("30b-generate", "model", "qwen3-30b-a3b", _TUNED_GENERATE, 59, compilers=4)],
-    "generate-gpt-oss": [
-        _case("gpt-oss-generate", "model", "gpt-oss-20b-full-attention", _TUNED_GENERATE, 43, compilers=4)
-    ],
-    "batching-compiled": [_batching("14b-fp8-batching-compiled", "--stock compiled", 50)],
-    # The two parts after it have the same GEMMs, and find their tuning in Inductor's cache.
-    "batching-tuning": [
-        _batching("14b-fp8-tuning", "--layers 5 --stock tuned --requests 1", 9, only_fills_caches=True)
-    ],
-    # The engine's other settings are these, less their compiling.
-    "batching-shallow": [
-        _batching("14b-fp8-batching-shallow", "--layers 5 --stock compiled --stock tuned", 9)
-    ],
-    "batching": [_batching("14b-fp8-batching", "--stock tuned", 50)],
 }
 
 
@@ -132,10 +95,9 @@ def main() -> None:
         if "error" in result:
             failures.append(f"{case.name}: {result['error']}")
             continue
-        if not case.only_fills_caches:
-            entry = {"command": f"fusewright bench {case.command}", "commit": commit} | _kept(result)
-            stored.setdefault("cases", {})[case.name] = entry
-            write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
+        entry = {"command": f"fusewright bench {case.command}", "commit": commit} | _kept(result)
+        stored.setdefault("cases", {})[case.name] = entry
+        write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
         print(f"{case.name}: done after {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
     sys.exit("\n".join(failures) or None)
 

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from benchmarks.engine import VLLM_ENVIRONMENT
+from benchmarks.gsm8k import questions
 from benchmarks.side_by_side import Case, all_results
 from fusewright.files import write_atomically
 from fusewright.hf.loading import load_model, load_tokenizer
@@ -28,8 +29,7 @@ _PRECISIONS = ("bf16", "fp8")
 
 
 def _chats(problems: str) -> list[list[dict[str, str]]]:
-    lines = Path(problems).read_text(encoding="utf-8").splitlines()[:_QUESTIONS]
-    return [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines]
+    return [[{"role": "user", "content": text}] for text in questions(problems, _QUESTIONS)]
 
 
 def work(folder: Path, model: str, problems: str, precision: str, switch: str) -> None:

@@ -24,7 +24,7 @@ from benchmarks import serving
 from benchmarks.checkpoint import write_packed, write_tokenizer
 from benchmarks.engine import VLLM_ENVIRONMENT, VLLM_GRAPHS
 from benchmarks.engines import MODELS
-from benchmarks.side_by_side import Case, all_results, running_seconds
+from benchmarks.side_by_side import Case, all_results
 from benchmarks.tables import SERVER_RESULTS
 from fusewright import timing
 from fusewright.files import write_atomically
@@ -75,7 +75,7 @@ def work(folder: Path, server: str, checkpoint: str) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = os.environ | VLLM_ENVIRONMENT | {"FUSEWRIGHT_VLLM": str(int(server == "vllm-plugin"))}
-    url, began, rows = f"http://127.0.0.1:{port}", running_seconds(folder), list[dict[str, Any]]()
+    url, rows = f"http://127.0.0.1:{port}", list[dict[str, Any]]()
 
     def measure(clients: int, requests: int) -> None:
         rows.append(serving.measure(url, "none", clients, requests, _TOKENS, _TOKENS))
@@ -83,17 +83,16 @@ def work(folder: Path, server: str, checkpoint: str) -> None:
     process = subprocess.Popen(command(server, checkpoint, port), env=environment)
     try:
         _await_health(url, process)
-        start = {"start_s": running_seconds(folder) - began}
         for load in LOADS:
             timing.wall_seconds(functools.partial(measure, *load))
-            print(start, rows[-1], file=sys.stderr, flush=True)
+            print(rows[-1], file=sys.stderr, flush=True)
         likeliest = [
             " ".join(own.strip() for own in _likeliest_tokens(url, first)) for first in range(3, 3200, 200)
         ]
     finally:
         process.kill()  # its engine ends with this case's process group
         process.wait()
-    write_atomically(folder / "result.json", json.dumps({"rows": rows, "likeliest": likeliest} | start))
+    write_atomically(folder / "result.json", json.dumps({"rows": rows, "likeliest": likeliest}))
 
 
 def write_checkpoint(config: Any, precision: str, folder: Path) -> None:

@@ -30,10 +30,7 @@ class Case:
     name: str
     command: str  # the arguments of `fusewright bench`, or of `module`
     gib: int  # of the GPU's memory, at its peak
-    flash_stand_in: bool = False
     compilers: int = 1  # processes that build Inductor's kernels
-    only_fills_caches: bool = False
-    times_compiling: bool = False  # which other cases' work would lengthen, so it runs alone
     module: str | None = None  # whose `work` takes the command
     loading_gib: int = 0  # a higher peak, until it makes the file `loaded`
 
@@ -89,11 +86,7 @@ def _fits_beside(case: Case, running: Collection[Case], gib: int, folder: Path) 
         one.gib if (folder / one.name / "loaded").exists() else max(one.gib, one.loading_gib)
         for one in together
     )
-    return (
-        not any(one.times_compiling for one in together)
-        and sum(claims) <= gib
-        and len(together) <= len(os.sched_getaffinity(0))
-    )
+    return sum(claims) <= gib and len(together) <= len(os.sched_getaffinity(0))
 
 
 def _start(case: Case, folder: Path) -> subprocess.Popen[str]:
@@ -104,8 +97,7 @@ def _start(case: Case, folder: Path) -> subprocess.Popen[str]:
         "TORCHINDUCTOR_COMPILE_THREADS": str(case.compilers),
         "COLUMNS": "200",
     }
-    kind = case.module or ("flash" if case.flash_stand_in else "bench")
-    command = [sys.executable, "-m", __name__, str(own), kind, *shlex.split(case.command)]
+    command = [sys.executable, "-m", __name__, str(own), case.module or "bench", *shlex.split(case.command)]
     with FileLock(folder / "lock"):  # a process must not start beside a measurement
         process = subprocess.Popen(
             command,
@@ -131,17 +123,6 @@ def _signal_others(folder: Path, number: int) -> None:
             os.killpg(pid, number)
 
 
-def _note_pause(own: Path, began: float) -> None:
-    with (own / "pauses").open("a") as file:
-        print(time.monotonic() - began, file=file)
-
-
-def running_seconds(own: Path) -> float:
-    """A clock for the case in this folder, which stands still while others stop it."""
-    others = (file for file in own.parent.glob("*/pauses") if file.parent != own)
-    return time.monotonic() - sum(float(line) for file in others for line in file.read_text().split())
-
-
 def _work(own: Path, kind: str, arguments: list[str]) -> None:
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.runtime.benchmarking import benchmarker
@@ -156,7 +137,6 @@ def _work(own: Path, kind: str, arguments: list[str]) -> None:
             with lock, contextlib.ExitStack() as stack:
                 if alone:
                     stack.callback(_signal_others, own.parent, signal.SIGCONT)
-                    stack.callback(_note_pause, own, time.monotonic())
                     _signal_others(own.parent, signal.SIGSTOP)
                     time.sleep(_DRAIN)
                 return measure(*args, **kwargs)
@@ -173,13 +153,9 @@ def _work(own: Path, kind: str, arguments: list[str]) -> None:
         return tune(kernel, **options)
 
     benchmarker.benchmark_gpu = loaded_then_tuned
-    if kind not in ("flash", "bench"):
+    if kind != "bench":
         importlib.import_module(kind).work(own, *arguments)
         os._exit(0)  # an ordinary exit waits for vLLM's engine process
-    if kind == "flash":
-        from benchmarks.flash_stand_in import install
-
-        install(own / "site")
     from fusewright.cli.main import main
 
     sys.argv[1:] = ["bench", *arguments, "--output", str(own / "result.json")]

@@ -25,6 +25,7 @@ from transformers import AutoTokenizer
 import fusewright as fw
 from benchmarks import engine
 from benchmarks.engines import MODELS
+from benchmarks.gsm8k import questions
 from benchmarks.side_by_side import Case, all_results
 from benchmarks.tables import SPECULATION_RESULTS
 from fusewright import timing
@@ -72,10 +73,7 @@ def edit_prompts() -> list[str]:
 
 def prompt_sets(name: str, gsm8k: str) -> dict[str, list[list[int]]]:
     tokenizer = AutoTokenizer.from_pretrained(name)
-    questions = [
-        json.loads(line)["question"] for line in Path(gsm8k).read_text("utf-8").splitlines()[:_QUESTIONS]
-    ]
-    chats = {"edits": edit_prompts(), "gsm8k": questions}
+    chats = {"edits": edit_prompts(), "gsm8k": questions(gsm8k, _QUESTIONS)}
     return {
         kind: [
             tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[

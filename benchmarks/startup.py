@@ -2,7 +2,7 @@
 
 python -m benchmarks.startup
 
-All start side by side, each with compile caches of its own.
+They start side by side as memory allows, each with compile caches of its own.
 """
 
 import argparse
@@ -25,13 +25,14 @@ from benchmarks.tables import STARTUP_RESULTS
 from fusewright.files import write_atomically
 from fusewright.hf.configs import load_config
 from fusewright.hf.loading import random_model
+from fusewright.target import default_device
 from fusewright.tools.bench.startup import PROMPT_TOKENS, Start, cold_and_warm, start_in_transformers
 
 FORMAT = 1
 CASES = [
     Case(f"{model}-{engine}-start", f"{engine} {model}", gib, compilers=4, module="benchmarks.startup")
-    for model, gib in (("0.6b", 8), ("14b", 34))
-    for engine in ("fusewright", "vllm", "stock")
+    for model, gib in (("0.6b", 4), ("14b", 32))
+    for engine in ("fusewright", "stock", "vllm")
 ]
 
 
@@ -56,7 +57,7 @@ def work(folder: Path, engine: str, name: str) -> None:
     config, precision = load_config(str(MODELS[name].file)), MODELS[name].precision
     start: Start = partial(_start_vllm, config, precision)
     if engine != "vllm":
-        build = partial(random_model, config, torch.device("cuda"))
+        build = partial(random_model, config, default_device())
         settings = fw.Config() if engine == "fusewright" else None
         start = partial(start_in_transformers, build, settings, "fp8" if precision == "fp8" else None)
     row = {"model": MODELS[name].label} | cold_and_warm(engine, start)

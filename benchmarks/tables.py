@@ -83,89 +83,11 @@ def _layers(cases: Cases) -> Rows:
         ]
 
 
-def _by_case(
-    heading: list[str], cases: Cases, labels: dict[str, str], cells: Callable[[Any], list[str]]
-) -> Rows:
-    yield heading
-    missing = ["not measured", *[""] * (len(heading) - 2)]
-    yield from (
-        [label, *(cells(cases[name]) if name in cases else missing)] for name, label in labels.items()
-    )
-
-
-def _generate(cases: Cases) -> Rows:
-    def cells(case: Any) -> list[str]:
-        rows = contenders(case)
-        peaks = (
-            " / ".join(f"{row[key] / 1e9:.2f}" for row in rows[:2])
-            for key in ("peak_bytes", "peak_bytes_with_compile")
-        )
-        return [*(_figure(row["tokens_per_second"]) for row in rows), _figure(case["speedup"]), *peaks]
-
-    labels = {
-        "14b-fp8-generate": "Qwen3-14B FP8",
-        "30b-generate": "Qwen3-30B-A3B bf16",
-        "gpt-oss-generate": "gpt-oss-20b bf16",
-    }
-    heading = ["Tokens a second", "Stock", "Fusewright", "Roofline", "Speed-up", "Peak GB", "while compiling"]
-    return _by_case(heading, cases, labels, cells)
-
-
-def _batching(cases: Cases) -> Rows:
-    def cells(case: Any) -> list[str]:
-        speeds = {row["name"]: _figure(row["tokens_per_second"]) for row in case["rows"]}
-        names = ("stock, compiled", "stock, tuned", "fusewright")
-        return [*(speeds.get(name, "") for name in names), _figure(case["speedup"])]
-
-    labels = {
-        "14b-fp8-batching": "40 layers",
-        "14b-fp8-batching-shallow": "5 layers",
-        "14b-fp8-batching-compiled": "40 layers, peer not tuned",
-    }
-    heading = ["Output tokens a second", "`compiled`", "`tuned`", "Fusewright", "Speed-up"]
-    return _by_case(heading, cases, {name: label for name, label in labels.items() if name in cases}, cells)
-
-
-def _fusions(cases: Cases) -> Rows:
-    labels = {
-        "14b-fp8-fusions": "Qwen3-14B FP8",
-        "14b-fusions": "Qwen3-14B bf16",
-        "30b-fusions": "Qwen3-30B-A3B",
-    }
-    costs = [
-        {row["name"]: f"{row['slowdown'] - 1:+.1%}" for row in rows[1:]}
-        for rows in _labeled(cases, labels).values()
-    ]
-    yield ["Switched off", *labels.values()]
-    for switch in sorted({switch for column in costs for switch in column}):
-        yield [f"`{switch}`", *(column.get(switch, "") for column in costs)]
-
-
-def _scale(cases: Cases) -> Rows:
-    def cells(case: Any) -> list[str]:
-        rows = contenders(case)[:2]
-        return [
-            _pair(*(row["layer_us"] for row in rows)),
-            _pair(*(row["peak_bytes_with_compile"] / 1e9 for row in rows)),
-            " / ".join(f"{row['logit_error']:.3f}" for row in rows),
-        ]
-
-    labels = {
-        "14b-fp8-prefill": "prefill 2,048",
-        "14b-fp8-prefill-32768": "prefill 32,768",
-        "14b-fp8-decode-32": "decode 32",
-        "14b-fp8-decode-256": "decode 256",
-    }
-    return _by_case(["Qwen3-14B FP8", "Microseconds a layer", "Peak GB", "Logit error"], cases, labels, cells)
-
-
-def _startup(cases: Cases) -> Rows:
-    def cells(case: Any) -> list[str]:
-        keys = (f"{start}{until}_seconds" for until in ("_first_token", "") for start in ("cold", "warm"))
-        return [_pair(*(row[key] for row in case["rows"])) for key in keys]
-
-    labels = {"0.6b-startup": "Qwen3-0.6B bf16", "14b-startup": "Qwen3-14B FP8"}
-    return _by_case(["Seconds", "First token: cold", "warm", "Decoding: cold", "warm"], cases, labels, cells)
+def _startup(_: Cases) -> Rows:
+    yield ["Model", "Engine", "First token: cold", "warm", "Decoding: cold", "warm"]
+    keys = [f"{start}{until}_seconds" for until in ("_first_token", "") for start in ("cold", "warm")]
+    for row in json.loads(STARTUP_RESULTS.read_text())["rows"]:
+        yield [row["model"], row["name"], *(f"{row[key]:.1f}" for key in keys)]
 
 
 def _experts(cases: Cases) -> Rows:
@@ -205,25 +127,16 @@ def _engine_runs(results: Path = ENGINE_RESULTS) -> Iterator[tuple[Any, dict[str
         yield run, {row["workload"]: row for row in run["rows"]}
 
 
-def _times(rows: dict[str, Any], first_tokens: tuple[str, ...], steps: tuple[str, ...]) -> Iterator[str]:
-    for names, key in ((first_tokens, "first_token_ms"), (steps, "step_ms")):
-        yield from (_figure(rows[name][key]) if name in rows else "" for name in names)
-
-
 def _engines(_: Cases) -> Rows:
-    steps = ["Step: 512", "sampled", "8,192", "32 x 512"]
-    yield ["Model", "Engine", "Start, s", "First token: 64", "512", "8,192", *steps, "Cache at 32,768, MB"]
+    columns = {"first_token_ms": ("64", "512", "8192"), "step_ms": ("512", "512-sampled", "8192", "32x512")}
+    yield ["Model", "Engine", "First token: 64", "512", "8,192", "Step: 512", "sampled", "8,192", "32 x 512"]
     for run, rows in _engine_runs():
-        cells = _times(rows, ("64", "512", "8192"), ("512", "512-sampled", "8192", "32x512"))
-        cache = _figure(rows["cache"]["bytes"] / 1e6) if "cache" in rows else ""
-        yield [run["model"], run["engine"], _figure(run["start_s"]), *cells, cache]
-
-
-def _plugin_loads(_: Cases) -> Rows:
-    yield ["Model", "Engine", "First token: 1,000", "64 x 512", "Step: 64 x 512"]
-    for run, rows in _engine_runs():
-        if "64x512" in rows:
-            yield [run["model"], run["engine"], *_times(rows, ("1000", "64x512"), ("64x512",))]
+        cells = (
+            _figure(rows[name][key]) if name in rows else ""
+            for key, names in columns.items()
+            for name in names
+        )
+        yield [run["model"], run["engine"], *cells]
 
 
 def _plugin_kernels(_: Cases) -> Rows:
@@ -279,16 +192,11 @@ TABLES = {
     "draft steps": _draft_steps,
     "draft speeds": _draft_speeds,
     "engines": _engines,
-    "plug-in loads": _plugin_loads,
     "plug-in kernels": _plugin_kernels,
     "servers": _servers,
     "long contexts": _long_contexts,
     "norms": _norms,
     "layers": _layers,
-    "generate": _generate,
-    "batching": _batching,
-    "fusions": _fusions,
-    "scale": _scale,
     "start-up": _startup,
     "experts": _experts,
     "expert rooflines": _expert_rooflines,

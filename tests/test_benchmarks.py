@@ -21,6 +21,7 @@ from benchmarks import (
     servers,
     side_by_side,
     speculation,
+    startup,
     tables,
 )
 from benchmarks.side_by_side import Case, run_cases
@@ -49,18 +50,6 @@ def test_the_page_shows_the_stored_figures_of_one_gpu():
     assert len({case["card"] for case in cases.values()}) == 1
 
 
-def test_batching_against_the_untuned_peer_gets_a_row_of_its_own():
-    (case,) = headline.PARTS["batching-compiled"]
-    rows = [
-        {"name": "stock, compiled", "tokens_per_second": 200},
-        {"name": "fusewright", "tokens_per_second": 300},
-    ]
-    others = {name: stored for name, stored in CASES.items() if name != case.name}
-    *kept, added = tables.TABLES["batching"](others | {case.name: {"rows": rows, "speedup": 1.5}})
-    assert kept == list(tables.TABLES["batching"](others))
-    assert added == ["40 layers, peer not tuned", "200", "", "300", "1.50"]
-
-
 def test_each_stored_figure_came_from_today_s_command_within_its_memory():
     for name, stored in CASES.items():
         assert stored["command"] == f"fusewright bench {DECLARED[name].command}"
@@ -72,31 +61,22 @@ def test_a_run_stores_what_it_measured_and_keeps_the_rest(tmp_path, monkeypatch)
     output = tmp_path / "results.json"
     output.write_text(json.dumps({"format": 1, "cases": CASES}))
     results = {
-        "14b-fp8-tuning": {"rows": []},
-        "14b-fp8-batching-shallow": {"rows": [{"name": "fusewright", "report": {}}]},
-        "14b-fp8-batching": {"error": "time ran out"},
+        "rows": {"rows": [{"name": "fusewright", "report": {}}]},
+        "30b-even": {"error": "time ran out"},
     }
     monkeypatch.setattr(headline, "run_cases", lambda cases, *_: [(one, results[one.name]) for one in cases])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36))
     monkeypatch.setattr(sys, "argv", ["headline", *results, "--output", str(output), "--commit", "abc"])
-    with pytest.raises(SystemExit, match=r"^14b-fp8-batching: time ran out$"):
+    with pytest.raises(SystemExit, match=r"^30b-even: time ran out$"):
         headline.main()
-    name = "14b-fp8-batching-shallow"
+    name = "rows"
     measured = {"command": CASES[name]["command"], "commit": "abc", "rows": [{"name": "fusewright"}]}
     assert json.loads(output.read_text())["cases"] == CASES | {name: measured}
 
 
-@pytest.mark.parametrize(
-    ("names", "gib", "companions"),
-    [
-        (["rows", "30b-even"], 80, [0, 1]),
-        (["rows", "30b-even"], 15, [0, 0]),
-        (["0.6b-startup", "rows"], 80, [0, 0]),
-        (["rows", "0.6b-startup"], 80, [0, 0]),
-    ],
-)
-def test_cases_share_the_gpu_if_they_fit_and_none_times_compiling(monkeypatch, names, gib, companions):
+@pytest.mark.parametrize(("gib", "companions"), [(80, [0, 1]), (15, [0, 0])])
+def test_cases_share_the_gpu_if_they_fit(monkeypatch, gib, companions):
     running, seen = [], []
 
     def start(case, folder):
@@ -109,7 +89,7 @@ def test_cases_share_the_gpu_if_they_fit_and_none_times_compiling(monkeypatch, n
     monkeypatch.setattr(side_by_side, "_end", lambda _: None)
     monkeypatch.setattr(side_by_side, "_signal_others", lambda *_: None)
     monkeypatch.setattr(side_by_side.os, "sched_getaffinity", lambda _: range(16))
-    for case, _ in run_cases([DECLARED[name] for name in names], gib, 60):
+    for case, _ in run_cases([DECLARED["rows"], DECLARED["30b-even"]], gib, 60):
         running.remove(case)
     assert seen == companions
 
@@ -122,9 +102,9 @@ def test_cases_that_do_not_end_in_time_are_named():
 def test_an_engine_is_timed_on_new_prompts_of_the_workload_s_lengths():
     stock, calls = tiny_model(num_hidden_layers=1), []
     generate = engine._transformers(stock, lambda batch, length: {})
-    row = engine.measure(lambda prompts, new: (calls.append(prompts), generate(prompts, new)), "padded", 96)
+    row = engine.measure(lambda prompts, new: (calls.append(prompts), generate(prompts, new)), "64", 96)
     assert row.keys() == {"workload", "first_token_ms"}
-    assert {tuple(map(len, prompts)) for prompts in calls} == {(64, 128, 192, 256)}
+    assert {tuple(map(len, prompts)) for prompts in calls} == {(64,)}
     assert len({str(prompts) for prompts in calls}) == len(calls)
 
 
@@ -164,6 +144,34 @@ def test_a_random_checkpoint_loads_at_its_own_size(family, precision, tmp_path):
     model = load_model(str(tmp_path), DEVICE)
     assert 0.99 * size < sum(tensor.nbytes for tensor in model.state_dict().values()) <= size
     assert 0.1 < model(tokens()).logits.std() < 1
+
+
+def test_every_engine_s_start_is_stored_and_gets_a_row(tmp_path, monkeypatch):
+    def run_cases(cases, *_):
+        for case in cases:
+            startup.work(tmp_path, *case.command.split())
+            yield case, json.loads((tmp_path / "result.json").read_text())
+
+    output = tmp_path / "startup.json"
+    monkeypatch.setattr(
+        "fusewright.tools.bench.startup._in_a_new_process", lambda *_: [next(clock), next(clock)]
+    )
+    monkeypatch.setattr(side_by_side, "run_cases", run_cases)
+    monkeypatch.setattr(startup, "default_device", lambda: DEVICE)
+    monkeypatch.setattr(tables, "STARTUP_RESULTS", output)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36, name="GPU")
+    )
+    monkeypatch.setattr(sys, "argv", ["startup", "--output", str(output)])
+    clock = itertools.count()
+    startup.main()
+    heading, *rows = tables.TABLES["start-up"](CASES)
+    assert heading[2:] == ["First token: cold", "warm", "Decoding: cold", "warm"]
+    assert rows[0] == ["Qwen3-0.6B bf16", "fusewright", "0.0", "2.0", "1.0", "3.0"]
+    assert [row[:2] for row in rows[3:]] == [
+        ["Qwen3-14B FP8", own] for own in ("fusewright", "stock", "vllm")
+    ]
 
 
 def test_a_step_that_takes_no_time_is_refused(monkeypatch):

@@ -1,4 +1,4 @@
-"""Ten times the usual sizes, and a long life. Time is left to `python -m benchmarks.headline scale`."""
+"""Ten times the usual sizes, and a long life."""
 
 import gc
 import random
