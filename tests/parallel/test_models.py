@@ -1,6 +1,5 @@
 """Models that Transformers has sharded, against the unsharded ones."""
 
-import contextlib
 import json
 import shutil
 from dataclasses import replace
@@ -254,9 +253,13 @@ def test_packed_checkpoints_are_sharded_as_they_load(world, tmp_path):
         )
         sizes = [sum(own.nbytes for own in each.model.layers.parameters()) for each in (model, whole)]
         assert sizes[0] < 0.85 * sizes[1], folder
-        # FP8 tensor cores sum in about 14 bits, so there the result depends on how K is split.
-        with without_providers() if folder.endswith("fp8") else contextlib.nullcontext():
-            assert relative_error(model(ids).logits, whole(ids).logits) < 1e-4, folder
+        expected, kernel_error = whole(ids).logits, 0.0
+        if folder.endswith("fp8"):  # tensor cores sum FP8 in few bits, and then the split of K matters
+            with without_providers():
+                exact = whole(ids).logits
+                assert relative_error(model(ids).logits, exact) < 1e-4
+            kernel_error = relative_error(expected, exact)
+        assert relative_error(model(ids).logits, expected) < max(1e-4, 2 * kernel_error), folder
     with pytest.raises(ModelError, match="packed and sharded"):
         model.save_pretrained(tmp_path / "again")
     quantized = fw.prepare(
