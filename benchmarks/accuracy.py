@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--provider", default="triton")
     options = parser.parse_args()
     text = "\n\n".join(
-        "\n".join(json.loads(line).values()) for line in options.texts.read_text().splitlines()
+        "\n".join(json.loads(line).values()) for line in options.texts.read_text("utf-8").splitlines()
     )
     ids = load_tokenizer(options.model)(text, return_tensors="pt", verbose=False).input_ids[0]
     windows = ids.unfold(0, options.length, options.length)[: options.windows].to(DEVICE)

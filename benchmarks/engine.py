@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -27,7 +26,6 @@ from fusewright.errors import BenchmarkError
 from fusewright.files import write_atomically
 from fusewright.hf.configs import load_config
 from fusewright.hf.loading import random_model
-from fusewright.runtime.request import Request
 from fusewright.tools.bench.peers import PEER_OPTIONS, quantize_with_torchao
 
 # Gives each prompt so many new tokens, and returns the very last. Keywords are `SAMPLING`.
@@ -41,11 +39,9 @@ WORKLOADS = {
     "8192": ([8192], 64),
     "32x512": ([512] * 32, 64),
 }
-# For Fusewright alone. Their prefill takes seconds, so each is one call.
-LONG_WORKLOADS = {"32768": [32768], "131072": [131072], "32x8192": [8192] * 32}
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 PACKED = ("w4a16", "mxfp4")  # the precisions that are loaded from a checkpoint
-_REPEATS, _WARM_UPS, _MOST_CALLS, _LONG_STEPS = 5, 3, 12, 64
+_REPEATS, _WARM_UPS, _MOST_CALLS = 5, 3, 12
 # vLLM's default goes up to 512 too, in more steps. With 64 sequences it would end at 128.
 VLLM_GRAPHS = [1, 2, 4, *range(8, 65, 8), 128, 256, 512]
 VLLM_ENVIRONMENT = {
@@ -60,7 +56,8 @@ VLLM_ENVIRONMENT = {
 }
 
 
-def _transformers(model: Any, options: Callable[[int, int], dict[str, Any]]) -> Generate:
+def in_transformers(model: Any, options: Callable[[int, int], dict[str, Any]] = lambda *_: {}) -> Generate:
+    """Token 0 is padding. `options` is given the batch and the length."""
     model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
 
     def generate(prompts: list[list[int]], new: int, **sampling: float) -> int:
@@ -94,10 +91,10 @@ def optimized(config: Any, precision: str, folder: Path, **settings: Any) -> Any
     return model
 
 
-def _fusewright(config: Any, precision: str, folder: Path, **settings: Any) -> Generate:
-    model = optimized(config, precision, folder, **settings)
-    generate: Any = _transformers(model, lambda batch, length: {})
-    generate.cache_bytes, generate.report = model.generate.cache_bytes, lambda: fw.report(model)
+def _fusewright(config: Any, precision: str, folder: Path) -> Generate:
+    model = optimized(config, precision, folder)
+    generate: Any = in_transformers(model)
+    generate.report = lambda: fw.report(model)
     return generate
 
 
@@ -115,7 +112,7 @@ def _stock(config: Any, precision: str, folder: Path) -> Generate:
         cache_for(batch, length).reset()
         return {CACHE_ARGUMENT: cache_for(batch, length), "compile_config": compiling}
 
-    return _transformers(model, options)
+    return in_transformers(model, options)
 
 
 def vllm_engine(
@@ -171,7 +168,6 @@ def _vllm(*args: Any, **kwargs: Any) -> Generate:
 
 ENGINES: dict[str, Callable[..., Generate]] = {
     "fusewright": _fusewright,
-    "fusewright-fp8-cache": functools.partial(_fusewright, kv_cache_dtype="fp8"),
     "vllm": _vllm,
     # On Hopper vLLM prefers Machete for int4, which is faster only in prefill.
     "vllm-marlin": functools.partial(_vllm, environment={"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}),
@@ -213,32 +209,9 @@ def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any
     return row
 
 
-def measure_long(generate: Any, workload: str, vocabulary: int) -> dict[str, Any]:
-    """The median time between the tokens of one call, its cache's bytes, and the GPU's at the peak."""
-    lengths, times, publish = LONG_WORKLOADS[workload], list[float](), Request.publish
-    for first in (3, 0):  # the later chunks of a long prompt have a mask, as padding has
-        generate([[first, *range(3, 66)]] * len(lengths), 2)
-    prompts = [random.choices(range(3, vocabulary), k=length) for length in lengths]
-
-    def noted(request: Request, tokens: torch.Tensor) -> None:
-        times.append(time.perf_counter())
-        publish(request, tokens)
-
-    torch.cuda.reset_peak_memory_stats()
-    with mock.patch.object(Request, "publish", noted):
-        timing.wall_seconds(lambda: generate(prompts, _LONG_STEPS))
-    memory = {"bytes": generate.cache_bytes(), "peak_bytes": torch.cuda.max_memory_allocated()}
-    return {"workload": workload, "step_ms": float(np.median(np.diff(times))) * 1e3} | memory
-
-
 @torch.no_grad()
 def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
     config, rows = load_config(shape), []
-    longest = max(
-        (LONG_WORKLOADS[own][0] + _LONG_STEPS for own in workloads if own in LONG_WORKLOADS), default=0
-    )
-    if longest > getattr(config, "max_position_embeddings", longest):
-        config.max_position_embeddings = 2 * longest  # as YaRN would, which changes no kernel
     generate = ENGINES[engine](config, precision, folder)
     torch.cuda.empty_cache()
     shutil.rmtree(folder / "checkpoint", ignore_errors=True)
@@ -246,8 +219,7 @@ def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str)
     packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine.partition("-")[0]])]
     versions = {name: importlib.metadata.version(name) for name in packages}
     for workload in workloads:
-        timed = measure_long if workload in LONG_WORKLOADS else measure
-        rows.append(timed(generate, workload, config.vocab_size))
+        rows.append(measure(generate, workload, config.vocab_size))
         print(rows[-1], file=sys.stderr, flush=True)
     extras = {"bytes": json.loads(file.read_text())} if (file := folder / "bytes.json").exists() else {}
     if precision in PACKED:

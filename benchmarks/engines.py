@@ -4,25 +4,22 @@ python -m benchmarks.engines [MODEL ...] [--engine NAME ...] [--workload NAME ..
 
 Without options, each model has the engines and workloads of the docs' table.
 Engines start side by side as memory allows, and all others are stopped while one is timed.
-A run replaces all stored figures of its models, so that a model's engines are compared on one machine.
+When all of a model's engines have run, they replace its stored figures, so that those are from one machine.
 """
 
 import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from benchmarks.chart import engines_chart
-from benchmarks.engine import ENGINES, LONG_WORKLOADS, WORKLOADS
+from benchmarks.engine import ENGINES, PACKED, WORKLOADS
 from benchmarks.publish import ENGINE_CHART
-from benchmarks.side_by_side import Case, all_results
+from benchmarks.side_by_side import Case, Comparison, Results, run_comparisons, write_results
 from benchmarks.tables import ENGINE_RESULTS
+from fusewright.errors import BenchmarkError
 from fusewright.files import write_atomically
-
-FORMAT = 1
 
 
 class Model(NamedTuple):
@@ -56,54 +53,65 @@ MODELS = {
 }
 
 
-def case_for(name: str, engine: str, workloads: Sequence[str] | None) -> Case:
-    model = MODELS[name]
-    workloads = workloads or (["512"] if engine == "stock" else model.workloads.split())  # each would compile
-    gib = model.bf16_gib + 8 if engine == "stock" else model.gib  # torchao leaves experts in bf16
-    if engine.startswith("vllm"):  # its cache is of a fixed size, and its best sampler needs FlashInfer
-        workloads = [own for own in workloads if own not in (*LONG_WORKLOADS, "512-sampled")]
-    elif LONG_WORKLOADS.keys() & set(workloads):
-        gib += 48 if "32x8192" in workloads else 24
-    command = f"{engine} {model.file} {model.precision} {' '.join(workloads)}"
-    loading = 0 if engine.startswith("vllm") else model.bf16_gib
+# The precisions that an engine can make of random weights. vLLM has them all.
+_PRECISIONS = {"fusewright": ("bf16", "fp8", *PACKED), "stock": ("bf16", "fp8")}
+
+
+def case_for(name: str, engine: str, workloads: Sequence[str]) -> Case:
+    model, is_vllm = MODELS[name], engine.startswith("vllm")
+    if not is_vllm and model.precision not in _PRECISIONS[engine]:
+        raise BenchmarkError(f"{engine} cannot be timed on {model.label}; name other models or engines")
+    if not workloads:  # stock would compile for each, and vLLM's best sampler needs FlashInfer
+        workloads = ["512"] if engine == "stock" else model.workloads.split()
+        workloads = [own for own in workloads if not (is_vllm and own.endswith("sampled"))]
     return Case(
-        f"{name}-{engine}", command, gib, compilers=4, module="benchmarks.engine", loading_gib=loading
+        f"{name}-{engine}",
+        f"{engine} {model.file} {model.precision} {' '.join(workloads)}",
+        model.bf16_gib + 8 if engine == "stock" else model.gib,  # torchao leaves experts in bf16
+        compilers=4,
+        module="benchmarks.engine",
+        loading_gib=0 if is_vllm else model.bf16_gib,
     )
 
 
-def with_runs(stored: dict[str, Any], gpu: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Keeps the other models' figures, if they are from the same kind of GPU."""
-    measured, labels = {run["model"] for run in runs}, [model.label for model in MODELS.values()]
-    kept = [run for run in stored["runs"] if run["model"] not in measured] if stored.get("gpu") == gpu else []
-    ordered = sorted(
-        kept + runs,
-        key=lambda run: (labels.index(run["model"]), list(ENGINES).index(run["engine"])),
-    )
-    return {"format": FORMAT, "gpu": gpu, "runs": ordered}
+def comparison(
+    name: str, output: Path, chart: Path, engines: Sequence[str] = (), workloads: Sequence[str] = ()
+) -> Comparison:
+    label, labels = MODELS[name].label, [model.label for model in MODELS.values()]
+    engines = [own for own in ENGINES if own in (engines or MODELS[name].engines.split())]
+
+    def store(gpu: str, results: Results) -> None:
+        """Keeps the other models' figures, if they are from the same kind of GPU."""
+        earlier = json.loads(output.read_text()) if output.exists() else {}
+        runs = [run for run in earlier["runs"] if run["model"] != label] if earlier.get("gpu") == gpu else []
+        for engine, result in zip(engines, results.values(), strict=True):
+            runs.append({"model": label, "engine": engine} | result)
+        runs.sort(key=lambda run: labels.index(run["model"]))
+        write_results(output, gpu=gpu, runs=runs)
+        write_atomically(chart, engines_chart({"gpu": gpu, "runs": runs}))
+
+    return Comparison([case_for(name, engine, workloads) for engine in engines], store)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--engine", action="append", choices=ENGINES)
-    parser.add_argument("--workload", action="append", choices=[*WORKLOADS, *LONG_WORKLOADS])
+    parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--output", type=Path, default=ENGINE_RESULTS)
     parser.add_argument("--chart", type=Path, default=ENGINE_CHART)
     parser.add_argument("--seconds", type=float, default=3600, help="Give up after so long.")
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"unknown model {min(unknown)!r}; choose from {', '.join(MODELS)}")
-    cases = {
-        case_for(name, engine, options.workload): (MODELS[name].label, engine)
-        for name in options.models or MODELS
-        for engine in options.engine or MODELS[name].engines.split()
-    }
-    results = all_results(list(cases), options.seconds)
-    runs = [{"model": model, "engine": own} | results[case.name] for case, (model, own) in cases.items()]
-    earlier = json.loads(options.output.read_text()) if options.output.exists() else {}
-    stored = with_runs(earlier, torch.cuda.get_device_properties(0).name, runs)
-    write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
-    write_atomically(options.chart, engines_chart(stored))
+    try:
+        comparisons = [
+            comparison(name, options.output, options.chart, options.engine or (), options.workload or ())
+            for name in dict.fromkeys(options.models or MODELS)
+        ]
+    except BenchmarkError as error:
+        parser.error(str(error))
+    run_comparisons(comparisons, options.seconds)
 
 
 if __name__ == "__main__":

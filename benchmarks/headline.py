@@ -8,20 +8,15 @@ Each case replaces its entry in the output file, and the other entries stay.
 import argparse
 import json
 import subprocess
-import sys
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from benchmarks.side_by_side import Case, run_cases
+from benchmarks.side_by_side import FORMAT, Case, Comparison, Results, run_comparisons, write_results
 from benchmarks.tables import RESULTS
-from fusewright.files import write_atomically
 
-FORMAT = 1
 # Details, and times that sharing the machine lengthens.
-_NOT_KEPT = ("report", "kernels", "warm_up_seconds", "compile_seconds")
+_NOT_KEPT = ("report", "kernels", "compile_seconds")
 _FP8, _PREFILL = "--quantize fp8", "--work prefill --context 2048"
 
 
@@ -75,6 +70,20 @@ def _kept(result: dict[str, Any]) -> dict[str, Any]:
     return result | {"rows": rows}
 
 
+def _stored(output: Path) -> dict[str, Any]:
+    return json.loads(output.read_text()) if output.exists() else {"format": FORMAT}
+
+
+def _store(case: Case, output: Path, commit: str | None, _gpu: str, results: Results) -> None:
+    entry = {"command": f"fusewright bench {case.command}", "commit": commit} | _kept(results[case.name])
+    write_results(output, cases=_stored(output).get("cases", {}) | {case.name: entry})
+
+
+def comparison(case: Case, output: Path, commit: str | None) -> Comparison:
+    """Each case times its own peer."""
+    return Comparison([case], partial(_store, case, output, commit))
+
+
 def main() -> None:
     choices = PARTS | {case.name: [case] for cases in PARTS.values() for case in cases}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -83,23 +92,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3600, help="Give up after so long.")
     parser.add_argument("--commit", help="For a copy of the tree that has no git history.")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("measuring needs a GPU, and torch sees none")
-    stored = json.loads(options.output.read_text()) if options.output.exists() else {"format": FORMAT}
-    if stored.get("format") != FORMAT:
-        parser.error(f"{options.output} has format {stored.get('format')!r}, and this script writes {FORMAT}")
-    cases = list(dict.fromkeys(case for name in options.names for case in choices[name]))
-    commit, gib = options.commit or _commit(), torch.cuda.get_device_properties(0).total_memory // 2**30
-    failures, began = [], time.monotonic()
-    for case, result in run_cases(cases, gib, options.seconds):
-        if "error" in result:
-            failures.append(f"{case.name}: {result['error']}")
-            continue
-        entry = {"command": f"fusewright bench {case.command}", "commit": commit} | _kept(result)
-        stored.setdefault("cases", {})[case.name] = entry
-        write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
-        print(f"{case.name}: done after {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
-    sys.exit("\n".join(failures) or None)
+    if (found := _stored(options.output).get("format")) != FORMAT:
+        parser.error(f"{options.output} has format {found!r}, and this script writes {FORMAT}")
+    cases = dict.fromkeys(case for name in options.names for case in choices[name])
+    commit = options.commit or _commit()
+    run_comparisons([comparison(case, options.output, commit) for case in cases], options.seconds)
 
 
 if __name__ == "__main__":

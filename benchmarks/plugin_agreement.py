@@ -10,7 +10,7 @@ import argparse
 import json
 import os
 import shlex
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.engine import VLLM_ENVIRONMENT
 from benchmarks.gsm8k import questions
-from benchmarks.side_by_side import Case, all_results
+from benchmarks.side_by_side import Case, Comparison, run_comparisons
 from fusewright.files import write_atomically
 from fusewright.hf.loading import load_model, load_tokenizer
 
@@ -91,15 +91,20 @@ def compare(name: str, problems: str, runs: dict[str, Any]) -> None:
         print(f"{np.mean(gaps):.4f} apart on {len(gaps)} tokens; {equal} of {len(ours)} answers are equal")
 
 
+def comparison(name: str, problems: str) -> Comparison:
+    cases = [
+        Case(" ".join(own), shlex.join([name, problems, *own]), 3, module="benchmarks.plugin_agreement")
+        for own in product(_PRECISIONS, "01")
+    ]
+    return Comparison(cases, lambda _gpu, runs: compare(name, problems, runs))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("problems", help="GSM8K's problems, as JSON lines.")
     options = parser.parse_args()
-    given = options.model, options.problems
-    settings = [(precision, switch) for precision in _PRECISIONS for switch in "01"]
-    cases = [Case(" ".join(own), shlex.join([*given, *own]), 3, module=__spec__.name) for own in settings]
-    compare(*given, all_results(cases, 3600))
+    run_comparisons([comparison(options.model, options.problems)])
 
 
 if __name__ == "__main__":

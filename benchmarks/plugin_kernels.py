@@ -14,13 +14,12 @@ from typing import Any
 import torch
 
 from benchmarks.engine import vllm_engine
-from benchmarks.side_by_side import Case, all_results
+from benchmarks.side_by_side import Case, Comparison, run_comparisons, write_results
 from benchmarks.tables import PLUGIN_RESULTS
 from fusewright import timing
 from fusewright.files import write_atomically
 from fusewright.hf.configs import load_config
 
-FORMAT = 1
 _TRITON = {"moe_backend": "triton"}
 # A shape, a precision, and vLLM's options for the peer that stands beside its default.
 LAYERS = {
@@ -89,12 +88,10 @@ def work(folder: Path, name: str) -> None:
     write_atomically(folder / "result.json", json.dumps(times))
 
 
-def main() -> None:
+def comparison(output: Path) -> Comparison:
     cases = [Case(name, f"'{name}'", 12, module="benchmarks.plugin_kernels") for name in LAYERS]
-    layers = all_results(cases, 3600)
-    stored = {"format": FORMAT, "gpu": torch.cuda.get_device_name(), "layers": layers}
-    write_atomically(PLUGIN_RESULTS, json.dumps(stored, indent=1) + "\n")
+    return Comparison(cases, lambda gpu, layers: write_results(output, gpu=gpu, layers=layers))
 
 
 if __name__ == "__main__":
-    main()
+    run_comparisons([comparison(PLUGIN_RESULTS)])

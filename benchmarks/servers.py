@@ -9,12 +9,14 @@ import argparse
 import functools
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +26,12 @@ from benchmarks import serving
 from benchmarks.checkpoint import write_packed, write_tokenizer
 from benchmarks.engine import VLLM_ENVIRONMENT, VLLM_GRAPHS
 from benchmarks.engines import MODELS
-from benchmarks.side_by_side import Case, all_results
+from benchmarks.side_by_side import Case, Comparison, run_comparisons, write_results
 from benchmarks.tables import SERVER_RESULTS
 from fusewright import timing
 from fusewright.files import write_atomically
 from fusewright.hf.configs import load_config
 
-FORMAT = 1
 SERVERS = ("fusewright", "vllm", "vllm-plugin")
 LOADS = ((1, 3), (64, 128))  # clients and requests
 _TOKENS, _CONTEXT, _CLIENTS, _BLOCK = 1000, 2304, 64, 256
@@ -101,6 +102,17 @@ def write_checkpoint(config: Any, precision: str, folder: Path) -> None:
     torch.cuda.empty_cache()
 
 
+def comparison(name: str, servers: Sequence[str], checkpoint: Path, output: Path) -> Comparison:
+    model = MODELS[name]
+    cases = [
+        Case(
+            own, shlex.join([own, str(checkpoint)]), model.gib + 18, compilers=4, module="benchmarks.servers"
+        )
+        for own in servers
+    ]
+    return Comparison(cases, lambda gpu, runs: write_results(output, gpu=gpu, model=model.label, runs=runs))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", choices=("14b", "14b-block", "14b-w4"), default="14b")
@@ -110,16 +122,11 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("measuring needs a GPU, and torch sees none")
-    model, gpu = MODELS[options.model], torch.cuda.get_device_properties(0)
+    model = MODELS[options.model]
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(load_config(str(model.file)), model.precision, Path(folder))
-        cases = [
-            Case(server, f"{server} {folder}", model.gib + 18, compilers=4, module="benchmarks.servers")
-            for server in options.server or SERVERS
-        ]
-        runs = all_results(cases, options.seconds)
-    stored = {"format": FORMAT, "gpu": gpu.name, "model": model.label, "runs": runs}
-    write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
+        servers = comparison(options.model, options.server or SERVERS, Path(folder), options.output)
+        run_comparisons([servers], options.seconds)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from typing import Any
 
 from filelock import FileLock
 
+FORMAT = 1  # of every file of stored results
 _DRAIN = 0.15  # seconds for the kernels that stopped processes had already queued
 
 
@@ -33,6 +34,17 @@ class Case:
     compilers: int = 1  # processes that build Inductor's kernels
     module: str | None = None  # whose `work` takes the command
     loading_gib: int = 0  # a higher peak, until it makes the file `loaded`
+
+
+Results = dict[str, dict[str, Any]]  # by the case's name, in the cases' order
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Cases whose figures stand beside each other, and so are stored together or not at all."""
+
+    cases: Sequence[Case]
+    store: Callable[[str, Results], None]  # is given the GPU's name
 
 
 def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple[Case, dict[str, Any]]]:
@@ -61,16 +73,31 @@ def run_cases(cases: Sequence[Case], gib: int, seconds: float) -> Iterator[tuple
     yield from ((case, {"error": "time ran out"}) for case in (*running, *waiting))
 
 
-def all_results(cases: Sequence[Case], seconds: float) -> dict[str, dict[str, Any]]:
-    """By name, in the cases' order. Exits if there is no GPU, or if any case fails."""
+def run_comparisons(comparisons: Sequence[Comparison], seconds: float = 3600) -> None:
+    """Stores each as soon as its cases have ended. Exits if there is no GPU, or at the end if any failed."""
     import torch
 
     if not torch.cuda.is_available():
         sys.exit("measuring needs a GPU, and torch sees none")
-    results = dict(run_cases(cases, torch.cuda.get_device_properties(0).total_memory // 2**30, seconds))
-    if failures := [f"{case.name}: {own['error']}" for case, own in results.items() if "error" in own]:
-        sys.exit("\n".join([*failures, "the stored results are unchanged"]))
-    return {case.name: results[case] for case in cases}
+    gpu, began = torch.cuda.get_device_properties(0), time.monotonic()
+    owners = {case: comparison for comparison in comparisons for case in comparison.cases}
+    results, failures = dict[Case, dict[str, Any]](), list[str]()
+    for case, result in run_cases(list(owners), gpu.total_memory // 2**30, seconds):
+        if "error" in result:
+            failures.append(f"{case.name}: {result['error']}")
+            continue
+        print(f"{case.name}: done after {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
+        results[case], comparison = result, owners[case]
+        if all(own in results for own in comparison.cases):
+            comparison.store(gpu.name, {own.name: results[own] for own in comparison.cases})
+    if failures:
+        sys.exit("\n".join([*failures, "these, and what they are compared with, keep their stored figures"]))
+
+
+def write_results(path: Path, **fields: Any) -> None:
+    from fusewright.files import write_atomically
+
+    write_atomically(path, json.dumps({"format": FORMAT} | fields, indent=1) + "\n")
 
 
 def _end(process: subprocess.Popen[str]) -> None:

@@ -26,7 +26,7 @@ import fusewright as fw
 from benchmarks import engine
 from benchmarks.engines import MODELS
 from benchmarks.gsm8k import questions
-from benchmarks.side_by_side import Case, all_results
+from benchmarks.side_by_side import Case, Comparison, Results, run_comparisons, write_results
 from benchmarks.tables import SPECULATION_RESULTS
 from fusewright import timing
 from fusewright.compat.transformers import CACHE_ARGUMENT
@@ -36,7 +36,6 @@ from fusewright.runtime.request import Request
 from fusewright.runtime.speculation import lookup
 from fusewright.runtime.speculation.length import DraftLength
 
-FORMAT = 1
 _WIDTHS = (1, 4, 8, 16)
 _CONTEXT, _TURN, _TURNS = 8192, 64, 8
 _QUESTIONS, _NEW_TOKENS = 16, 256
@@ -248,7 +247,7 @@ def work(folder: Path, kind: str, *arguments: str) -> None:
     write_atomically(folder / "result.json", json.dumps({"shapes" if kind == "shapes" else "text": rows}))
 
 
-def cases(name: str, gsm8k: Path) -> list[Case]:
+def _cases(name: str, gsm8k: Path) -> list[Case]:
     own = {"compilers": 3, "module": "benchmarks.speculation"}
     return [
         *(Case(key, f"shapes {key}", MODELS[key].gib + 6, **own) for key in ("14b", "14b-w4", "9b")),
@@ -265,6 +264,16 @@ def cases(name: str, gsm8k: Path) -> list[Case]:
     ]
 
 
+def comparison(name: str, gsm8k: Path, output: Path) -> Comparison:
+    def store(gpu: str, results: Results) -> None:
+        rows = {
+            key: [row for own in results.values() for row in own.get(key, ())] for key in ("shapes", "text")
+        }
+        write_results(output, gpu=gpu, model=name, **rows)
+
+    return Comparison(_cases(name, gsm8k), store)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl.")
@@ -273,18 +282,7 @@ def main() -> None:
     options = parser.parse_args()
     if not options.gsm8k.is_file():
         parser.error("measuring needs GSM8K's file")
-    results = all_results(cases(options.model, options.gsm8k), 3600)
-    stored: dict[str, Any] = {
-        "format": FORMAT,
-        "gpu": torch.cuda.get_device_name(),
-        "model": options.model,
-        "shapes": [],
-        "text": [],
-    }
-    for result in results.values():
-        for key, rows in result.items():
-            stored[key] += rows
-    write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
+    run_comparisons([comparison(options.model, options.gsm8k, options.output)])
 
 
 if __name__ == "__main__":

@@ -15,12 +15,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
-
 import fusewright as fw
 from benchmarks.engine import ENGINES
 from benchmarks.engines import MODELS
-from benchmarks.side_by_side import Case, all_results
+from benchmarks.side_by_side import Case, Comparison, run_comparisons, write_results
 from benchmarks.tables import STARTUP_RESULTS
 from fusewright.files import write_atomically
 from fusewright.hf.configs import load_config
@@ -28,7 +26,6 @@ from fusewright.hf.loading import random_model
 from fusewright.target import default_device
 from fusewright.tools.bench.startup import PROMPT_TOKENS, Start, cold_and_warm, start_in_transformers
 
-FORMAT = 1
 CASES = [
     Case(f"{model}-{engine}-start", f"{engine} {model}", gib, compilers=4, module="benchmarks.startup")
     for model, gib in (("0.6b", 4), ("14b", 32))
@@ -64,13 +61,15 @@ def work(folder: Path, engine: str, name: str) -> None:
     write_atomically(folder / "result.json", json.dumps(row))
 
 
+def comparison(output: Path) -> Comparison:
+    """It must run alone, since another case's measurement would stop these while their clocks run."""
+    return Comparison(CASES, lambda gpu, rows: write_results(output, gpu=gpu, rows=list(rows.values())))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, default=STARTUP_RESULTS)
-    options = parser.parse_args()
-    rows = list(all_results(CASES, 3600).values())
-    stored = {"format": FORMAT, "gpu": torch.cuda.get_device_name(), "rows": rows}
-    write_atomically(options.output, json.dumps(stored, indent=1) + "\n")
+    run_comparisons([comparison(parser.parse_args().output)])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import itertools
 import json
 import sys
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -16,7 +18,9 @@ from benchmarks import (
     engine,
     engines,
     headline,
+    long_contexts,
     plugin_agreement,
+    plugin_kernels,
     publish,
     servers,
     side_by_side,
@@ -34,6 +38,17 @@ from tests.support.models import tiny_config, tiny_model, tokens
 
 CASES = publish.stored_cases(tables.RESULTS)
 DECLARED = {case.name: case for cases in headline.PARTS.values() for case in cases}
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Takes a function from a case to its result, which stands in for the case's process."""
+    properties = SimpleNamespace(total_memory=2**36, name="GPU")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    return lambda result: monkeypatch.setattr(
+        side_by_side, "run_cases", lambda cases, *_: ((case, result(case)) for case in reversed(cases))
+    )
 
 
 def test_the_chart_shows_the_stored_figures():
@@ -57,18 +72,16 @@ def test_each_stored_figure_came_from_today_s_command_within_its_memory():
         assert peak <= DECLARED[name].gib * 2**30, name
 
 
-def test_a_run_stores_what_it_measured_and_keeps_the_rest(tmp_path, monkeypatch):
+def test_a_run_stores_what_it_measured_and_keeps_the_rest(gpu, tmp_path, monkeypatch):
     output = tmp_path / "results.json"
     output.write_text(json.dumps({"format": 1, "cases": CASES}))
     results = {
         "rows": {"rows": [{"name": "fusewright", "report": {}}]},
         "30b-even": {"error": "time ran out"},
     }
-    monkeypatch.setattr(headline, "run_cases", lambda cases, *_: [(one, results[one.name]) for one in cases])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36))
+    gpu(lambda case: results[case.name])
     monkeypatch.setattr(sys, "argv", ["headline", *results, "--output", str(output), "--commit", "abc"])
-    with pytest.raises(SystemExit, match=r"^30b-even: time ran out$"):
+    with pytest.raises(SystemExit, match=r"^30b-even: time ran out\n"):
         headline.main()
     name = "rows"
     measured = {"command": CASES[name]["command"], "commit": "abc", "rows": [{"name": "fusewright"}]}
@@ -99,42 +112,65 @@ def test_cases_that_do_not_end_in_time_are_named():
     assert list(run_cases(cases, 1, 0.1)) == [(case, {"error": "time ran out"}) for case in cases]
 
 
-def test_an_engine_is_timed_on_new_prompts_of_the_workload_s_lengths():
-    stock, calls = tiny_model(num_hidden_layers=1), []
-    generate = engine._transformers(stock, lambda batch, length: {})
-    row = engine.measure(lambda prompts, new: (calls.append(prompts), generate(prompts, new)), "64", 96)
+def test_an_engine_is_timed_on_new_prompts_of_the_workload_s_lengths(monkeypatch):
+    monkeypatch.setitem(engine.WORKLOADS, "3x20", ([20] * 3, 1))
+    generate, calls = engine.in_transformers(tiny_model(num_hidden_layers=1)), []
+    row = engine.measure(lambda prompts, new: (calls.append(prompts), generate(prompts, new)), "3x20", 96)
     assert row.keys() == {"workload", "first_token_ms"}
-    assert {tuple(map(len, prompts)) for prompts in calls} == {(64,)}
+    assert {tuple(map(len, prompts)) for prompts in calls} == {(20, 20, 20)}
     assert len({str(prompts) for prompts in calls}) == len(calls)
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_the_engines_are_stored_and_drawn_only_if_all_have_run(fails, tmp_path, monkeypatch):
-    def run_cases(cases, *_):
-        for place, case in enumerate(cases, 1):
-            rows = [{"workload": "512", "first_token_ms": 10 * place, "step_ms": place}]
-            yield case, {"error": "it failed"} if fails and place == 2 else {"rows": rows}
+def test_a_model_is_stored_and_drawn_once_all_its_engines_have_run(gpu, tmp_path, monkeypatch):
+    def result(case):
+        place = ["fusewright", "vllm", "stock"].index(case.command.split()[0]) + 1
+        rows = [{"workload": "512", "first_token_ms": 10 * place, "step_ms": place}]
+        return {"error": "it failed"} if case.name == "0.6b-vllm" else {"rows": rows}
 
+    gpu(result)
     output, drawn = tmp_path / "engines.json", tmp_path / "engines.svg"
-    monkeypatch.setattr("benchmarks.side_by_side.run_cases", run_cases)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36, name="GPU")
-    )
-    monkeypatch.setattr(sys, "argv", ["engines", "14b", "--output", str(output), "--chart", str(drawn)])
-    if fails:
-        with pytest.raises(SystemExit, match="14b-vllm: it failed"):
-            engines.main()
-        assert list(tmp_path.iterdir()) == []
-        return
-    engines.main()
-    assert [run["engine"] for run in json.loads(output.read_text())["runs"]] == [
-        "fusewright",
-        "vllm",
-        "stock",
+    earlier = [
+        {"model": model, "engine": "fusewright", "rows": [{"workload": "512", "step_ms": 9}]}
+        for model in ("Qwen3-14B FP8", "Qwen3-0.6B bf16")
     ]
+    output.write_text(json.dumps({"format": 1, "gpu": "GPU", "runs": earlier}))
+    monkeypatch.setattr(sys, "argv", ["engines", "14b", "0.6b", f"--output={output}", f"--chart={drawn}"])
+    with pytest.raises(SystemExit, match=r"^0\.6b-vllm: it failed"):
+        engines.main()
+    *measured, kept = json.loads(output.read_text())["runs"]
+    steps = [(run["engine"], run["rows"][0]["step_ms"]) for run in measured]
+    assert steps == [("fusewright", 1), ("vllm", 2), ("stock", 3)] and kept == earlier[1]
     widths = [bar.get("width") for bar in ElementTree.parse(drawn).iterfind("{*}rect[@x]")]
     assert widths == ["67", "67", "133", "133", "200", "200"]
+
+
+@pytest.mark.parametrize(("model", "name"), [("14b-block", "fusewright"), ("14b-w4", "stock")])
+def test_an_engine_is_not_timed_in_another_precision_than_its_label(model, name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["engines", model, "--engine", name])
+    with pytest.raises(SystemExit):
+        engines.main()
+    assert f"{name} cannot be timed on {engines.MODELS[model].label}" in capsys.readouterr().err
+
+
+def test_vllm_samples_only_if_asked():
+    assert engines.case_for("0.6b", "vllm", ()).command.endswith("bf16 64 512 8192")
+    assert engines.case_for("0.6b", "vllm", ["512-sampled"]).command.endswith("bf16 512-sampled")
+
+
+@pytest.mark.parametrize(
+    ("stored", "comparison", "result"),
+    [
+        ("SERVER_RESULTS", partial(servers.comparison, "14b", servers.SERVERS, Path()), "runs"),
+        ("PLUGIN_RESULTS", plugin_kernels.comparison, "layers"),
+    ],
+)
+def test_a_comparison_is_stored_as_its_table_reads_it(stored, comparison, result, gpu, tmp_path):
+    earlier, output = json.loads(getattr(tables, stored).read_text()), tmp_path / "results.json"
+    gpu(lambda case: earlier[result].get(case.name, {}))
+    side_by_side.run_comparisons([comparison(output)])
+    written = json.loads(output.read_text())
+    written[result] = {name: own for name, own in written[result].items() if own}
+    assert json.dumps(written) == json.dumps(earlier | {"gpu": "GPU"})
 
 
 @pytest.mark.parametrize(("family", "precision"), [("qwen3", "w4a16"), ("gpt_oss", "mxfp4")])
@@ -146,25 +182,20 @@ def test_a_random_checkpoint_loads_at_its_own_size(family, precision, tmp_path):
     assert 0.1 < model(tokens()).logits.std() < 1
 
 
-def test_every_engine_s_start_is_stored_and_gets_a_row(tmp_path, monkeypatch):
-    def run_cases(cases, *_):
-        for case in cases:
-            startup.work(tmp_path, *case.command.split())
-            yield case, json.loads((tmp_path / "result.json").read_text())
+def test_every_engine_s_start_is_stored_and_gets_a_row(gpu, tmp_path, monkeypatch):
+    def result(case):
+        clock = itertools.count(10 * startup.CASES.index(case))
+        monkeypatch.setattr(
+            "fusewright.tools.bench.startup._in_a_new_process", lambda *_: [next(clock), next(clock)]
+        )
+        startup.work(tmp_path, *case.command.split())
+        return json.loads((tmp_path / "result.json").read_text())
 
+    gpu(result)
     output = tmp_path / "startup.json"
-    monkeypatch.setattr(
-        "fusewright.tools.bench.startup._in_a_new_process", lambda *_: [next(clock), next(clock)]
-    )
-    monkeypatch.setattr(side_by_side, "run_cases", run_cases)
     monkeypatch.setattr(startup, "default_device", lambda: DEVICE)
     monkeypatch.setattr(tables, "STARTUP_RESULTS", output)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36, name="GPU")
-    )
     monkeypatch.setattr(sys, "argv", ["startup", "--output", str(output)])
-    clock = itertools.count()
     startup.main()
     heading, *rows = tables.TABLES["start-up"](CASES)
     assert heading[2:] == ["First token: cold", "warm", "Decoding: cold", "warm"]
@@ -195,13 +226,11 @@ def test_a_long_workload_is_one_call_that_gives_its_step_and_its_cache(monkeypat
     for name in ("reset_peak_memory_stats", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda: 0)
     clock = itertools.accumulate([100, 1, 50, *[1] * 100])  # a slow step plays no part
-    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
-    monkeypatch.setitem(engine.LONG_WORKLOADS, "2x70", [70] * 2)
+    monkeypatch.setattr(long_contexts, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    monkeypatch.setitem(long_contexts.WORKLOADS, "2x70", [70] * 2)
     model = fw.optimize(tiny_model(num_hidden_layers=1), FAST_KERNELS)
-    generate = engine._transformers(model, lambda batch, length: {})
-    generate.cache_bytes = model.generate.cache_bytes
     with uncompiled(model):
-        row = engine.measure_long(generate, "2x70", 96)
+        row = long_contexts.measure(model, "2x70")
     per_token = 4 * model.config.num_key_value_heads * model.config.head_dim
     assert (row["step_ms"], row["bytes"]) == (1000, 2 * 192 * per_token)
 
