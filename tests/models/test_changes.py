@@ -166,6 +166,7 @@ def test_a_model_runs_while_another_thread_compiles_another(family):
     assert relative_error(compiling.result(), run(other_stock)) < 1e-4
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch knows which thread traces")
 def test_a_call_waits_for_another_thread_s_fx_trace():
     def tracing(x):
         began.set()

@@ -60,7 +60,9 @@ class Chat:
 
 def messages() -> Iterator[str]:
     """The lines of the first rank's input. A user may take longer than any collective should."""
-    group = dist.new_group(backend="gloo", timeout=timedelta(days=365)) if dist.is_initialized() else None
+    group: Any = None
+    if dist.is_initialized():
+        group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
     while True:
         line = [""]
         if group is None or dist.get_rank() == 0:

@@ -129,7 +129,7 @@ def would_compile() -> bool:
 
 
 def call_compiled(compiled: Callable[..., Any], *args: Any) -> Any:
-    """torch takes another thread's FX trace for this thread's, and refuses to run. So wait for it."""
+    """Before 2.14, torch takes another thread's FX trace for this one's, and refuses to run. So wait."""
     try:
         return compiled(*args)
     except RuntimeError as error:
