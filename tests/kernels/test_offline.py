@@ -112,6 +112,8 @@ def test_kernels_compile_and_fit(gpu, cases):
         assert_launchable(gpu, case, kernel)
         assert kernel["spilled"] <= sum(most for name, most in SPILLS.items() if re.search(name, case)), case
         assert not kernel["races"], f"{case} leaves a wgmma in flight whose operand is in registers"
+        if case.startswith(("vector", "linear")) and "gate" in case:  # each row chooses between two weights
+            assert kernel["narrow_share"] < 1 / 3, case
         if kernel["fp8"]:
             assert_native_fp8(gpu, case, kernel)
         loads_in_a_loop = kernel["name"] not in ("chunk_kernel", "short_kernel") and not kernel["by_threads"]

@@ -56,6 +56,13 @@ def compile_only(target):
     return compiled
 
 
+def narrow_share(assembly):
+    """For AMD, the share of the loads' bytes that come four or fewer at a time."""
+    sizes = {"ubyte": 1, "sbyte": 1, "ushort": 2, "sshort": 2, "dword": 4, "dwordx2": 8, "dwordx4": 16}
+    loads = [sizes[kind] for kind in re.findall(rf"(?:global|buffer)_load_({'|'.join(sizes)})\b", assembly)]
+    return sum(size for size in loads if size <= 4) / max(sum(loads), 1)
+
+
 def describe(kernel):
     assembly = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
     ttgir = kernel.asm["ttgir"]
@@ -71,6 +78,7 @@ def describe(kernel):
         "races": bool(
             re.search(r"warp_group_dot .*: tensor<", ttgir) and re.search(r"pendings = [1-9]", ttgir)
         ),
+        "narrow_share": narrow_share(assembly),
         "spilled": spilled(kernel),
         "fp8": sorted(set(re.findall(r"f8E4M3\w+", kernel.asm["ttir"]))),
         "fp8_casts": sorted(set(re.findall(r"v_cvt\w+_fp8_f32|cvt\.rn\.satfinite\.e4m3x2\.f32", assembly))),

@@ -5,10 +5,22 @@ import triton.language as tl
 
 
 @triton.jit
-def pointer_of(tensors, which):
+def pointer_of(tensors, which, OP: tl.constexpr, ALIGNED: tl.constexpr = False):
+    """With `ALIGNED`, each tensor starts at a multiple of 16 bytes.
+
+    For AMD, a choice of pointers by row fails before Triton 3.8, and from then on is read element by element.
+    """
     pointer = tensors[0]
-    for i in tl.static_range(1, len(tensors)):
-        pointer = tl.where(which == i, tensors[i], pointer)
+    if OP.amd and len(which.shape) > 0:
+        address = pointer.to(tl.int64)
+        for i in tl.static_range(1, len(tensors)):
+            address = tl.where(which == i, tensors[i].to(tl.int64), address)
+        pointer = address.to(tensors[0].dtype)
+        if ALIGNED:
+            pointer = tl.multiple_of(pointer, (16, 16))
+    else:
+        for i in tl.static_range(1, len(tensors)):
+            pointer = tl.where(which == i, tensors[i], pointer)
     return pointer
 
 

@@ -42,11 +42,11 @@ def dense_gemv_kernel(
         tl.extra.cuda.gdc_launch_dependents()
         if is_settled == 0:
             tl.extra.cuda.gdc_wait()
-    tiles = _steps(pointer_of(weights, which) + channels * OP.weight_stride, SIZE_K, BLOCK_K)
+    tiles = _steps(pointer_of(weights, which, OP, OP.aligned) + channels * OP.weight_stride, SIZE_K, BLOCK_K)
     if norm_weight is not None:
         gains = _steps(norm_weight, SIZE_K, BLOCK_K)
-    scale = None if scales is None else pointer_of(scales, which) + channels * OP.scale_step
-    bias = None if biases is None else pointer_of(biases, which) + channels
+    scale = None if scales is None else pointer_of(scales, which, OP) + channels * OP.scale_step
+    bias = None if biases is None else pointer_of(biases, which, OP) + channels
     if CONFIG.overlap:
         prefetch_lines(scale)
         prefetch_lines(bias)

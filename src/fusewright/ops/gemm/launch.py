@@ -46,8 +46,14 @@ def run_linear(spec: LinearSpec, target: Target, x: Tensor, *operands: Any, **pr
         x_scale_strides = (x_scale.stride(0), x_scale.stride(1))
     fast_accum = spec.fast_accum and count > 32  # with fewer tokens, waiting for memory hides the exact sums
     sizes = {"size_k": size_k, "out_size_n": out.shape[-1], "weight_stride": weights[0].stride(0)}
-    op = constants(**sizes, scale_step=int(per_channel), blocks=spec.blocks, fast_accum=fast_accum)
-    aligned = op.weight_stride * x.itemsize % 16 == 0 and all(w.data_ptr() % 16 == 0 for w in weights)
+    aligned = sizes["weight_stride"] * x.itemsize % 16 == 0 and all(w.data_ptr() % 16 == 0 for w in weights)
+    traits = {
+        "blocks": spec.blocks,
+        "fast_accum": fast_accum,
+        "aligned": aligned,
+        "amd": target.vendor == "amd",
+    }
+    op = constants(**sizes, **traits, scale_step=int(per_channel))
     kind = (x.itemsize, is_fp8(x.dtype), spec.blocks, bool(spec.gate), aligned)
     problem = Problem(choose_block_m(count), op.out_size_n, size_k, *kind)
     by_gemv = bool(prologue) or suits_gemv(problem)

@@ -21,12 +21,14 @@ _INPUT_LIFT = tl.constexpr(80)
 
 
 @triton.jit
-def _finished(total, which, channels, biases, global_scales, DTYPE: tl.constexpr, ACT: tl.constexpr):
+def _finished(
+    total, which, channels, biases, global_scales, DTYPE: tl.constexpr, W: tl.constexpr, ACT: tl.constexpr
+):
     if global_scales is not None:
-        total *= tl.load(pointer_of(global_scales, which) + channels)
+        total *= tl.load(pointer_of(global_scales, which, W) + channels)
     if biases is not None:  # once, where K is split
         total += tl.where(
-            tl.program_id(2) == 0, tl.load(pointer_of(biases, which) + channels).to(tl.float32), 0.0
+            tl.program_id(2) == 0, tl.load(pointer_of(biases, which, W) + channels).to(tl.float32), 0.0
         )
     if ACT is not None:
         gate, up = halves(rounded(total, DTYPE))
@@ -42,11 +44,9 @@ def packed_kernel(
     """A and B are swapped: the weights are the left operand. Each split of K has its own `out`."""
     which, channels, columns, exists = program_rows(SIZES_N, ACT, CONFIG.block_n)
     groups = channels // W.rows_per_scale * W.groups
-    zero = None if zeros is None else pointer_of(zeros, which) + groups
-    weight, scale = (
-        pointer_of(weights, which) + channels * (W.size_k // W.packing),
-        pointer_of(scales, which) + groups,
-    )
+    zero = None if zeros is None else pointer_of(zeros, which, W) + groups
+    weight = pointer_of(weights, which, W, W.aligned) + channels * (W.size_k // W.packing)
+    scale = pointer_of(scales, which, W) + groups
     tokens = tl.program_id(1).to(tl.int64) * CONFIG.tokens + tl.arange(0, CONFIG.tokens)
     STEPS: tl.constexpr = (W.size_k + CONFIG.block_k - 1) // CONFIG.block_k
     split = tl.program_id(2) if CONFIG.splits > 1 else 0
@@ -54,7 +54,7 @@ def packed_kernel(
     await_inputs(CONFIG.overlap)
     x += tl.minimum(tokens, token_count - 1)[:, None] * x_stride
     total = packed_product(x, None, weight, scale, zero, first, last - first, W, CONFIG)
-    total = _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, ACT)
+    total = _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, W, ACT)
     out += (split * token_count + tokens[None, :]) * OUT_N + columns
     tl.store(out, total, exists & (tokens[None, :] < token_count))
 
@@ -69,13 +69,13 @@ def mma_kernel(
     for first in tl.static_range(0, CONFIG.block_n * (1 if ACT is None else 2), 8):
         own, channel, _, _ = program_rows(SIZES_N, ACT, CONFIG.block_n, first + thread_row(CONFIG))
         groups = channel // W.rows_per_scale * W.groups
-        row = (pointer_of(weights, own) + channel * (W.size_k // 2), pointer_of(scales, own) + groups)
-        rows = rows + (row if zeros is None else row + (pointer_of(zeros, own) + groups,),)
+        row = (pointer_of(weights, own, W) + channel * (W.size_k // 2), pointer_of(scales, own, W) + groups)
+        rows = rows + (row if zeros is None else row + (pointer_of(zeros, own, W) + groups,),)
     if not W.permuted:
         x += tl.minimum(thread_row(CONFIG) % CONFIG.tokens, token_count - 1).to(tl.int64) * x_stride
     total = mma_product(x, rows, True, W, CONFIG)
     which, channels, columns, exists = program_rows(SIZES_N, ACT, CONFIG.block_n)
-    total = _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, ACT)
+    total = _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, W, ACT)
     tokens = tl.arange(0, CONFIG.tokens)[None, :]
     tl.store(out + tokens * OUT_N + columns, total, exists & (tokens < token_count))
 
@@ -104,7 +104,11 @@ def permute_kernel(x, out, runs, RUNS: tl.constexpr, OVERLAP: tl.constexpr):
 def _by_run(pointers, runs, W: tl.constexpr):
     """Loaded flat, or Triton would spread the threads over the rows, and then exchange the values."""
     pointers += tl.minimum(runs // (W.group // 32), W.groups - 1)
-    return tl.reshape(tl.load(tl.reshape(pointers, (pointers.numel,))), pointers.shape)
+    if W.amd:  # for which Triton before 3.9 cannot reshape pointers
+        values = tl.load(pointers)
+    else:
+        values = tl.reshape(tl.load(tl.reshape(pointers, (pointers.numel,))), pointers.shape)
+    return values
 
 
 @triton.jit
@@ -149,11 +153,12 @@ def int4_gemv_kernel(
     STEPS: tl.constexpr = (W.size_k + CONFIG.block_k - 1) // CONFIG.block_k
     EARLY: tl.constexpr = min(CONFIG.stages, STEPS)
     which, channels, columns, exists = program_rows(SIZES_N, ACT, CONFIG.block_n)
-    weight = (pointer_of(weights, which) + channels * (W.size_k // 2)).to(tl.pointer_type(tl.uint32))
+    weight = pointer_of(weights, which, W, W.aligned) + channels * (W.size_k // 2)
+    weight = weight.to(tl.pointer_type(tl.uint32))
     groups = channels // W.rows_per_scale * W.groups
     scale, zero = (
-        pointer_of(scales, which) + groups,
-        None if zeros is None else pointer_of(zeros, which) + groups,
+        pointer_of(scales, which, W) + groups,
+        None if zeros is None else pointer_of(zeros, which, W) + groups,
     )
     fetched = ()
     for step in tl.static_range(EARLY):
@@ -166,7 +171,7 @@ def int4_gemv_kernel(
     total = tl.sum(total, 1, keep_dims=True) * 2.0 ** (149 - _INPUT_LIFT)
     tl.store(
         out + columns,
-        _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, ACT),
+        _finished(total, which, channels, biases, global_scales, out.dtype.element_ty, W, ACT),
         exists,
     )
 
@@ -178,13 +183,11 @@ def dequantize_kernel(
     """All the weights as one matrix, for the vendor's GEMM."""
     which, channels, rows, exists = program_rows(SIZES_N, None, CONFIG.block_n)
     groups = channels // W.rows_per_scale * W.groups
-    zero = None if zeros is None else pointer_of(zeros, which) + groups
-    weight, scale = (
-        pointer_of(weights, which) + channels * (W.size_k // W.packing),
-        pointer_of(scales, which) + groups,
-    )
+    zero = None if zeros is None else pointer_of(zeros, which, W) + groups
+    weight = pointer_of(weights, which, W) + channels * (W.size_k // W.packing)
+    scale = pointer_of(scales, which, W) + groups
     await_inputs(CONFIG.overlap)
     values = dequantized(weight, scale, zero, tl.program_id(1), W, CONFIG.block_k)
-    values = _finished(values, which, channels, None, global_scales, out.dtype.element_ty, None)
+    values = _finished(values, which, channels, None, global_scales, out.dtype.element_ty, W, None)
     offs_k = tl.program_id(1) * CONFIG.block_k + tl.arange(0, CONFIG.block_k)
     tl.store(out + rows.to(tl.int64) * W.size_k + offs_k, values, exists & (offs_k < W.size_k))

@@ -51,7 +51,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def has_planes(weight: QuantWeight) -> bool:
-    return weight.packing == 2 and weight.size_k % 64 == 0 and weight.weight.storage_offset() % 4 == 0
+    return weight.packing == 2 and weight.size_k % 64 == 0 and int(weight.weight.storage_offset()) % 4 == 0
 
 
 def weight_options(weight: QuantWeight, dtype: torch.dtype, target: Target, is_permuted: bool = False) -> Any:
@@ -74,6 +74,8 @@ def weight_options(weight: QuantWeight, dtype: torch.dtype, target: Target, is_p
         ptx=planes and in_16_bits and whole_zeros and takes_ptx(target),
         byte_scales=weight.scale.itemsize == 1,
         waits=waits_for_wgmma(target),
+        amd=target.vendor == "amd",
+        aligned=False,
     )
 
 
@@ -107,6 +109,7 @@ def run_packed_linear(
     sizes_n, act = tuple(len(weight) for weight in lists[0]), act_and_mul_options(spec.gate)
     is_aligned = all(weight.storage_offset() % 4 == 0 for weight in lists[0])
     options = weight_options(first, x.dtype, target)
+    options = options._replace(aligned=all(weight.data_ptr() % 16 == 0 for weight in tensors[0]))
     options = options if is_aligned else options._replace(planes=False, ptx=False)
     with on_device(x):
         if unpacks_first(len(rows), target) and sum(sizes_n) * size_k * x.itemsize <= _MOST_SCRATCH:
