@@ -21,6 +21,15 @@ _INPUT_LIFT = tl.constexpr(80)
 
 
 @triton.jit
+def _row_starts(weights, scales, zeros, which, channels, W: tl.constexpr):
+    """These channels' weights, scales and any zero points. Triton 3.6 cannot return None in a tuple."""
+    groups = channels // W.rows_per_scale * W.groups
+    weight = pointer_of(weights, which, W, W.aligned) + channels * (W.size_k // W.packing)
+    row = (weight, pointer_of(scales, which, W) + groups)
+    return row if zeros is None else row + (pointer_of(zeros, which, W) + groups,)
+
+
+@triton.jit
 def _finished(
     total, which, channels, biases, global_scales, DTYPE: tl.constexpr, W: tl.constexpr, ACT: tl.constexpr
 ):
@@ -43,10 +52,8 @@ def packed_kernel(
 ):  # fmt: skip
     """A and B are swapped: the weights are the left operand. Each split of K has its own `out`."""
     which, channels, columns, exists = program_rows(SIZES_N, ACT, CONFIG.block_n)
-    groups = channels // W.rows_per_scale * W.groups
-    zero = None if zeros is None else pointer_of(zeros, which, W) + groups
-    weight = pointer_of(weights, which, W, W.aligned) + channels * (W.size_k // W.packing)
-    scale = pointer_of(scales, which, W) + groups
+    row = _row_starts(weights, scales, zeros, which, channels, W)
+    weight, scale, zero = row[0], row[1], None if zeros is None else row[2]
     tokens = tl.program_id(1).to(tl.int64) * CONFIG.tokens + tl.arange(0, CONFIG.tokens)
     STEPS: tl.constexpr = (W.size_k + CONFIG.block_k - 1) // CONFIG.block_k
     split = tl.program_id(2) if CONFIG.splits > 1 else 0
@@ -68,9 +75,7 @@ def mma_kernel(
     rows = ()
     for first in tl.static_range(0, CONFIG.block_n * (1 if ACT is None else 2), 8):
         own, channel, _, _ = program_rows(SIZES_N, ACT, CONFIG.block_n, first + thread_row(CONFIG))
-        groups = channel // W.rows_per_scale * W.groups
-        row = (pointer_of(weights, own, W) + channel * (W.size_k // 2), pointer_of(scales, own, W) + groups)
-        rows = rows + (row if zeros is None else row + (pointer_of(zeros, own, W) + groups,),)
+        rows = rows + (_row_starts(weights, scales, zeros, own, channel, W),)
     if not W.permuted:
         x += tl.minimum(thread_row(CONFIG) % CONFIG.tokens, token_count - 1).to(tl.int64) * x_stride
     total = mma_product(x, rows, True, W, CONFIG)
@@ -153,13 +158,8 @@ def int4_gemv_kernel(
     STEPS: tl.constexpr = (W.size_k + CONFIG.block_k - 1) // CONFIG.block_k
     EARLY: tl.constexpr = min(CONFIG.stages, STEPS)
     which, channels, columns, exists = program_rows(SIZES_N, ACT, CONFIG.block_n)
-    weight = pointer_of(weights, which, W, W.aligned) + channels * (W.size_k // 2)
-    weight = weight.to(tl.pointer_type(tl.uint32))
-    groups = channels // W.rows_per_scale * W.groups
-    scale, zero = (
-        pointer_of(scales, which, W) + groups,
-        None if zeros is None else pointer_of(zeros, which, W) + groups,
-    )
+    row = _row_starts(weights, scales, zeros, which, channels, W)
+    weight, scale, zero = row[0].to(tl.pointer_type(tl.uint32)), row[1], None if zeros is None else row[2]
     fetched = ()
     for step in tl.static_range(EARLY):
         fetched = fetched + (_fetch(weight, scale, zero, step, W, RUNS),)
@@ -182,10 +182,8 @@ def dequantize_kernel(
 ):
     """All the weights as one matrix, for the vendor's GEMM."""
     which, channels, rows, exists = program_rows(SIZES_N, None, CONFIG.block_n)
-    groups = channels // W.rows_per_scale * W.groups
-    zero = None if zeros is None else pointer_of(zeros, which, W) + groups
-    weight = pointer_of(weights, which, W) + channels * (W.size_k // W.packing)
-    scale = pointer_of(scales, which, W) + groups
+    row = _row_starts(weights, scales, zeros, which, channels, W)
+    weight, scale, zero = row[0], row[1], None if zeros is None else row[2]
     await_inputs(CONFIG.overlap)
     values = dequantized(weight, scale, zero, tl.program_id(1), W, CONFIG.block_k)
     values = _finished(values, which, channels, None, global_scales, out.dtype.element_ty, W, None)

@@ -107,10 +107,9 @@ def run_packed_linear(
     first = spec.unpack(*lists)[0]
     tensors = (*_each(as_bytes, weights, scales), *_each(Tensor.contiguous, zeros, biases, global_scales))
     sizes_n, act = tuple(len(weight) for weight in lists[0]), act_and_mul_options(spec.gate)
-    is_aligned = all(weight.storage_offset() % 4 == 0 for weight in lists[0])
+    is_aligned = all(weight.data_ptr() % 16 == 0 for weight in tensors[0])
     options = weight_options(first, x.dtype, target)
-    options = options._replace(aligned=all(weight.data_ptr() % 16 == 0 for weight in tensors[0]))
-    options = options if is_aligned else options._replace(planes=False, ptx=False)
+    options = options._replace(aligned=True) if is_aligned else options._replace(planes=False, ptx=False)
     with on_device(x):
         if unpacks_first(len(rows), target) and sum(sizes_n) * size_k * x.itemsize <= _MOST_SCRATCH:
             return [_by_library(spec, target, rows, tensors, options).view(out.shape)]
