@@ -209,6 +209,11 @@ def measure(generate: Generate, workload: str, vocabulary: int) -> dict[str, Any
     return row
 
 
+def versions(engine: str) -> dict[str, str]:
+    packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine.partition("-")[0]])]
+    return {name: importlib.metadata.version(name) for name in packages}
+
+
 @torch.no_grad()
 def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str) -> None:
     config, rows = load_config(shape), []
@@ -216,8 +221,6 @@ def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str)
     torch.cuda.empty_cache()
     shutil.rmtree(folder / "checkpoint", ignore_errors=True)
     (folder / "loaded").touch()
-    packages = ["torch", "triton", "transformers", *([] if engine == "stock" else [engine.partition("-")[0]])]
-    versions = {name: importlib.metadata.version(name) for name in packages}
     for workload in workloads:
         rows.append(measure(generate, workload, config.vocab_size))
         print(rows[-1], file=sys.stderr, flush=True)
@@ -226,4 +229,6 @@ def work(folder: Path, engine: str, shape: str, precision: str, *workloads: str)
         extras["tokens"] = [generate([list(range(first, first + 64))], 1) for first in range(3, 3200, 200)]
     if hasattr(generate, "report"):
         extras["notes"] = [note.message for note in generate.report().notes]
-    write_atomically(folder / "result.json", json.dumps({"versions": versions, "rows": rows} | extras))
+    write_atomically(
+        folder / "result.json", json.dumps({"versions": versions(engine), "rows": rows} | extras)
+    )

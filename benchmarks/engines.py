@@ -53,13 +53,17 @@ MODELS = {
 }
 
 
-# The precisions that an engine can make of random weights. vLLM has them all.
-_PRECISIONS = {"fusewright": ("bf16", "fp8", *PACKED), "stock": ("bf16", "fp8")}
+# The precisions in which an engine is what its name says. The others have them all.
+_PRECISIONS = {"fusewright": ("bf16", "fp8", *PACKED), "stock": ("bf16", "fp8"), "vllm-marlin": ("w4a16",)}
+
+
+def _can_time(name: str, engine: str) -> bool:
+    return engine not in _PRECISIONS or MODELS[name].precision in _PRECISIONS[engine]
 
 
 def case_for(name: str, engine: str, workloads: Sequence[str]) -> Case:
     model, is_vllm = MODELS[name], engine.startswith("vllm")
-    if not is_vllm and model.precision not in _PRECISIONS[engine]:
+    if not _can_time(name, engine):
         raise BenchmarkError(f"{engine} cannot be timed on {model.label}; name other models or engines")
     if not workloads:  # stock would compile for each, and vLLM's best sampler needs FlashInfer
         workloads = ["512"] if engine == "stock" else model.workloads.split()
@@ -104,10 +108,11 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"unknown model {min(unknown)!r}; choose from {', '.join(MODELS)}")
+    suited = [name for name in MODELS if all(_can_time(name, own) for own in options.engine or ())]
     try:
         comparisons = [
             comparison(name, options.output, options.chart, options.engine or (), options.workload or ())
-            for name in dict.fromkeys(options.models or MODELS)
+            for name in dict.fromkeys(options.models or suited or MODELS)
         ]
     except BenchmarkError as error:
         parser.error(str(error))

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import fusewright as fw
-from benchmarks.engine import in_transformers, optimized
+from benchmarks.engine import in_transformers, optimized, versions
 from benchmarks.engines import MODELS
 from benchmarks.side_by_side import Case, Comparison, run_comparisons, write_results
 from benchmarks.tables import LONG_RESULTS
@@ -69,7 +69,7 @@ def work(folder: Path, name: str, engine: str, *workloads: str) -> None:
         print(rows[-1], file=sys.stderr, flush=True)
     notes = [note.message for note in fw.report(model).notes]
     run = {"model": MODELS[name].label, "engine": engine, "rows": rows, "notes": notes}
-    write_atomically(folder / "result.json", json.dumps(run))
+    write_atomically(folder / "result.json", json.dumps(run | {"versions": versions(engine)}))
 
 
 def comparison(output: Path) -> Comparison:

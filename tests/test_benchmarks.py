@@ -144,12 +144,22 @@ def test_a_model_is_stored_and_drawn_once_all_its_engines_have_run(gpu, tmp_path
     assert widths == ["67", "67", "133", "133", "200", "200"]
 
 
-@pytest.mark.parametrize(("model", "name"), [("14b-block", "fusewright"), ("14b-w4", "stock")])
+@pytest.mark.parametrize(
+    ("model", "name"), [("14b-block", "fusewright"), ("14b-w4", "stock"), ("14b", "vllm-marlin")]
+)
 def test_an_engine_is_not_timed_in_another_precision_than_its_label(model, name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["engines", model, "--engine", name])
     with pytest.raises(SystemExit):
         engines.main()
     assert f"{name} cannot be timed on {engines.MODELS[model].label}" in capsys.readouterr().err
+
+
+def test_without_a_model_an_engine_is_timed_on_those_that_suit_it(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(sys, "argv", ["engines", "--engine", "vllm-marlin"])
+    monkeypatch.setattr(engines, "run_comparisons", lambda comparisons, _: chosen.extend(comparisons))
+    engines.main()
+    assert [case.name for own in chosen for case in own.cases] == ["14b-w4-vllm-marlin"]
 
 
 def test_vllm_samples_only_if_asked():
