@@ -1,6 +1,6 @@
 """Cold and warm starts of Fusewright, vLLM and stock torch.compile, from the end of loading weights.
 
-python -m benchmarks.startup
+python -m benchmarks.startup [--alone CASE]
 
 They start side by side as memory allows, each with compile caches of its own.
 """
@@ -66,10 +66,17 @@ def comparison(output: Path) -> Comparison:
     return Comparison(CASES, lambda gpu, rows: write_results(output, gpu=gpu, rows=list(rows.values())))
 
 
+def alone(case: Case) -> Comparison:
+    return Comparison([case], lambda _gpu, rows: print(json.dumps(rows[case.name])))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, default=STARTUP_RESULTS)
-    run_comparisons([comparison(parser.parse_args().output)])
+    cases = {case.name: case for case in CASES}
+    parser.add_argument("--alone", choices=cases, help="Start only this one, and print its seconds.")
+    options = parser.parse_args()
+    run_comparisons([alone(cases[options.alone]) if options.alone else comparison(options.output)])
 
 
 if __name__ == "__main__":

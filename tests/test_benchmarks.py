@@ -215,6 +215,14 @@ def test_every_engine_s_start_is_stored_and_gets_a_row(gpu, tmp_path, monkeypatc
     ]
 
 
+def test_a_start_alone_is_printed_and_leaves_the_stored_ones(gpu, tmp_path, monkeypatch, capsys):
+    gpu(lambda case: {"command": case.command})
+    output = tmp_path / "startup.json"
+    monkeypatch.setattr(sys, "argv", ["startup", "--alone", "14b-vllm-start", "--output", str(output)])
+    startup.main()
+    assert json.loads(capsys.readouterr().out) == {"command": "vllm 14b"} and not output.exists()
+
+
 def test_a_step_that_takes_no_time_is_refused(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
