@@ -176,10 +176,9 @@ def test_vllm_samples_only_if_asked():
 )
 def test_a_comparison_is_stored_as_its_table_reads_it(stored, comparison, result, gpu, tmp_path):
     earlier, output = json.loads(getattr(tables, stored).read_text()), tmp_path / "results.json"
-    gpu(lambda case: earlier[result].get(case.name, {}))
+    gpu(lambda case: earlier[result][case.name])
     side_by_side.run_comparisons([comparison(output)])
     written = json.loads(output.read_text())
-    written[result] = {name: own for name, own in written[result].items() if own}
     assert json.dumps(written) == json.dumps(earlier | {"gpu": "GPU"})
 
 
